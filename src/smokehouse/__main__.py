@@ -1,0 +1,3 @@
+from smokehouse.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,52 @@
+"""The one family of errors. Each says what happened, where, and what to do next."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+_USERINFO = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(?<=[\w/])\?[\w%.~-]+=[^\s'\"<>)`]*")
+
+
+def redact(text: str) -> str:
+    """Drop what addresses carry of credentials: the user part and the query."""
+    return _QUERY.sub("", _USERINFO.sub("", text))
+
+
+class SmokehouseError(Exception):
+    exit_code: int
+
+    def __init__(self, message: str, fix: str, where: object = None) -> None:
+        self.message = redact(f"{where}: {message}" if where else message)
+        self.fix = redact(fix)
+        super().__init__(f"{self.message}\nFix: {self.fix}")
+
+
+class Broken(SmokehouseError):
+    """The stack, or something made from it, is faulty."""
+
+    exit_code = 1
+
+
+class BadInput(SmokehouseError):
+    """A file or an argument cannot be used as written."""
+
+    exit_code = 2
+
+
+class Unavailable(SmokehouseError):
+    """Nothing could be established: an index, the engine or the disk fell short."""
+
+    exit_code = 3
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A fix that names the valid word nearest to a mistyped one."""
+    by_folded = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word[:100].lower(), by_folded, n=1, cutoff=0)
+    return f"did you mean `{by_folded[nearest[0]]}`?" if nearest else "remove it."
+
+
+def tail(output: str, lines: int = 30) -> str:
+    """The end of a child's output, indented to sit under a message."""
+    return "\n".join(f"  {line}" for line in output.strip().splitlines()[-lines:])

@@ -1,0 +1,40 @@
+"""Targets and the ways people spell them."""
+
+import re
+from dataclasses import dataclass
+
+from smokehouse.hardware import table
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.name.startswith("sm")
+
+    @property
+    def capability(self) -> int:
+        """75 for sm75, and 0 for a CPU."""
+        return int(self.name[2:]) if self.is_gpu else 0
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _fold(spelling: str) -> str:
+    word = re.sub(r"[\s_-]|nvidia|tesla|geforce", "", spelling.lower())
+    return re.sub(r"^(?:sm)?(\d+)\.(\d)$", r"sm\1\2", word)
+
+
+_PRODUCTS: dict[str, list[str]] = table("targets")
+TARGETS = tuple(Target(name) for name in _PRODUCTS)
+SPELLINGS = tuple(word for name, products in _PRODUCTS.items() for word in (name, *products))
+_BY_SPELLING = {
+    _fold(word): target for target in TARGETS for word in (target.name, *_PRODUCTS[target.name])
+}
+
+
+def find_target(spelling: str) -> Target | None:
+    return _BY_SPELLING.get(_fold(spelling))

@@ -1,0 +1,1 @@
+"""Read, validate, expand and select from a matrix."""

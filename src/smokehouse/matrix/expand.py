@@ -1,0 +1,201 @@
+"""From one entry under `stacks` to the stacks that it stands for."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import date
+from pathlib import Path
+from typing import Any, Literal
+
+from smokehouse.errors import BadInput, suggest
+from smokehouse.hardware.backends import find_backend
+from smokehouse.hardware.targets import Target
+from smokehouse.matrix.document import Node, fold_key
+from smokehouse.matrix.pins import PIN_KEYS, Invalid, Pin, parse_pin, parse_requirement
+from smokehouse.matrix.schema import Settings
+from smokehouse.matrix.stack import BACKEND_VARIABLE, Stack
+from smokehouse.reference import parse_reference
+
+MAX_STACKS = 1000
+AXES = ("python", "cuda", *PIN_KEYS)
+DEFAULT_BASE = "python:{python}-slim-trixie"
+_ADDITIVE = ("packages", "overrides", "apt", "exclude")
+
+
+def with_defaults(defaults: Settings, own: Settings) -> Settings:
+    """Mappings merge key by key, the lists of packages add up, and anything else is replaced."""
+    changes: dict[str, Any] = {}
+    for key in own.model_fields_set:
+        inherited, value = getattr(defaults, key), getattr(own, key)
+        if isinstance(inherited, dict) and isinstance(value, dict):
+            value = inherited | value
+        changes[key] = inherited + value if key in _ADDITIVE else value
+    return defaults.model_copy(update=changes)
+
+
+class Entry:
+    def __init__(self, file: Path, root: Node, name: str, defaults: Settings, own: Settings):
+        self.file, self.name, self.own = file, name, own
+        self.settings = with_defaults(defaults, own)
+        self.node = root.nearest("stacks", name)
+        self.lines = {"": self.node.line}
+        for section in (root.child("defaults"), self.node):
+            if section and isinstance(section.value, dict):
+                self.lines |= {fold_key(key): item.line for key, item in section.value.items()}
+
+    def refuse(self, key: str, message: str, fix: str) -> BadInput:
+        return BadInput(message, fix, f"{self.file}:{self.lines.get(key, self.node.line)}")
+
+    @contextmanager
+    def reading(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except Invalid as error:
+            raise self.refuse(key, str(error), error.fix) from None
+        except ValueError as error:
+            raise self.refuse(key, f"{error}.", f"correct `{key}`.") from None
+
+    def stacks(self) -> Iterator[Stack]:
+        for key in ("python", "vllm", "targets"):
+            if getattr(self.settings, key) in ([], ["none"]):
+                raise self.refuse(
+                    "", f"{self.name} has no `{key}`.", "add it here or in `defaults`."
+                )
+        axes = {key: values for key in AXES if (values := getattr(self.settings, key))}
+        if math.prod(map(len, axes.values())) > MAX_STACKS:
+            raise self.refuse("", f"more than {MAX_STACKS} combinations.", "shorten its lists.")
+        for key, values in axes.items():
+            if len(values) > 1 and f"{{{key}}}" not in self.name.lower():
+                message = f"`{key}` is a list, so the stack's name must hold it."
+                raise self.refuse(key, message, f"name the stack `{self.name}-{{{key}}}`.")
+        excluded = self.exclusions(axes)
+        for values in itertools.product(*axes.values()):
+            choice = dict(zip(axes, values, strict=True))
+            if not any(rule.items() <= choice.items() for rule in excluded):
+                yield self.stack(choice)
+
+    def exclusions(self, axes: dict[str, list[str]]) -> list[dict[str, str]]:
+        for key, value in (pair for rule in self.own.exclude for pair in rule.items()):
+            if key.lower() not in axes:
+                raise self.refuse("exclude", f"this stack has no `{key}`.", suggest(key, axes))
+            if value not in (listed := axes[key.lower()]):
+                raise self.refuse("exclude", f"`{key}` is never {value}.", suggest(value, listed))
+        return [{k.lower(): v for k, v in rule.items()} for rule in self.settings.exclude if rule]
+
+    def fill(self, key: str, pattern: str, words: dict[str, str]) -> str:
+        def word(found: re.Match[str]) -> str:
+            if found[1].lower() not in words:
+                raise self.refuse(key, f"this stack has no {found[0]}.", suggest(found[1], words))
+            return re.sub(r"[^\w.-]", "-", words[found[1].lower()])
+
+        return re.sub(r"\{(\w+)\}", word, pattern)
+
+    def stack(self, choice: dict[str, str]) -> Stack:
+        settings, folder = self.settings, self.file.parent
+        named: dict[str, Pin] = {}
+        for key in PIN_KEYS:
+            if choice.get(key, "none").lower() != "none":
+                with self.reading(key):
+                    named[key] = parse_pin(key, choice[key], folder)
+        with self.reading("packages"):
+            extra = [parse_requirement(text, folder) for text in settings.packages]
+        pins = (*named.values(), *extra)
+        words = choice | {key: pin.version or choice[key] for key, pin in named.items()}
+        name = self.fill("", self.name, words)
+        if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,89}", name, re.ASCII):
+            fix = "use up to 90 letters, digits, dots, dashes and underscores."
+            raise self.refuse("", f"`{name}` cannot be a folder's name and an image's tag.", fix)
+        with self.reading("base"):
+            base = self.fill("base", settings.base or DEFAULT_BASE, words)
+            parse_reference(base)
+        targets = self.targets()
+        overrides = self.overrides(pins)
+        self.check_sources((*pins, *overrides))
+        lines = {pin.name: self.lines["packages"] for pin in extra}
+        lines |= {pin.name: self.lines[key] for key, pin in named.items()}
+        return Stack(
+            name=name,
+            python=choice["python"],
+            base=base,
+            pins=pins,
+            targets=targets,
+            matrix_file=self.file,
+            cuda=choice.get("cuda"),
+            as_of=self.as_of(),
+            promises=self.promises(targets),
+            drivers=self.drivers(targets),
+            overrides=overrides,
+            omit=settings.omit,
+            apt=tuple(dict.fromkeys(settings.apt)),
+            env=settings.env,
+            indexes=settings.indexes,
+            template=folder / settings.template if settings.template else None,
+            lines=lines | self.lines,
+        )
+
+    def as_of(self) -> date | Literal["auto", "none"]:
+        written = self.settings.as_of
+        if not written:
+            return "auto"
+        return "none" if written == "none" else date.fromisoformat(written)
+
+    def targets(self) -> tuple[Target, ...]:
+        targets = tuple(map(Target, dict.fromkeys(self.settings.targets)))
+        if len({target.is_gpu for target in targets}) > 1:
+            message = "a build of vLLM is for GPUs or for CPUs, and `targets` has both."
+            raise self.refuse("targets", message, "make two stacks.")
+        return targets
+
+    def among(self, key: str, names: list[str], targets: tuple[Target, ...]) -> None:
+        """What the defaults say of other targets is skipped; in the stack itself it is a slip."""
+        for name in names:
+            if Target(name) not in targets:
+                message = f"`{key}` names {name}, which is not among this stack's targets."
+                raise self.refuse(key, message, "add it to `targets`, or remove it here.")
+
+    def promises(self, targets: tuple[Target, ...]) -> dict[str, tuple[Target, ...]]:
+        self.among("backends", list(itertools.chain(*self.own.backends.values())), targets)
+        promises = {
+            backend: promised
+            for backend, names in self.settings.backends.items()
+            if (promised := tuple(target for target in targets if target.name in names))
+        }
+        if forced := self.settings.env.get(BACKEND_VARIABLE):
+            if not (known := find_backend(forced)):
+                fix = "name FLASH_ATTN, FLASHINFER, XFORMERS or TRITON_ATTN, or set it at run time."
+                raise self.refuse("env", f"no probe can test the backend {forced}.", fix)
+            promises[known.name] = targets
+        return promises
+
+    def drivers(self, targets: tuple[Target, ...]) -> dict[Target, str]:
+        driver = self.settings.driver
+        if isinstance(driver, str):
+            return dict.fromkeys(targets, driver)
+        if isinstance(self.own.driver, dict):
+            self.among("driver", list(self.own.driver), targets)
+        return {target: driver[target.name] for target in targets if target.name in driver}
+
+    def overrides(self, pins: tuple[Pin, ...]) -> tuple[Pin, ...]:
+        forced: dict[str, Pin] = {}
+        with self.reading("overrides"):
+            for text in self.settings.overrides:
+                override = parse_requirement(PIN_KEYS.get(text.lower(), text), self.file.parent)
+                pin = next((pin for pin in pins if pin.name == override.name), None)
+                if pin and not (override.specifier or override.file):
+                    override = pin  # A bare name forces the stack's own pin.
+                if pin and pin.version and pin.version != override.version:
+                    message = f"`{override}` contradicts this stack's own pin, {pin}."
+                    raise Invalid(message, f"write `{pin.name}` alone to force that pin.")
+                forced[override.name] = override
+        return tuple(forced.values())
+
+    def check_sources(self, pins: tuple[Pin, ...]) -> None:
+        tied = [name for index in self.settings.indexes.values() for name in index.packages]
+        for name in tied:
+            if tied.count(name) > 1:
+                raise self.refuse("indexes", f"{name} is tied to two indexes.", "keep one.")
+        for name in (*tied, *(pin.name for pin in pins)):
+            if name in self.settings.omit:
+                raise self.refuse("omit", f"{name} is both asked for and omitted.", "keep one.")

@@ -1,0 +1,121 @@
+"""The matrix's kinds of value: how each is checked, and how editors are told of it."""
+
+import re
+from collections.abc import Callable
+from datetime import date
+from typing import Annotated, Any
+
+from packaging.utils import InvalidName, canonicalize_name
+from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
+
+from smokehouse.errors import redact, suggest
+from smokehouse.hardware.backends import BACKENDS, find_backend
+from smokehouse.hardware.targets import SPELLINGS, find_target
+from smokehouse.matrix.pins import Invalid, public_address
+
+_SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET|PRIVATE)_?KEY)$", re.I)
+_SWITCH = re.compile(r"\d{0,6}|true|false", re.I)
+
+
+def _shaped(pattern: str, what: str, example: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise Invalid(f"`{text}` is not {what}.", f"write it like `{example}`.")
+        return text
+
+    return AfterValidator(check)
+
+
+def _one_line(text: str) -> str:
+    if not text.isprintable():
+        raise Invalid("the value has a line break or a hidden character.", "type it on one line.")
+    return text
+
+
+def _target(text: str) -> str:
+    if target := find_target(text):
+        return target.name
+    raise Invalid(f"unknown target `{text}`.", suggest(text, SPELLINGS))
+
+
+def _backend(text: str) -> str:
+    if backend := find_backend(text):
+        return backend.name
+    raise Invalid(f"unknown backend `{text}`.", suggest(text, BACKENDS))
+
+
+def _package(text: str) -> str:
+    try:
+        return canonicalize_name(text, validate=True)
+    except InvalidName:
+        raise Invalid(f"`{text}` is not a package's name.", "give the name alone.") from None
+
+
+def _as_of(text: str) -> str:
+    try:
+        return "none" if text.lower() == "none" else date.fromisoformat(text).isoformat()
+    except ValueError:
+        raise Invalid(f"`{text}` is not a date.", "write year-month-day, or `none`.") from None
+
+
+def no_credentials(variables: dict[str, str]) -> dict[str, str]:
+    for name, value in variables.items():
+        if (_SECRET_NAME.search(name) and not _SWITCH.fullmatch(value)) or (
+            "://" in value and redact(value) != value
+        ):
+            raise Invalid(
+                f"{name} looks like a credential, and `env` is written into the image.",
+                f"give it when the container starts: docker run -e {name}.",
+            )
+    return variables
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def distinct_keys(canonical: Callable[[str], str]) -> BeforeValidator:
+    """Refuse two spellings of one key, since the later would silently win."""
+
+    def check(value: Any) -> Any:
+        seen: dict[str, str] = {}
+        for key in value if isinstance(value, dict) else ():
+            if (first := seen.setdefault(canonical(key), key)) != key:
+                raise Invalid(f"`{key}` repeats `{first}`.", "keep one of the two.")
+        return value
+
+    return BeforeValidator(check)
+
+
+# An editor reads 3.10 or 550 as a number; we read the text.
+_SCALAR = {"type": ["string", "number"]}
+_ANY_TARGET = {"anyOf": [{"enum": list(SPELLINGS)}, _SCALAR]}
+ONE_OR_MORE = BeforeValidator(_listed)
+
+Text = Annotated[str, AfterValidator(_one_line)]
+PinText = Annotated[Text, WithJsonSchema(_SCALAR)]
+Python = Annotated[PinText, _shaped(r"3\.(9|[1-9]\d)", "a Python from 3.9 on", "3.11")]
+Cuda = Annotated[PinText, _shaped(r"\d\d\.\d\d?", "a CUDA version", "12.8")]
+Driver = Annotated[PinText, _shaped(r"\d{3}(\.\d+){0,2}", "a driver version", "570.86.10")]
+AsOf = Annotated[Text, AfterValidator(_as_of)]
+TargetName = Annotated[Text, AfterValidator(_target), WithJsonSchema(_ANY_TARGET)]
+BackendName = Annotated[Text, AfterValidator(_backend)]
+PackageName = Annotated[Text, AfterValidator(_package)]
+Address = Annotated[Text, AfterValidator(public_address)]
+IndexName = Annotated[Text, _shaped(r"[A-Za-z0-9][\w-]*", "a name for an index", "pytorch-cpu")]
+AptPackage = Annotated[
+    Text,
+    BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text),
+    _shaped(r"[a-z0-9][a-z0-9+.-]*[a-z0-9+](=[a-z0-9.+:~-]+)?", "a Debian package", "libnuma1"),
+]
+VariableName = Annotated[Text, _shaped(r"[A-Za-z_]\w*", "a variable's name", "HF_HOME")]
+VariableValue = Annotated[
+    Text,
+    BeforeValidator(lambda text: text or ""),
+    WithJsonSchema({"type": ["string", "number", "boolean", "null"]}),
+]
+Reason = Annotated[str, _shaped(r"(?s).*\S.*", "a reason", "only used for audio")]
+Registry = Annotated[
+    Text,
+    _shaped(r"[\w.-]+(:\d+)?(/[a-z0-9._-]+)+", "a repository", "registry.example.com/team/vllm"),
+]

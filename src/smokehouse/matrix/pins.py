@@ -1,0 +1,129 @@
+"""A pin: one package by version, by wheel URL or by local wheel."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.version import InvalidVersion, Version
+
+# The matrix's keys for the packages that a stack is about.
+PIN_KEYS = {
+    "vllm": "vllm",
+    "torch": "torch",
+    "xformers": "xformers",
+    "flashinfer": "flashinfer-python",
+}
+WHEEL_FILE = r"^[\w.+!-]+\.whl$"
+
+
+class Invalid(ValueError):
+    """A value that cannot be used. Whoever knows its line makes it a `BadInput`."""
+
+    def __init__(self, message: str, fix: str) -> None:
+        super().__init__(message)
+        self.fix = fix
+
+
+@dataclass(frozen=True)
+class Pin:
+    name: str
+    specifier: str = ""
+    extras: tuple[str, ...] = ()
+    marker: str = ""
+    url: str | None = None
+    path: Path | None = None
+
+    @property
+    def file(self) -> str | None:
+        if self.url:
+            return unquote(urlsplit(self.url).path.rpartition("/")[2])
+        return self.path.name if self.path else None
+
+    @property
+    def version(self) -> str | None:
+        """The one version that the pin allows, if it allows only one."""
+        if self.file:
+            return str(parse_wheel_filename(self.file)[1])
+        exact = re.fullmatch(r"===?([^,*]+)", self.specifier)
+        return exact[1] if exact else None
+
+    def requirement(self) -> str:
+        address = self.url or (self.path.absolute().as_uri() if self.path else None)
+        extras = f"[{','.join(self.extras)}]" if self.extras else ""
+        marker = f" ; {self.marker}" if self.marker else ""
+        return f"{self.name}{extras}{f' @ {address}' if address else self.specifier}{marker}"
+
+    def __str__(self) -> str:
+        return self.file or self.requirement()
+
+
+def public_address(url: str) -> str:
+    """An address that may be copied into an image's build context."""
+    parts = urlsplit(url)
+    if "@" in parts.netloc or parts.query:
+        raise Invalid(
+            "an address in the matrix may carry no password and no query.",
+            "put credentials in ~/.netrc, or in UV_INDEX_<NAME>_USERNAME and _PASSWORD.",
+        )
+    if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"[\s\\$]", url):
+        raise Invalid(f"`{url}` is not a web address.", "write https://host/path.")
+    return url
+
+
+def _wheel_pin(place: str, folder: Path) -> Pin:
+    if place.startswith("file://"):
+        place = unquote(urlsplit(place).path)
+    if "://" in place:
+        pin = Pin("", url=public_address(place))
+    else:
+        pin = Pin("", path=folder / Path(place.replace("\\", "/")).expanduser())
+    try:
+        if not re.match(WHEEL_FILE, pin.file or "", re.ASCII):
+            raise InvalidWheelFilename
+        return replace(pin, name=parse_wheel_filename(pin.file or "")[0])
+    except (InvalidWheelFilename, InvalidVersion):
+        raise Invalid(
+            f"`{pin.file}` is not a wheel's file name.",
+            "name a wheel as it was built: name-version-python-abi-platform.whl.",
+        ) from None
+
+
+def _is_place(text: str) -> bool:
+    return "/" in text or text.lower().endswith(".whl")
+
+
+def _named(pin: Pin, name: str) -> Pin:
+    if pin.name != name and (name, pin.name) != ("flashinfer-python", "flashinfer"):  # its old name
+        raise Invalid(f"{pin.file} is a wheel of {pin.name}, not of {name}.", "name the right one.")
+    return pin
+
+
+def parse_requirement(text: str, folder: Path) -> Pin:
+    """A requirement as pip takes it, or the address or path of a wheel."""
+    if _is_place(text) and not re.match(r"[\w.-]+\s*(\[.*\])?\s*@", text):
+        return _wheel_pin(text, folder)
+    try:
+        parsed = Requirement(text)
+    except (InvalidRequirement, RecursionError):
+        raise Invalid(f"`{text}` is not a requirement.", "write it as `name==1.2`.") from None
+    name = canonicalize_name(parsed.name)
+    pin = _named(_wheel_pin(parsed.url, folder), name) if parsed.url else Pin(name)
+    extras, marker = tuple(sorted(parsed.extras)), str(parsed.marker or "")
+    return replace(pin, specifier=str(parsed.specifier), extras=extras, marker=marker)
+
+
+def parse_pin(key: str, text: str, folder: Path) -> Pin:
+    """The value of `vllm:`, `torch:`, `xformers:` or `flashinfer:`."""
+    name = PIN_KEYS[key]
+    if _is_place(text):
+        return _named(_wheel_pin(text, folder), name)
+    try:
+        specifier = SpecifierSet(text) if text[:1] in "<>=~!" else f"=={Version(text)}"
+    except (InvalidVersion, InvalidSpecifier):
+        fix = "write a version such as 1.2.3, or the address or path of a wheel."
+        raise Invalid(f"`{text}` is not a version.", fix) from None
+    return Pin(name, str(specifier))

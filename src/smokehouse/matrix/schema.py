@@ -1,0 +1,112 @@
+"""The matrix as it is written."""
+
+from typing import Annotated, Any, Literal
+
+from packaging.utils import canonicalize_name
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    WithJsonSchema,
+    model_validator,
+)
+
+from smokehouse.hardware.backends import find_backend
+from smokehouse.hardware.targets import find_target
+from smokehouse.matrix import fields as f
+from smokehouse.matrix.document import fold_key
+
+_BY_TARGET = f.distinct_keys(lambda key: str(find_target(key) or key))
+_BY_BACKEND = f.distinct_keys(lambda key: str(find_backend(key) or key))
+_BY_PACKAGE = f.distinct_keys(canonicalize_name)
+
+Pins = Annotated[list[f.PinText], f.ONE_OR_MORE]
+Targets = Annotated[list[f.TargetName], f.ONE_OR_MORE]
+Requirements = Annotated[list[f.Text], f.ONE_OR_MORE]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=fold_key)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fold_keys(cls, written: Any) -> Any:
+        if not isinstance(written, dict):
+            return written
+        f.distinct_keys(fold_key).func(written)  # type: ignore[call-arg]
+        known = set(map(fold_key, cls.model_fields))
+        return {
+            fold_key(key): value
+            for key, value in written.items()
+            if value is not None or fold_key(key) not in known
+        }
+
+
+class Index(_Section):
+    url: f.Address = Field(description="A simple index, with no credentials.")
+    packages: Annotated[list[f.PackageName], f.ONE_OR_MORE] = Field(
+        min_length=1, description="Installed, and from this index alone."
+    )
+
+
+class Settings(_Section):
+    python: Annotated[list[f.Python], f.ONE_OR_MORE] = Field([], description="Such as 3.11.")
+    base: f.Text = Field("", description="A Debian image with this Python, by tag or digest.")
+    cuda: Annotated[list[f.Cuda], f.ONE_OR_MORE] = Field(
+        [], description="Checked against the wheels."
+    )
+    vllm: Pins = Field([], description="A version, a wheel's address or a local wheel.")
+    torch: Pins = Field([], description="Left out, it follows what vLLM declares.")
+    xformers: Pins = Field([], description="Left out, it follows what vLLM declares.")
+    flashinfer: Pins = Field([], description="Left out, it follows what vLLM declares.")
+    as_of: f.AsOf = Field("", description="Nothing uploaded after this day is resolved; or none.")
+    targets: Targets = Field([], description="The hardware that the image is for.")
+    backends: Annotated[dict[f.BackendName, Targets], _BY_BACKEND] = Field(
+        {}, description="Backends that are promised, each with its targets."
+    )
+    driver: f.Driver | Annotated[dict[f.TargetName, f.Driver], _BY_TARGET] = Field(
+        {}, description="The fleet's oldest driver, for all targets or for each."
+    )
+    packages: Requirements = Field([], description="More requirements, or wheels.")
+    overrides: Requirements = Field([], description="Pins forced against a declared requirement.")
+    omit: Annotated[dict[f.PackageName, f.Reason], _BY_PACKAGE] = Field(
+        {}, description="Dependencies that are left out, each with its reason."
+    )
+    apt: Annotated[list[f.AptPackage], f.ONE_OR_MORE] = Field(
+        [], description="More Debian packages."
+    )
+    env: Annotated[dict[f.VariableName, f.VariableValue], AfterValidator(f.no_credentials)] = Field(
+        {}, description="Variables of the image. A backend forced here is a promise."
+    )
+    indexes: dict[f.IndexName, Index] = Field({}, description="Indexes tied to named packages.")
+    template: f.Text = Field("", description="A Jinja template that extends Smokehouse's.")
+    exclude: list[dict[f.Text, f.PinText]] = Field(
+        [], description="Combinations of listed pins that are dropped."
+    )
+
+
+class MatrixFile(_Section):
+    format: Annotated[Literal["1"], WithJsonSchema({"enum": [1, "1"]})]
+    registry: f.Registry | None = Field(None, description="The repository that images go to.")
+    defaults: Settings = Field(Settings(), description="What every stack starts from.")
+    stacks: dict[f.Text, Settings] = Field(min_length=1)
+
+
+def json_schema() -> dict[str, Any]:
+    schema = MatrixFile.model_json_schema()
+    for section in (schema, *schema["$defs"].values()):
+        for entry in section["properties"].values():
+            entry.pop("default", None)
+            entry.pop("title", None)
+            _allow_one_for_a_list(entry)
+    header = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return header | schema | {"title": "Smokehouse matrix"}
+
+
+def _allow_one_for_a_list(entry: dict[str, Any]) -> None:
+    if entry.get("type") == "array" and entry["items"].get("type") != "object":
+        item = entry.pop("items")
+        entry["anyOf"] = [item, {"type": entry.pop("type"), "items": item}]
+    elif isinstance(values := entry.get("additionalProperties"), dict):
+        _allow_one_for_a_list(values)

@@ -1,0 +1,63 @@
+"""Stacks and cells: the matrix once its defaults are applied and its lists multiplied out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+from typing import Literal
+
+from smokehouse.hardware.targets import Target
+from smokehouse.matrix.pins import Pin
+from smokehouse.matrix.schema import Index
+
+BACKEND_VARIABLE = "VLLM_ATTENTION_BACKEND"
+
+
+@dataclass(frozen=True)
+class Stack:
+    name: str
+    python: str
+    base: str
+    pins: tuple[Pin, ...]  # the four named pins, then `packages`
+    targets: tuple[Target, ...]
+    matrix_file: Path
+    cuda: str | None = None
+    as_of: date | Literal["auto", "none"] = "auto"
+    promises: Mapping[str, tuple[Target, ...]] = field(default_factory=dict)
+    drivers: Mapping[Target, str] = field(default_factory=dict)
+    overrides: tuple[Pin, ...] = ()
+    omit: Mapping[str, str] = field(default_factory=dict)
+    apt: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    indexes: Mapping[str, Index] = field(default_factory=dict)
+    template: Path | None = None
+    lines: Mapping[str, int] = field(default_factory=dict)  # by key or package; "" is the stack's
+
+    @property
+    def folder(self) -> Path:
+        return self.matrix_file.parent / "images" / self.name
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.targets[0].is_gpu
+
+    def where(self, key: str = "") -> str:
+        line = self.lines.get(key) or self.lines.get("")
+        return f"{self.matrix_file}:{line}" if line else ""
+
+    def pin(self, package: str) -> Pin | None:
+        """What decides the package's version: an override, or else its first pin."""
+        return next((pin for pin in (*self.overrides, *self.pins) if pin.name == package), None)
+
+    def index_of(self, package: str) -> str | None:
+        return next((n for n, index in self.indexes.items() if package in index.packages), None)
+
+    def promised_on(self, target: Target) -> list[str]:
+        return [backend for backend, targets in self.promises.items() if target in targets]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    file: Path
+    registry: str | None
+    stacks: tuple[Stack, ...]
