@@ -1,0 +1,101 @@
+"""The lock, and whether it still answers to its stack."""
+
+import hashlib
+import json
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from smokehouse.errors import BadInput
+from smokehouse.files import sha256_of
+from smokehouse.matrix.pins import Pin
+from smokehouse.matrix.stack import Stack
+from smokehouse.reference import parse_reference
+from smokehouse.stored import Stored
+from smokehouse.wheels.wheel import Wheel
+
+
+class Lock(Stored):
+    stack: str
+    inputs: dict[str, str]  # a checksum for each setting that shaped the lock
+    python: str = Field(pattern=r"^3\.\d+$")
+    platform: str
+    as_of: date | None = None
+    past_date: dict[str, date] = Field(default_factory=dict)  # upgraded beyond `as_of`
+    base: str
+    apt_snapshot: date
+    installer: Wheel
+    packages: tuple[Wheel, ...]
+
+    @field_validator("base")
+    @classmethod
+    def _by_digest(cls, base: str) -> str:
+        if not parse_reference(base).digest:
+            raise ValueError("the base has no digest")
+        return base
+
+    @property
+    def wheels(self) -> tuple[Wheel, ...]:
+        """Everything that a build needs."""
+        return (*self.packages, *([] if self.installer in self.packages else [self.installer]))
+
+    @property
+    def checksum(self) -> str:
+        return hashlib.sha256(self.to_json().encode()).hexdigest()
+
+    def package(self, name: str) -> Wheel | None:
+        return next((wheel for wheel in self.packages if wheel.name == name), None)
+
+
+def lock_path(stack: Stack) -> Path:
+    return stack.folder / "lock.json"
+
+
+def _identity(stack: Stack, pin: Pin) -> str:
+    if pin.path is None:
+        return pin.requirement()
+    if not pin.path.is_file():
+        fix = "correct the path, which starts from the matrix's folder."
+        raise BadInput(f"there is no wheel {pin.path}.", fix, stack.where(pin.name))
+    return f"{pin.file} {pin.extras} {pin.marker} {sha256_of(pin.path)}"
+
+
+def inputs_of(stack: Stack) -> dict[str, str]:
+    """Unset settings are left out, so that a setting added in a later release stales no lock."""
+    settings: dict[str, Any] = {
+        "python": stack.python,
+        "base": stack.base,
+        "as-of": "" if stack.as_of == "auto" else str(stack.as_of),
+        "pins": sorted(_identity(stack, pin) for pin in stack.pins),
+        "overrides": sorted(_identity(stack, pin) for pin in stack.overrides),
+        "omit": sorted(stack.omit),
+        "indexes": sorted((n, sorted(index.packages)) for n, index in stack.indexes.items()),
+        "device": "" if stack.is_gpu else "cpu",
+    }
+    return {
+        key: hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+        for key, value in settings.items()
+        if value
+    }
+
+
+def read_lock(stack: Stack) -> Lock | None:
+    path = lock_path(stack)
+    fix = f"restore it from git, or delete it and run `smokehouse lock {stack.name}`."
+    return Lock.read(path, fix) if path.exists() else None
+
+
+def current_lock(stack: Stack) -> Lock:
+    lock, fix = read_lock(stack), f"run `smokehouse lock {stack.name}`."
+    if lock is None:
+        raise BadInput(f"{stack.name} has no lock.", fix, stack.where())
+    inputs = inputs_of(stack)
+    changed = [key for key in {**inputs, **lock.inputs} if inputs.get(key) != lock.inputs.get(key)]
+    if lock.stack != stack.name:
+        changed.append("name")
+    if changed:
+        message = f"the lock of {stack.name} is older than its {' and '.join(changed)}."
+        raise BadInput(message, fix, stack.where(changed[0]))
+    return lock

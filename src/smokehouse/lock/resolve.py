@@ -1,0 +1,134 @@
+"""From a question to one exact wheel for each package."""
+
+import tomllib
+from collections.abc import Set
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from importlib.resources import files
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import requests
+from packaging import tags
+from packaging.specifiers import SpecifierSet
+from packaging.utils import parse_wheel_filename
+
+from smokehouse.errors import Broken
+from smokehouse.lock.uv import Question, ask_uv
+from smokehouse.matrix.pins import Pin
+from smokehouse.wheels.index import Catalog, local_path
+from smokehouse.wheels.session import PARALLEL, unreachable
+from smokehouse.wheels.store import measure
+from smokehouse.wheels.wheel import Wheel
+
+_KNOWN = tomllib.loads((files("smokehouse.lock") / "known.toml").read_text(encoding="utf-8"))
+INSTALLER = Wheel(**_KNOWN["installer"])
+_OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
+
+
+def resolve(
+    question: Question, catalog: Catalog, keep: Set[str] = frozenset()
+) -> tuple[Wheel, ...]:
+    """Among the wheels of one version, one whose sha256 is in `keep` wins over a better fit."""
+    ranks = _tag_ranks(question)
+    overrides = tuple(_on_its_index(pin, ranks, catalog) for pin in question.overrides)
+    question = replace(question, overrides=overrides)
+    packages = ask_uv(question, catalog)
+    while (amended := _amend(question, packages, catalog)) != question:
+        question = amended
+        packages = ask_uv(question, catalog)
+    with ThreadPoolExecutor(PARALLEL) as pool:
+        wheels = pool.map(lambda package: _best_wheel(package, ranks, keep, catalog), packages)
+        return tuple(sorted(wheels, key=lambda wheel: wheel.name))
+
+
+def _on_its_index(override: Pin, ranks: dict[tags.Tag, int], catalog: Catalog) -> Pin:
+    """uv forgets a package's index when it is overridden, so the override names the very file."""
+    index = catalog.stack.index_of(override.name)
+    if not index or override.file:
+        return override
+    fitting = [offer for offer in catalog.on_indexes(override.name) if _rank(offer.file, ranks)]
+    allowed = set(SpecifierSet(override.specifier).filter(offer.version for offer in fitting))
+    if not allowed:
+        message = f"the index {index} has no wheel of {override} for this Python."
+        raise Broken(message, "correct the override.", catalog.stack.where("overrides"))
+    newest = (offer for offer in fitting if offer.version == max(allowed))
+    return replace(override, url=max(newest, key=lambda offer: _rank(offer.file, ranks)).url)
+
+
+def _amend(question: Question, packages: list[dict[str, Any]], catalog: Catalog) -> Question:
+    """Add what is used but not declared, and refuse a CPU build that a folder slipped in."""
+    versions = {package["name"]: package.get("version", "") for package in packages}
+    present = {*versions, *question.omit, *(pin.name for pin in question.requirements)}
+    needed = {need for name in versions for need in _KNOWN["undeclared"].get(name, [])} - present
+    strays = [
+        f"{name}!={version}"
+        for name, version in versions.items()
+        if catalog.stack.is_gpu and version.endswith("+cpu")
+        if not catalog.stack.index_of(name) and "+cpu" not in str(catalog.stack.pin(name))
+    ]
+    return replace(
+        question,
+        requirements=(*question.requirements, *map(Pin, sorted(needed))),
+        constraints=tuple(dict.fromkeys((*question.constraints, *strays))),
+    )
+
+
+def _tag_ranks(question: Question) -> dict[tags.Tag, int]:
+    """Higher is better, in the order that an installer on the target would use."""
+    platforms = []
+    for minor in range(int(question.glibc.split(".")[1]), 4, -1):
+        platforms += [f"manylinux_2_{minor}", *filter(None, [_OLD_NAMES.get(minor)])]
+    platforms = [f"{platform}_x86_64" for platform in (*platforms, "linux")]
+    python = tuple(map(int, question.python.split(".")))
+    interpreter = "cp" + question.python.replace(".", "")
+    ordered = [
+        *tags.cpython_tags(python, [interpreter], platforms),
+        *tags.compatible_tags(python, interpreter, platforms),
+    ]
+    return {tag: rank for rank, tag in enumerate(reversed(ordered), start=1)}
+
+
+def _rank(file: str, ranks: dict[tags.Tag, int]) -> int:
+    return max(ranks.get(tag, 0) for tag in parse_wheel_filename(file)[3])
+
+
+def _file_name(entry: dict[str, Any]) -> str:
+    return str(entry.get("name") or unquote(urlsplit(entry["url"]).path.rpartition("/")[2]))
+
+
+def _best_wheel(
+    package: dict[str, Any], ranks: dict[tags.Tag, int], keep: Set[str], catalog: Catalog
+) -> Wheel:
+    entries = [package["archive"]] if "archive" in package else package.get("wheels", [])
+    by_file = {_file_name(entry): entry for entry in entries}
+    fitting = [file for file in by_file if file.endswith(".whl") and _rank(file, ranks)]
+    if not fitting:
+        raise Broken(
+            f"{package['name']} has no wheel for Python {catalog.stack.python} on x86-64 Linux.",
+            "pin a wheel that was built for it, or change `python`.",
+            catalog.stack.where(package["name"]),
+        )
+    kept = [file for file in fitting if by_file[file].get("hashes", {}).get("sha256") in keep]
+    file = max(
+        kept or fitting, key=lambda name: (_rank(name, ranks), parse_wheel_filename(name)[2], name)
+    )
+    entry = by_file[file]
+    sha256, size = entry.get("hashes", {}).get("sha256"), entry.get("size")
+    if "archive" in package or local_path(entry["url"]):
+        sha256 = None  # uv's cache may remember an earlier file of that name.
+    if sha256 and not size:
+        size = _advertised_size(entry["url"], catalog)
+    if not (sha256 and size):
+        sha256, size = measure(entry["url"], file, catalog)
+    version = str(parse_wheel_filename(file)[1])
+    return Wheel(name=package["name"], version=version, file=file, sha256=sha256, size=size)
+
+
+def _advertised_size(url: str, catalog: Catalog) -> int:
+    try:
+        plain = {"Accept-Encoding": "identity"}
+        response = catalog.session.head(url, allow_redirects=True, headers=plain)
+    except requests.RequestException as error:
+        raise unreachable(f"ask the size of {url}", error) from None
+    return int(response.headers.get("Content-Length", 0)) if response.ok else 0

@@ -1,0 +1,125 @@
+"""Make a stack's lock from the one before it, moving only what was asked to move."""
+
+from dataclasses import dataclass, replace
+from datetime import date
+
+from smokehouse.errors import Broken, Unavailable
+from smokehouse.hardware.systems import glibc_of
+from smokehouse.lock.dates import day_after_newest_pin, today, uploaded_after
+from smokehouse.lock.explain import explain
+from smokehouse.lock.lockfile import Lock, inputs_of
+from smokehouse.lock.resolve import INSTALLER, resolve
+from smokehouse.lock.uv import Question, Unresolved
+from smokehouse.matrix.stack import Stack
+from smokehouse.oci.registry import Repository
+from smokehouse.reference import parse_reference
+from smokehouse.wheels.index import Catalog
+from smokehouse.wheels.wheel import Wheel
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    everything: bool = False
+    packages: frozenset[str] = frozenset()
+    system: bool = False
+
+
+def question_for(stack: Stack, as_of: date | None, glibc: str) -> Question:
+    return Question(stack.python, glibc, stack.pins, as_of, stack.overrides, tuple(stack.omit))
+
+
+def updated_lock(catalog: Catalog, old: Lock | None, upgrade: Upgrade) -> Lock:
+    stack = catalog.stack
+    inputs = inputs_of(stack)
+    before = old.inputs if old else {}
+    changed = {key for key in {*inputs, *before} if inputs.get(key) != before.get(key)}
+    moves_system = upgrade.everything or upgrade.system
+    base = old.base if old and "base" not in changed and not moves_system else _by_digest(stack)
+    as_of = _as_of(catalog, old, bool(changed - {"base"}), upgrade.everything)
+    question = question_for(stack, as_of, glibc_of(stack.base))
+    if old and old.platform != question.platform:
+        changed.add("platform")
+    if old and not (changed - {"base"} or upgrade.everything or upgrade.packages):
+        packages, past_date = old.packages, old.past_date
+    else:
+        packages, past_date = _packages(question, catalog, old, changed - {"base"}, upgrade)
+    return Lock(
+        stack=stack.name,
+        inputs=inputs,
+        python=stack.python,
+        platform=question.platform,
+        as_of=as_of,
+        past_date=past_date,
+        base=base,
+        apt_snapshot=today() if old and moves_system else _snapshot(as_of, old),
+        installer=old.installer if old and not upgrade.everything else INSTALLER,
+        packages=packages,
+    )
+
+
+def _by_digest(stack: Stack) -> str:
+    reference = parse_reference(stack.base)
+    if reference.digest:
+        return stack.base
+    try:
+        return f"{stack.base}@{Repository(reference).digest_of(reference.tag or 'latest')}"
+    except Unavailable as error:
+        fix = f"{error.fix} A base that is written with its digest needs no registry."
+        raise Unavailable(error.message, fix, stack.where("base")) from None
+
+
+def _as_of(catalog: Catalog, old: Lock | None, changed: bool, upgrading: bool) -> date | None:
+    written = catalog.stack.as_of
+    if written != "auto":
+        return None if written == "none" else written
+    if old and not (changed or upgrading):
+        return old.as_of
+    kept = old.as_of if old and not upgrading else None
+    return day_after_newest_pin(catalog) or kept or today()
+
+
+def _snapshot(as_of: date | None, old: Lock | None) -> date:
+    if old and (as_of is None or as_of == old.as_of):
+        return old.apt_snapshot
+    day = min(as_of or today(), today())  # A snapshot of the future would keep changing.
+    was_upgraded = old and old.as_of and old.apt_snapshot > old.as_of
+    return max(day, old.apt_snapshot) if old and was_upgraded else day
+
+
+def _packages(
+    question: Question, catalog: Catalog, old: Lock | None, changed: set[str], upgrade: Upgrade
+) -> tuple[tuple[Wheel, ...], dict[str, date]]:
+    # To move the date is to ask for what that date gives.
+    is_fresh = upgrade.everything or ("as-of" in changed and question.as_of is not None)
+    held = (
+        [w for w in old.packages if w.name not in upgrade.packages] if old and not is_fresh else []
+    )
+    later = {**(old.past_date if old else {}), **dict.fromkeys(upgrade.packages, today())}
+    later = {name: day for name, day in later.items() if question.as_of and day > question.as_of}
+    versions = {wheel.name: wheel.version for wheel in held}
+    exact = tuple(f"{name}=={version}" for name, version in versions.items() if not changed)
+    question = replace(question, preferred=versions, constraints=exact, later=later)
+    try:
+        packages = resolve(question, catalog, keep={wheel.sha256 for wheel in held})
+    except Unresolved as failure:
+        raise explain(failure, question, catalog) from None
+    _refuse_changed_bytes(held if "indexes" not in changed else [], packages, catalog)
+    past_date = {
+        wheel.name: later[wheel.name]
+        for wheel in packages
+        if wheel.name in later and question.as_of
+        if uploaded_after(question.as_of, wheel.name, wheel.file, catalog)
+    }
+    return packages, past_date
+
+
+def _refuse_changed_bytes(held: list[Wheel], packages: tuple[Wheel, ...], catalog: Catalog) -> None:
+    """A file on an index never changes, so one that did is not followed without being asked."""
+    hashes = {wheel.file: wheel.sha256 for wheel in held}
+    for wheel in packages:
+        pin = catalog.stack.pin(wheel.name)
+        if hashes.get(wheel.file, wheel.sha256) != wheel.sha256 and not (pin and pin.file):
+            raise Broken(
+                f"{wheel.file} now has other bytes than the locked ones.",
+                f"find out why. If you trust the new file, add --upgrade-package {wheel.name}.",
+            )

@@ -1,0 +1,1 @@
+"""Layouts, the registry and the engine. Nothing here knows of vLLM."""

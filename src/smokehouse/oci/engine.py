@@ -1,0 +1,150 @@
+"""The Docker engine, through the SDK. Nothing here needs it to be on this machine."""
+
+import contextlib
+import io
+import tarfile
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import docker
+import requests
+from docker.errors import DockerException, ImageNotFound, NotFound
+from docker.types import LogConfig, Mount
+
+from smokehouse.errors import Unavailable
+from smokehouse.oci.layout import Image
+
+CONTAINER_LABEL = "io.smokehouse.probe"
+_PATIENCE = 3600  # seconds; an engine unpacks a large image before it answers
+
+
+class NoEngine(Unavailable):
+    pass
+
+
+@contextlib.contextmanager
+def _asking_to(activity: str) -> Iterator[None]:
+    try:
+        yield
+    except (DockerException, requests.RequestException) as error:
+        reason = getattr(error, "explanation", None) or error
+        fix = "check the engine's log and its free disk, and try again."
+        raise Unavailable(f"the engine could not {activity}: {reason}", fix) from None
+
+
+class Engine:
+    def __init__(self) -> None:
+        try:
+            self._client = docker.from_env(timeout=20, use_ssh_client=True)
+            self.version = str(self._client.version()["Version"])
+        except (DockerException, requests.RequestException) as error:
+            denied = "Permission denied" in str(error)
+            raise NoEngine(
+                "this user may not use the Docker engine."
+                if denied
+                else "no Docker engine answers.",
+                "join the group `docker`." if denied else "start Docker, or set DOCKER_HOST.",
+            ) from None
+        self._client.api.timeout = _PATIENCE
+
+    @cached_property
+    def _info(self) -> dict[str, Any]:
+        with _asking_to("describe itself"):
+            return dict(self._client.info())
+
+    @property
+    def has_containerd_store(self) -> bool:
+        return "io.containerd.snapshotter" in str(self._info.get("DriverStatus"))
+
+    @property
+    def data_folder(self) -> Path | None:
+        """Where the engine keeps images, if that is on this machine."""
+        folder = Path(self._info["DockerRootDir"])
+        is_local = self._client.api.base_url == "http+docker://localhost"
+        return folder if is_local and folder.exists() else None
+
+    def image_id(self, reference: str) -> str | None:
+        with _asking_to(f"look for {reference}"):
+            try:
+                return str(self._client.api.inspect_image(reference)["Id"])
+            except ImageNotFound:
+                return None
+
+    def pull(self, reference: str) -> str:
+        with _asking_to(f"pull {reference}"):
+            return str(self._client.images.pull(reference, platform="linux/amd64").id)
+
+    def tag(self, image_id: str, name: str) -> None:
+        with _asking_to(f"tag {name}"):
+            repository, _, tag = name.rpartition(":")
+            self._client.api.tag(image_id, repository, tag)
+
+    def load(self, image: Image, name: str, advance: Callable[[int], None]) -> None:
+        def counted() -> Iterator[bytes]:
+            for chunk in image.archive(name):
+                advance(len(chunk))
+                yield chunk
+
+        with _asking_to(f"load {name}"):
+            for message in self._client.api.load_image(counted()) or ():
+                # A containerd store reports a failed unpacking as plain progress.
+                if "error" in message or "Error unpacking" in message.get("stream", ""):
+                    raise DockerException(message.get("error") or message["stream"])
+
+    def run(
+        self,
+        image_id: str,
+        command: Sequence[str],
+        volumes: Sequence[str],
+        files: Mapping[str, bytes],
+        seconds: float,
+    ) -> Iterator[bytes]:
+        """The output of a command, run with no network on a read-only root.
+
+        `files` are copied into the first volume. The container is removed whatever happens.
+        """
+        with _asking_to("run a container"):
+            container = self._client.containers.create(
+                image_id,
+                entrypoint=list(command),
+                command=[],
+                working_dir=volumes[0],
+                network_mode="none",
+                read_only=True,
+                shm_size="1g",
+                mounts=[Mount(folder, None) for folder in volumes],
+                labels={CONTAINER_LABEL: "1"},
+                log_config=LogConfig(type="json-file"),  # the engine's default may be unreadable
+            )
+
+            def remove() -> None:
+                with contextlib.suppress(NotFound):
+                    container.remove(force=True, v=True)
+
+            watchdog = threading.Timer(seconds, remove)
+            try:
+                container.put_archive(volumes[0], _archive(files))
+                container.start()
+                watchdog.start()
+                yield from container.logs(stream=True, follow=True)
+            finally:
+                watchdog.cancel()
+                if watchdog.is_alive():
+                    watchdog.join()
+                remove()
+
+
+def _archive(files: Mapping[str, bytes]) -> bytes:
+    """A name that ends in a slash is a folder that any user can write to."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            if name.endswith("/"):
+                member.type, member.mode = tarfile.DIRTYPE, 0o1777
+            archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()

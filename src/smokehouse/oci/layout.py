@@ -1,0 +1,134 @@
+"""One image in an OCI layout on disk."""
+
+import json
+import tarfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from smokehouse.errors import BadInput
+from smokehouse.files import link_or_copy, write_text
+
+REF_NAME = "org.opencontainers.image.ref.name"
+_LAYOUT_MARK = '{"imageLayoutVersion":"1.0.0"}'
+
+Descriptor = dict[str, Any]
+
+
+def _blob_name(digest: str) -> str:
+    return "blobs/" + digest.replace(":", "/")
+
+
+def _index(manifests: list[Descriptor]) -> str:
+    media_type = "application/vnd.oci.image.index.v1+json"
+    return json.dumps({"schemaVersion": 2, "mediaType": media_type, "manifests": manifests})
+
+
+def check_destination(folder: Path) -> None:
+    is_taken = folder.is_file() or any(folder.glob("*"))
+    if is_taken and not (folder / "oci-layout").is_file():
+        raise BadInput(f"{folder} is not an OCI layout.", "name a new or an empty folder.")
+
+
+@dataclass(frozen=True)
+class Image:
+    folder: Path
+    descriptor: Descriptor
+
+    @classmethod
+    def only_in(cls, folder: Path) -> "Image":
+        (found,) = json.loads((folder / "index.json").read_bytes())["manifests"]
+        return cls(folder, {key: found[key] for key in ("mediaType", "digest", "size")})
+
+    def blob(self, descriptor: Descriptor) -> Path:
+        return self.folder / _blob_name(descriptor["digest"])
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        return dict(json.loads(self.blob(self.descriptor).read_bytes()))
+
+    @property
+    def digest(self) -> str:
+        return str(self.descriptor["digest"])
+
+    @property
+    def config_digest(self) -> str:
+        return str(self.manifest["config"]["digest"])
+
+    @property
+    def parts(self) -> list[Descriptor]:
+        """The configuration and the layers, each once."""
+        parts = [self.manifest["config"], *self.manifest["layers"]]
+        return list({part["digest"]: part for part in parts}.values())
+
+    @property
+    def size(self) -> int:
+        """What a pull downloads."""
+        return sum(part["size"] for part in self.parts)
+
+    def read_file(self, path: str, skip_step: Callable[[str], bool]) -> bytes | None:
+        """The topmost copy of a file, without opening the layers of steps that cannot hold it."""
+        history = json.loads(self.blob(self.manifest["config"]).read_bytes()).get("history", [])
+        steps = [step.get("created_by", "") for step in history if not step.get("empty_layer")]
+        for layer in reversed(self.manifest["layers"]):
+            if steps and skip_step(steps.pop()):
+                continue
+            with tarfile.open(self.blob(layer), "r|*") as archive:
+                for member in archive:
+                    if member.name.removeprefix("./") == path and member.isfile():
+                        stream = archive.extractfile(member)
+                        return stream.read() if stream else None
+        return None
+
+    def copy_to(self, folder: Path, name: str) -> None:
+        """Add the image to a layout that may hold others, under a name."""
+        write_text(folder / "oci-layout", _LAYOUT_MARK)
+        for part in (*self.parts, self.descriptor):
+            link_or_copy(self.blob(part), folder / _blob_name(part["digest"]))
+        index = folder / "index.json"
+        with FileLock(folder / ".index.lock"):
+            listed = json.loads(index.read_bytes())["manifests"] if index.exists() else []
+            others = [m for m in listed if m.get("annotations", {}).get(REF_NAME) != name]
+            write_text(
+                index, _index([*others, self.descriptor | {"annotations": {REF_NAME: name}}])
+            )
+
+    def archive(self, name: str) -> Iterator[bytes]:
+        """A tar stream for `docker load`. manifest.json is for engines with no containerd store."""
+        annotations = {
+            REF_NAME: name.rpartition(":")[2],
+            "io.containerd.image.name": f"docker.io/{name}",
+        }
+        legacy = {
+            "Config": _blob_name(self.config_digest),
+            "RepoTags": [name],
+            "Layers": [_blob_name(layer["digest"]) for layer in self.manifest["layers"]],
+        }
+        texts = {
+            "oci-layout": _LAYOUT_MARK,
+            "index.json": _index([self.descriptor | {"annotations": annotations}]),
+            "manifest.json": json.dumps([legacy]),
+        }
+        for file, text in texts.items():
+            yield from _member(file, len(text), iter([text.encode()]))
+        for part in (*self.parts, self.descriptor):
+            yield from _member(_blob_name(part["digest"]), part["size"], _read(self.blob(part)))
+        yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _read(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as stream:
+        yield from iter(lambda: stream.read(2**20), b"")
+
+
+def _member(name: str, size: int, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    header = tarfile.TarInfo(name)
+    header.size = size
+    yield header.tobuf()
+    yield from chunks
+    if padding := -size % tarfile.BLOCKSIZE:
+        yield bytes(padding)

@@ -1,0 +1,116 @@
+"""The few calls of the distribution API that we need, with the user's Docker credentials."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urljoin, urlsplit
+
+import docker.auth
+import requests
+from docker.errors import DockerException
+from requests.utils import parse_dict_header
+
+from smokehouse.errors import BadInput, Unavailable
+from smokehouse.oci.layout import Image
+from smokehouse.reference import Reference
+
+_HUB = ("docker.io", "index.docker.io")
+_HUB_API = "registry-1.docker.io"
+_MANIFEST_TYPES = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+)
+_TIMEOUT = (15, 300)
+
+
+class Repository:
+    def __init__(self, reference: Reference) -> None:
+        self.host = reference.host or _HUB[0]
+        on_hub = self.host in _HUB
+        library = "library/" if on_hub and "/" not in reference.repository else ""
+        # Like Docker, speak plain HTTP to loopback and to nothing else.
+        is_loopback = self.host.partition(":")[0] in ("localhost", "127.0.0.1")
+        server = f"{'http' if is_loopback else 'https'}://{_HUB_API if on_hub else self.host}"
+        self._url = f"{server}/v2/{library}{reference.repository}/"
+        self._session = requests.Session()
+        self._authorization: str | None = None
+
+    def digest_of(self, tag: str) -> str:
+        accept = {"Accept": ", ".join(_MANIFEST_TYPES)}
+        response = self._call("GET", f"manifests/{tag}", headers=accept, allow=(404,))
+        if response.status_code == 404:
+            raise BadInput(f"{self._url} has no tag `{tag}`.", "correct the image's name.")
+        return "sha256:" + hashlib.sha256(response.content).hexdigest()
+
+    def push(self, image: Image, tag: str, advance: Callable[[int], None]) -> None:
+        for part in image.parts:
+            if self._call("HEAD", f"blobs/{part['digest']}", allow=(404,)).status_code == 404:
+                started = self._call("POST", "blobs/uploads/")
+                self._call(
+                    "PUT",
+                    urljoin(started.url, started.headers["Location"]),
+                    body=image.blob(part),
+                    params={"digest": part["digest"]},
+                    headers={"Content-Type": "application/octet-stream"},
+                )
+            advance(part["size"])
+        content_type = {"Content-Type": image.descriptor["mediaType"]}
+        self._call(
+            "PUT", f"manifests/{tag}", body=image.blob(image.descriptor), headers=content_type
+        )
+
+    def _call(
+        self, method: str, path: str, allow: tuple[int, ...] = (), **options: Any
+    ) -> requests.Response:
+        url = urljoin(self._url, path)
+        try:
+            response = self._send(method, url, **options)
+            if response.status_code == 401:
+                self._log_in(response.headers.get("WWW-Authenticate", ""))
+                response = self._send(method, url, **options)
+            if response.status_code not in allow:
+                response.raise_for_status()
+        except (requests.RequestException, DockerException) as error:
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            fix = "check that the registry can be reached, and try again."
+            if status in (401, 403):
+                fix = f"check the repository's name, and run `docker login {self.host}`."
+            raise Unavailable(f"the registry {self.host} failed: {error}", fix) from None
+        return response
+
+    def _send(
+        self, method: str, url: str, body: Path | None = None, **options: Any
+    ) -> requests.Response:
+        if self._authorization and urlsplit(url).netloc == urlsplit(self._url).netloc:
+            options["auth"] = self._authorize
+        if body is None:
+            return self._session.request(method, url, timeout=_TIMEOUT, **options)
+        with body.open("rb") as stream:
+            return self._session.request(method, url, data=stream, timeout=_TIMEOUT, **options)
+
+    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        request.headers["Authorization"] = self._authorization or ""
+        return request
+
+    def _log_in(self, challenge: str) -> None:
+        saved = docker.auth.load_config().resolve_authconfig(self.host) or {}
+        entry = {key.lower(): value for key, value in saved.items()}
+        login = (entry["username"], entry["password"]) if entry.get("username") else None
+        scheme, _, rest = challenge.partition(" ")
+        if scheme.lower() == "bearer":
+            fields = parse_dict_header(rest)
+            realm = fields.pop("realm", None) or ""
+            if refresh_token := entry.get("identitytoken"):
+                fields |= {"grant_type": "refresh_token", "refresh_token": refresh_token}
+                answer = self._session.post(realm, data=fields, timeout=_TIMEOUT)
+            else:
+                answer = self._session.get(realm, params=fields, auth=login, timeout=_TIMEOUT)
+            answer.raise_for_status()
+            tokens = answer.json()
+            self._authorization = f"Bearer {tokens.get('token') or tokens.get('access_token')}"
+        elif login:
+            signed = requests.Request("GET", self._url, auth=login).prepare()
+            self._authorization = str(signed.headers["Authorization"])

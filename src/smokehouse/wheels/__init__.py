@@ -1,0 +1,1 @@
+"""Access to indexes, and the verified store of wheels."""

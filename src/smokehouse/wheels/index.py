@@ -1,0 +1,122 @@
+"""Find a package's files, in folders and on indexes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import requests
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import InvalidVersion, Version
+from pypi_simple import (
+    ACCEPT_JSON_PREFERRED,
+    DistributionPackage,
+    ProjectPage,
+    UnsupportedContentTypeError,
+    UnsupportedRepoVersionError,
+)
+
+from smokehouse.errors import Unavailable
+from smokehouse.matrix.stack import Stack
+from smokehouse.wheels.session import IndexSession, unreachable
+from smokehouse.wheels.sources import Sources
+from smokehouse.wheels.wheel import Wheel
+
+
+@dataclass(frozen=True)
+class Offer:
+    file: str
+    version: Version
+    url: str
+    sha256: str | None = None
+    uploaded: datetime | None = None
+    yanked: bool = False
+
+
+def local_path(url: str) -> Path | None:
+    return Path(url2pathname(urlsplit(url).path)) if url.startswith("file:") else None
+
+
+def _name_and_version(file: str) -> tuple[str, Version] | None:
+    try:
+        return parse_wheel_filename(file)[:2]
+    except (InvalidWheelFilename, InvalidVersion):
+        return None
+
+
+class Catalog:
+    """The wheels that one stack can reach from this machine."""
+
+    def __init__(self, stack: Stack, sources: Sources) -> None:
+        self.stack, self.sources = stack, sources
+        self._pages: dict[str, list[tuple[str, Offer]]] = {}
+
+    @cached_property
+    def named(self) -> Mapping[str, str]:
+        indexes = self.stack.indexes.items()
+        return {name: self.sources.named.get(name, index.url) for name, index in indexes}
+
+    @cached_property
+    def session(self) -> IndexSession:
+        return IndexSession(self.sources, self.named)
+
+    def in_folders(self, package: str) -> list[Offer]:
+        return [offer for url in self.sources.folders for offer in self._offers(url, package)]
+
+    def on_indexes(self, package: str) -> list[Offer]:
+        """As in uv, the first index that has a package is the only one asked for it."""
+        return next(filter(None, self._by_index(package)), [])
+
+    def addresses(self, wheel: Wheel) -> Iterator[str]:
+        """Each place that claims to have this wheel, the nearest first. The hash will decide."""
+        pin = self.stack.pin(wheel.name)
+        if pin and pin.path and pin.path.is_file():
+            yield pin.path.absolute().as_uri()
+        yield from (o.url for o in self.in_folders(wheel.name) if o.file == wheel.file)
+        if pin and pin.file:
+            yield from filter(None, [pin.url])
+            return
+        for offers in self._by_index(wheel.name):
+            yield from (offer.url for offer in offers if offer.file == wheel.file)
+
+    def _by_index(self, package: str) -> Iterator[list[Offer]]:
+        tied = self.stack.index_of(package)
+        for index in [self.named[tied]] if tied else self.sources.indexes:
+            yield self._offers(f"{index.rstrip('/')}/{package}/", package)
+
+    def _offers(self, url: str, package: str) -> list[Offer]:
+        if url not in self._pages:
+            self._pages[url] = list(self._read_page(url, package))
+        return [offer for name, offer in self._pages[url] if name == package]
+
+    def _read_page(self, url: str, package: str) -> Iterator[tuple[str, Offer]]:
+        path = local_path(url)
+        if path and path.is_dir():
+            for file in sorted(path.glob("*.whl")):
+                if known := _name_and_version(file.name):
+                    yield known[0], Offer(file.name, known[1], file.as_uri())
+        for link in self._links(url, package):
+            if known := _name_and_version(link.filename):
+                details = (link.digests.get("sha256"), link.upload_time, link.is_yanked)
+                yield known[0], Offer(link.filename, known[1], link.url, *details)
+
+    def _links(self, url: str, package: str) -> list[DistributionPackage]:
+        if path := local_path(url):
+            page = path / "index.html" if path.is_dir() else path
+            if not page.is_file():
+                return []
+            return ProjectPage.from_html(package, page.read_bytes(), page.as_uri()).packages
+        try:
+            response = self.session.get(url, headers={"Accept": ACCEPT_JSON_PREFERRED})
+            if response.status_code == 404:
+                return []
+            response.raise_for_status()
+            return ProjectPage.from_response(response, package).packages
+        except requests.RequestException as error:
+            raise unreachable(f"list {package}", error) from None
+        except (ValueError, UnsupportedContentTypeError, UnsupportedRepoVersionError):
+            fix = "check the index's address; it usually ends in /simple."
+            raise Unavailable(f"{url} is not a page of a package index.", fix) from None

@@ -1,0 +1,119 @@
+"""The store: wheels under their sha256. Nothing enters it, or is handed out, unverified."""
+
+import hashlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import requests
+
+from smokehouse.errors import Broken, Unavailable
+from smokehouse.files import cache_folder, replacing, scratch_folder, sha256_of
+from smokehouse.progress import Progress
+from smokehouse.wheels.index import Catalog, local_path
+from smokehouse.wheels.session import PARALLEL, retries, unreachable
+from smokehouse.wheels.wheel import Wheel
+
+MAX_WHEEL_BYTES = 16 * 2**30
+_CHUNK = 2**20
+
+
+def stored_path(wheel: Wheel) -> Path:
+    return cache_folder() / "wheels" / wheel.sha256 / wheel.file
+
+
+def missing_bytes(wheels: Sequence[Wheel]) -> int:
+    return sum(wheel.size for wheel in wheels if not stored_path(wheel).exists())
+
+
+def fetch_all(wheels: Sequence[Wheel], catalog: Catalog, progress: Progress) -> None:
+    verb = "Downloading" if missing_bytes(wheels) else "Verifying"
+    stop = threading.Event()
+    with (
+        progress.step(f"{verb} {len(wheels)} wheels", sum(w.size for w in wheels)) as advance,
+        ThreadPoolExecutor(PARALLEL) as pool,
+    ):
+
+        def advance_unless_stopped(count: int) -> None:
+            if stop.is_set():
+                raise InterruptedError
+            advance(count)
+
+        largest_first = sorted(wheels, key=lambda wheel: -wheel.size)
+        try:
+            list(pool.map(lambda w: fetch(w, catalog, advance_unless_stopped), largest_first))
+        finally:
+            stop.set()
+
+
+def fetch(wheel: Wheel, catalog: Catalog, advance: Callable[[int], None] = lambda _: None) -> Path:
+    path = stored_path(wheel)
+    if path.is_file() and sha256_of(path) == wheel.sha256:
+        advance(wheel.size)
+        return path
+    trouble: Exception = Unavailable(
+        f"no index and no folder has {wheel.file}.",
+        "point PIP_FIND_LINKS at a folder that has it, or lock the stack again with "
+        f"--upgrade-package {wheel.name}.",
+    )
+    for url in catalog.addresses(wheel):
+        try:
+            with replacing(path) as draft:
+                found = _download(url, draft, catalog, wheel.size, advance)
+                if found != wheel.sha256:
+                    raise Broken(
+                        f"{url} is not the locked {wheel.file}: its sha256 is {found}, "
+                        f"not {wheel.sha256}.",
+                        "find out why the file changed. If you trust the new one, lock with "
+                        f"--upgrade-package {wheel.name}.",
+                    )
+            return path
+        except (Broken, Unavailable) as error:
+            trouble = error
+    raise trouble
+
+
+def measure(url: str, file: str, catalog: Catalog) -> tuple[str, int]:
+    """The hash and size of a wheel whose index gives neither. The download is kept."""
+    with scratch_folder() as folder:
+        draft = folder / file
+        sha256 = _download(url, draft, catalog, MAX_WHEEL_BYTES, lambda _: None)
+        kept = cache_folder() / "wheels" / sha256 / file
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        return sha256, draft.replace(kept).stat().st_size
+
+
+def _download(
+    url: str, draft: Path, catalog: Catalog, most: int, advance: Callable[[int], None]
+) -> str:
+    attempt = 0
+    while True:
+        digest, size = hashlib.sha256(), 0
+        try:
+            with draft.open("wb") as output:
+                for chunk in _chunks(url, catalog):
+                    output.write(chunk)
+                    digest.update(chunk)
+                    advance(len(chunk))
+                    if (size := size + len(chunk)) > most:
+                        break
+            return digest.hexdigest()
+        except requests.RequestException as error:
+            advance(-size)
+            # The session retries until a body starts; one that breaks off is retried here.
+            broke_off = size or isinstance(error, requests.exceptions.ChunkedEncodingError)
+            if not broke_off or (attempt := attempt + 1) > retries():
+                raise unreachable(f"download {url}", error) from None
+            time.sleep(0.2 * attempt)
+
+
+def _chunks(url: str, catalog: Catalog) -> Iterator[bytes]:
+    if path := local_path(url):
+        with path.open("rb") as stream:
+            yield from iter(lambda: stream.read(_CHUNK), b"")
+        return
+    with catalog.session.get(url, stream=True, headers={"Accept-Encoding": "identity"}) as response:
+        response.raise_for_status()
+        yield from response.iter_content(_CHUNK)
