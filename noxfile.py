@@ -1,0 +1,59 @@
+"""A thin front over the `smokehouse` command, and the project's own checks."""
+
+import nox
+
+nox.needs_version = ">=2025.5.1"
+nox.options.sessions = ["lint", "tests"]
+nox.options.reuse_venv = "yes"
+PROJECT = nox.project.load_toml("pyproject.toml")
+SHELL_SCRIPTS = [
+    ".ci/run",
+    "scripts/local-engine",
+    "scripts/nox",
+    "src/smokehouse/image/scripts/apt-install.sh",
+    "src/smokehouse/image/scripts/cuda-home.sh",
+]
+
+
+def install(session: nox.Session, *groups: str) -> None:
+    session.install("--editable", ".", *nox.project.dependency_groups(PROJECT, *groups))
+
+
+def front(name: str, command: str) -> None:
+    def run(session: nox.Session) -> None:
+        install(session)
+        session.run("smokehouse", command, *session.posargs)
+
+    run.__doc__ = f"smokehouse {command}"
+    nox.session(name=name)(run)
+
+
+front("lock", "lock")
+front("render", "render")
+front("build-images", "build")
+front("smoke", "smoke")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The test suite, on small stacks."""
+    install(session, "tests")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session(name="real-stacks")
+def real_stacks(session: nox.Session) -> None:
+    """Build, smoke and break the shipped stacks. Needs an engine and 60 GB of disk."""
+    install(session, "tests")
+    session.run("pytest", "--real-stacks", "tests/real", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff, mypy, shellcheck, and drift of the generated files."""
+    install(session, "lint")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+    session.run("shellcheck", *SHELL_SCRIPTS)
+    session.run("smokehouse", "render", "--check")

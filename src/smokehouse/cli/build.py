@@ -1,0 +1,103 @@
+import argparse
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from smokehouse.cli.options import add_selection, selected
+from smokehouse.cli.terminal import MARKS, Terminal, worst
+from smokehouse.errors import BadInput, SmokehouseError
+from smokehouse.image.build import Options, build_image, local_name, staging_tag
+from smokehouse.image.context import current_context
+from smokehouse.lock.lockfile import current_lock
+from smokehouse.matrix.stack import Matrix
+from smokehouse.oci.engine import Engine
+from smokehouse.oci.layout import check_destination
+from smokehouse.progress import human_size
+from smokehouse.reference import parse_reference
+from smokehouse.wheels.index import Catalog
+from smokehouse.wheels.sources import read_sources
+
+
+def image_name(text: str) -> str:
+    try:
+        parse_reference(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
+def _mirror(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s,]+(,https?://[^\s,]+)?", text):
+        raise argparse.ArgumentTypeError("give one web address, or two with a comma between")
+    return text
+
+
+def add_build_options(parser: argparse.ArgumentParser) -> None:
+    for flag, kind, metavar, variable, text in (
+        ("--base", image_name, "REF", "SMOKEHOUSE_BASE", "another base than the locked one"),
+        ("--apt-mirror", _mirror, "URL", "SMOKEHOUSE_APT_MIRROR", "in place of Debian's snapshot"),
+        ("--network", str, "MODE", "SMOKEHOUSE_BUILD_NETWORK", "the network that apt uses"),
+    ):
+        default = os.environ.get(variable) or None
+        parser.add_argument(
+            flag, type=kind, default=default, metavar=metavar, help=f"{text} (${variable})"
+        )
+    parser.add_argument("--no-disk-check", action="store_true", help="try however little is free")
+
+
+def build_options(options: argparse.Namespace) -> Options:
+    return Options(
+        options.base, options.apt_mirror, options.network, check_disk=not options.no_disk_check
+    )
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_selection(parser)
+    add_build_options(parser)
+    parser.add_argument("--oci", type=Path, metavar="DIR", help="keep the images in an OCI layout")
+    parser.add_argument("--push", action="store_true", help="push under a staging tag")
+    parser.add_argument("--no-cache", action="store_true", help="run every step again")
+
+
+def _repository(matrix: Matrix) -> str:
+    repository = os.environ.get("SMOKEHOUSE_REGISTRY") or matrix.registry
+    fix = "write `registry: host/team/name` in the matrix, or set SMOKEHOUSE_REGISTRY."
+    if not repository:
+        raise BadInput("--push needs a registry.", fix, matrix.file)
+    try:
+        parse_reference(f"{repository}:tag")
+    except ValueError:
+        raise BadInput(f"`{repository}` is not a repository.", fix) from None
+    return repository
+
+
+def run(options: argparse.Namespace, terminal: Terminal) -> int:
+    matrix, selection = selected(options)
+    locked = [(stack, current_lock(stack)) for stack, _ in selection]
+    for stack, lock in locked:
+        current_context(stack, lock)
+    if options.oci:
+        check_destination(options.oci)
+    repository = _repository(matrix) if options.push else None
+    settings = replace(
+        build_options(options), no_cache=options.no_cache, layout=options.oci, repository=repository
+    )
+    sources, engine = read_sources(matrix.file.parent), Engine()
+    exit_codes = []
+    terminal.answer["images"] = []
+    for stack, lock in locked:
+        try:
+            build = build_image(Catalog(stack, sources), lock, engine, settings, terminal)
+        except SmokehouseError as error:
+            exit_codes.append(terminal.error(error))
+            continue
+        place = f"oci:{options.oci}:{stack.name}" if options.oci else local_name(stack)
+        if repository:
+            place = f"{repository}:{staging_tag(stack, build.digest)}"
+        fields = {"stack", "digest", "config_digest", "size", "overrides"}
+        terminal.answer["images"].append(build.model_dump(include=fields) | {"reference": place})
+        terminal.say(MARKS["pass"], f" {place}  {human_size(build.size)}\n  {build.digest}")
+        for name, value in build.overrides.items():
+            terminal.say(f"  {name} overridden: {value}")
+    return worst(exit_codes)

@@ -1,0 +1,111 @@
+"""Results on standard output; progress and errors on standard error."""
+
+import json
+import sys
+import textwrap
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich import progress as bars
+from rich.console import Console
+from rich.text import Text
+
+from smokehouse.errors import SmokehouseError
+from smokehouse.progress import Progress, human_size
+
+MARKS = {"pass": ("✓", "green"), "fail": ("✗", "red"), "not-run": ("-", "yellow")}
+_QUIET_SECONDS = 30  # the longest that a log goes without a sign of life
+
+
+def worst(exit_codes: Iterable[int]) -> int:
+    """Bad input, then something broken, then something unknown."""
+    seen = set(exit_codes)
+    return next((code for code in (2, 1, 3) if code in seen), 0)
+
+
+class Terminal(Progress):
+    def __init__(self, as_json: bool) -> None:
+        self.answer: dict[str, Any] = {"format": 1}
+        self._as_json = as_json
+        self._err = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
+        self._out = Console(soft_wrap=True, markup=False, highlight=False, emoji=False)
+
+    def say(self, *parts: str | tuple[str, str]) -> None:
+        """A line of the result. With --json, `answer` is printed in its place."""
+        if not self._as_json:
+            self._print(self._out, Text.assemble(*parts))
+
+    def paragraph(self, text: str, indent: int, first: tuple[str, str] = ("", "")) -> None:
+        """Wrapped for a terminal, and whole for a log, where people search."""
+        lines = text.splitlines() or [""]
+        if self._out.is_terminal:
+            width = max(40, min(self._out.width, 110) - indent)
+            lines = [
+                piece
+                for line in lines
+                for piece in textwrap.wrap(
+                    line, width, break_long_words=False, break_on_hyphens=False
+                )
+            ]
+        for number, line in enumerate(lines):
+            label, style = first if number == 0 else ("", "")
+            self.say((label.ljust(indent), style), line)
+
+    def note(self, text: str) -> None:
+        self._print(self._err, Text(text))
+
+    def error(self, error: SmokehouseError) -> int:
+        self.answer.setdefault("errors", []).append({"message": error.message, "fix": error.fix})
+        self._print(self._err, Text.assemble(("error: ", "bold red"), str(error)))
+        return error.exit_code
+
+    def finish(self, exit_code: int) -> int:
+        if self._as_json:
+            print(json.dumps(self.answer, indent=2))
+        sys.stdout.flush()
+        return exit_code
+
+    @staticmethod
+    def _print(console: Console, text: Text) -> None:
+        text.plain = text.plain.encode(console.encoding, "replace").decode(console.encoding)
+        console.print(text)
+
+    @contextmanager
+    def step(self, title: str, total_bytes: int = 0) -> Iterator[Callable[[int], None]]:
+        started = time.monotonic()
+        columns: list[Any] = [
+            bars.SpinnerColumn(),
+            bars.TextColumn("{task.description}", markup=False),
+        ]
+        columns += [bars.BarColumn(), bars.DownloadColumn()] if total_bytes else []
+        display = bars.Progress(
+            *columns,
+            bars.TimeElapsedColumn(),
+            console=self._err,
+            transient=True,
+            redirect_stdout=False,
+        )
+        task = display.add_task(title, total=total_bytes or None)
+        ended = threading.Event()
+
+        def keep_log_alive() -> None:
+            while not ended.wait(_QUIET_SECONDS):
+                done = f", {display.tasks[0].percentage:.0f}%" if total_bytes else ""
+                self.note(f"  {time.monotonic() - started:.0f} s{done}")
+
+        if self._err.is_terminal:
+            display.start()
+        else:
+            self.note(f"{title}{f' ({human_size(total_bytes)})' if total_bytes else ''}...")
+            threading.Thread(target=keep_log_alive, daemon=True).start()
+        try:
+            yield lambda count: display.advance(task, count)
+        finally:
+            ended.set()
+            if self._err.is_terminal:
+                display.stop()
+        if (seconds := time.monotonic() - started) >= 5:
+            self.note(f"{title}: {seconds:.0f} s")

@@ -1,0 +1,87 @@
+"""How a probe ends, and how an exception becomes a cause that a person can act on."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import traceback
+from pathlib import Path
+
+DOING = "SMOKEHOUSE_PROBE_DOING"
+
+
+class Failed(Exception):
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause)
+        self.fix = fix
+
+
+class NotRun(Exception):
+    """The probe could not tell either way."""
+
+
+def doing(activity: str) -> None:
+    """Leave word of the current step, in case the process dies or hangs in it."""
+    Path(os.environ[DOING]).write_text(activity, encoding="utf-8")
+
+
+def death(returncode: int) -> str:
+    if returncode >= 0:
+        return f"exited with status {returncode} and no result"
+    return f"died of {signal.Signals(-returncode).name}"
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """Wrappers such as torch's "Could not load this library" keep the real error as the cause."""
+    while True:
+        cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if cause is None or not (error.__cause__ or isinstance(cause, (ImportError, OSError))):
+            return error
+        error = cause
+
+
+def _demangle(symbol: str) -> str:
+    if not shutil.which("c++filt"):
+        return symbol
+    return subprocess.check_output(["c++filt", symbol], text=True).strip()
+
+
+def explain(error: BaseException, subject: str, package: str) -> Failed:
+    """The failure for an error that was raised while loading `subject`, a part of `package`."""
+    error = root_cause(error)
+    text = re.sub(r"/\S*/site-packages/", "", str(error))
+    if found := re.search(r"(\S+): undefined symbol: (\w+)", text):
+        file, symbol = found[1], _demangle(found[2])
+        cause = f"{file} needs {symbol}, which no loaded library has."
+        if re.search(r"c10|torch|at::|_ZNK?2at", symbol):
+            return Failed(
+                f"{cause} It was built for another torch.",
+                f"pin {package} and torch to releases that were built for each other; "
+                "a pin left out follows what vLLM declares.",
+            )
+        return Failed(cause, f"pin a build of {package} that matches the stack's libraries.")
+    if found := re.search(r"(\S+): cannot open shared object file", text):
+        return Failed(
+            f"{subject} needs {found[1]}, which the image lacks.",
+            f"add the package that has it to `packages` or `apt`, or pin a build of {package} "
+            "for this stack's CUDA.",
+        )
+    if isinstance(error, ModuleNotFoundError):
+        return Failed(
+            f"{subject} needs the module {error.name}, which is not installed.",
+            "add its package to the stack, or take it out of `omit`; then lock and build again.",
+        )
+    frames = [
+        f for f in traceback.extract_tb(error.__traceback__) if "site-packages/" in f.filename
+    ]
+    place = ""
+    if frames:
+        place = f" ({frames[-1].filename.rpartition('site-packages/')[2]}:{frames[-1].lineno})"
+    return Failed(
+        f"{subject} raised {type(error).__name__}: {text[:1000]}{place}",
+        "pin the packages named here to releases that work together, or move `as-of` nearer to "
+        "this vLLM's release.",
+    )

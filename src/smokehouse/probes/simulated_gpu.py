@@ -1,0 +1,42 @@
+"""Make vLLM take its CUDA code paths on a machine with no GPU.
+
+Left alone it finds no platform, and skips the imports that would fail on the real one.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from .outcome import doing, explain
+
+_questions: list[int] = []
+
+
+def was_asked() -> bool:
+    """Whether anything in this process has depended on which GPU is simulated."""
+    return bool(_questions)
+
+
+def simulate(capability: int) -> None:
+    """Do nothing for a CPU target, whose capability is 0."""
+    if not capability:
+        return
+    doing("importing vLLM's CUDA platform")
+    import torch
+
+    def device_capability(*_args: Any, **_kwargs: Any) -> tuple[int, int]:
+        _questions.append(capability)
+        return divmod(capability, 10)
+
+    torch.cuda.get_device_capability = device_capability
+    torch.cuda.get_device_name = lambda *_args, **_kwargs: "Simulated GPU"
+    try:
+        platforms: Any = importlib.import_module("vllm.platforms")
+        if hasattr(platforms, "resolve_current_platform_cls_qualname"):  # older ones ask torch
+            chosen = "vllm.platforms.cuda.NonNvmlCudaPlatform"
+            platforms.resolve_current_platform_cls_qualname = lambda: chosen
+            platforms._current_platform = None
+            _ = platforms.current_platform
+    except Exception as error:
+        raise explain(error, "vLLM's CUDA platform", "vllm") from error

@@ -1,0 +1,68 @@
+"""The installed packages are the lock's: no more, no fewer, at the same versions."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from .installed import REBUILD
+from .outcome import Failed
+
+
+def installed_versions() -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for distribution in importlib.metadata.distributions():
+        name = re.sub(r"[-_.]+", "-", str(distribution.metadata["Name"])).lower()
+        found.setdefault(name, []).append(distribution.version)
+    return found
+
+
+def _comparable(version: str) -> str:
+    """A wheel's metadata may spell 1.0rc1 as 1.0.0-RC1, and 2024.7.4 as 2024.07.04."""
+    public, _, local = version.lower().removeprefix("v").partition("+")
+    parts = [part.lstrip("0") or "0" for part in re.findall(r"\d+|[a-z]+", public)]
+    spelled = {"alpha": "a", "beta": "b", "c": "rc"}
+    joined = ".".join(spelled.get(part, part) for part in parts)
+    return re.sub(r"(\.0)+(?=\.[a-z]|$)", "", joined, count=1) + "+" + re.sub("[-_]", ".", local)
+
+
+def differences(locked: dict[str, str], installed: dict[str, list[str]]) -> list[str]:
+    found = []
+    for name in sorted({*locked, *installed}):
+        versions = " and ".join(installed.get(name, []))
+        if name not in locked:
+            found.append(f"{name} {versions} is installed but not locked")
+        elif not versions:
+            found.append(f"{name} {locked[name]} is locked but not installed")
+        elif list(map(_comparable, installed[name])) != [_comparable(locked[name])]:
+            found.append(f"{name} is {versions}, not {locked[name]}")
+    return found
+
+
+def _other_wheels(lock_file: Path, hashes: dict[str, str]) -> list[str]:
+    """Forks share version numbers, so the image's own copy of its lock is compared too."""
+    if not lock_file.is_file():
+        return [f"the image has no {lock_file}, so its wheels are unknown"]
+    carried = json.loads(lock_file.read_text(encoding="utf-8"))["packages"]
+    return [
+        f"{entry['name']} was installed from another wheel than the locked one"
+        for entry in carried
+        if hashes.get(entry["name"], entry["sha256"]) != entry["sha256"]
+    ]
+
+
+def run(expect: dict[str, Any]) -> str:
+    problems = differences(expect["versions"], installed_versions())
+    python = "{}.{}".format(*sys.version_info)
+    if python != expect["python"]:
+        problems.insert(0, f"Python is {python}, not {expect['python']}")
+    if expect["lock_file"] and not problems:
+        problems = _other_wheels(Path(expect["lock_file"]), expect["hashes"])
+    if problems:
+        more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
+        raise Failed("; ".join(problems[:8]) + more + ".", REBUILD)
+    return f"Python {python} and all {len(expect['versions'])} packages equal the lock."

@@ -1,0 +1,1 @@
+"""Runners and rungs, on the host."""

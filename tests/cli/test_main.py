@@ -1,0 +1,44 @@
+import subprocess
+import sys
+
+import pytest
+
+from smokehouse.errors import redact
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["smoek"], "did you mean `smoke`?"),
+        (["list"], "`smokehouse init`"),
+        (["smoke", "--deadline", "nan"], "--deadline"),
+        (["build", "--base", "a b"], "not an image's name"),
+    ],
+)
+def test_bad_input_is_exit_2_and_still_one_json_object(project, arguments, words):
+    run = project.run(*arguments, "--json")
+    assert run.code == 2
+    assert words in run.err
+    assert run.json["format"] == 1
+    assert run.json["errors"][0]["fix"]
+
+
+def test_init_writes_a_matrix_that_lists_and_overwrites_nothing(project):
+    project.ok("init")
+    assert "sm75" in project.ok("list").out
+    (project.folder / "matrix.yaml").write_text("mine")
+    assert project.run("init").code == 2
+    assert (project.folder / "matrix.yaml").read_text() == "mine"
+
+
+def test_an_ascii_terminal_gets_text_not_a_traceback(project, publish, monkeypatch):
+    publish("vllm", "1.0")
+    project.locked()
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    command = [sys.executable, "-m", "smokehouse", "lock", "--upgrade-system"]
+    assert b"apt snapshot 2025-01-02 ?" in subprocess.check_output(command, cwd=project.folder)
+
+
+def test_redaction():
+    text = "GET https://me:p@ss@host/simple/a.whl?X-Amz-Signature=s3cret&b=c failed. Why?"
+    assert redact(text) == "GET https://host/simple/a.whl failed. Why?"

@@ -1,0 +1,130 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+from hypothesis import settings
+
+from smokehouse.lock.resolve import INSTALLER
+from smokehouse.matrix.read import read_matrix
+from smokehouse.oci.engine import Engine, NoEngine
+from smokehouse.wheels.index import Catalog
+from smokehouse.wheels.sources import read_sources
+from smokehouse.wheels.store import fetch
+
+from fixtures import small_stack
+from fixtures.index import LocalIndex
+from fixtures.project import Project
+from fixtures.wheels import make_wheel
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+collect_ignore = ["fixtures"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-stacks", action="store_true", help="run the multi-gigabyte tests")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "real" and not config.getoption("--real-stacks")) or None
+
+
+def lacking(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    if not shutil.which("g++"):
+        lacking("g++")
+
+
+@pytest.fixture(scope="session")
+def engine():
+    try:
+        if os.environ.get("SMOKEHOUSE_REGISTRY") and os.environ.get("SMOKEHOUSE_BASE"):
+            return Engine()
+    except NoEngine:
+        pass
+    return lacking('an engine: eval "$(scripts/local-engine start)"')
+
+
+@pytest.fixture(scope="session")
+def docker(engine):
+    def run(*arguments, check=True, **options):
+        command = ["docker", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, **options)
+        assert done.returncode == 0 or not check, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def installer(request, tmp_path_factory):
+    """The real uv wheel that locks name, from this machine's usual index."""
+    root = request.config.rootpath
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SMOKEHOUSE_CACHE", str(tmp_path_factory.mktemp("installer")))
+        stack = read_matrix(root / "matrix.yaml").stacks[0]
+        return fetch(INSTALLER, Catalog(stack, read_sources(root)))
+
+
+@pytest.fixture
+def new_index(request):
+    def start(**options):
+        index = LocalIndex(**options)
+        request.addfinalizer(index.close)
+        return index
+
+    return start
+
+
+@pytest.fixture
+def index(new_index):
+    return new_index()
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, capfd, index):
+    """An empty folder, on a machine whose only index is `index` and whose cache is empty."""
+    for name in list(os.environ):
+        if name.startswith(("UV_", "PIP_")) and name != "UV_SYSTEM_CERTS":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("XDG_CONFIG_DIRS", str(tmp_path / "system"))
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("SMOKEHOUSE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("UV_DEFAULT_INDEX", index.url)
+    monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    (tmp_path / "project").mkdir()
+    return Project(tmp_path / "project", capfd)
+
+
+@pytest.fixture
+def publish(index, tmp_path):
+    """Put a plain Python wheel on an index."""
+
+    def add(name, version, *requires, day="2025-01-01", on=index, **options):
+        wheel = make_wheel(tmp_path / "made", name, version, requires=requires, **options)
+        on.add(wheel, day=day)
+        return wheel
+
+    return add
+
+
+@pytest.fixture
+def small(compiler, project, index, tmp_path):
+    """The project, with the sound small stack on its index."""
+    index.add(*small_stack.sound_wheels(tmp_path / "sound"))
+    return project
+
+
+@pytest.fixture
+def buildable(engine, installer, small, index):
+    """The small stack, locked for the engine's base."""
+    index.add(installer)
+    small.locked(python="3.11")
+    return small
