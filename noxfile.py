@@ -30,6 +30,7 @@ def front(name: str, command: str) -> None:
 
 front("lock", "lock")
 front("render", "render")
+front("audit", "audit")
 front("build-images", "build")
 front("smoke", "smoke")
 
@@ -46,6 +47,13 @@ def real_stacks(session: nox.Session) -> None:
     """Build, smoke and break the shipped stacks. Needs an engine and 60 GB of disk."""
     install(session, "tests")
     session.run("pytest", "--real-stacks", "tests/real", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """The audit beside a cold install. Downloads 5 GB."""
+    install(session)
+    session.run("python", "scripts/bench.py")
 
 
 @nox.session

@@ -19,5 +19,6 @@ def front(name: str, command: str) -> None:
 
 front("lock", "lock")
 front("render", "render")
+front("audit", "audit")
 front("build-images", "build")
 front("smoke", "smoke")

@@ -21,3 +21,5 @@ jobs:
         run: pipx install "${SOURCE:?Set the repository variable SMOKEHOUSE_SOURCE.}"
       - name: The locks and Dockerfiles match the matrix
         run: smokehouse render --check
+      - name: Every cell audits clear
+        run: smokehouse audit

@@ -81,11 +81,11 @@ def test_docker_build_works_alone(buildable, index, docker, publish, new_index, 
     assert "digest" not in cell["image"] or cell["image"]["digest"] is None
 
 
-def test_too_little_disk_is_refused_before_any_download(buildable, index, monkeypatch):
+def test_too_little_disk_is_refused_before_the_downloads(buildable, index, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    index.requests.clear()
     run = buildable.run("build")
-    assert (run.code, "docker builder prune" in run.err, index.requests) == (3, True, [])
+    assert (run.code, "docker builder prune" in run.err) == (3, True)
+    assert not any("/uv-" in path for path, _ in index.requests)
 
 
 def test_a_wrong_apt_package_is_broken_and_a_dead_mirror_is_not(buildable, index):

@@ -73,6 +73,14 @@ def test_a_broken_stack_fails_on_each_probe_and_leaves_no_container(buildable, c
         overrides=["xformers"],
         omit={"flashinfer-python": "large"},
         backends={"flashinfer": ["sm80"]},
+        waive=[
+            {
+                "rule": "backend",
+                "package": "flashinfer-python",
+                "reason": "on purpose",
+                "until": "2999-01-01",
+            }
+        ],
     )
     buildable.ok("build")
     buildable_image = ["--image", "smokehouse/vllm:small"]
@@ -105,3 +113,22 @@ def test_an_image_that_is_not_the_locks_fails(buildable, docker):
     run = buildable.run("smoke", "sm75", "--image", "smokehouse/vllm:small", "--json")
     assert run.failures() == ["versions"]
     assert "vllm was installed from another wheel" in run.check("versions")["detail"]
+
+
+def test_the_probes_check_what_the_audit_assumed_of_the_system(buildable, docker):
+    buildable.ok("build")
+    steps = "FROM smokehouse/vllm:small\nUSER root\nRUN rm /usr/bin/g++"
+    docker("build", "--network=none", "--tag=smokehouse-test:cut", "-", input=steps)
+    run = buildable.run("smoke", "sm75", "--image", "smokehouse-test:cut", "--json")
+    assert run.failures() == ["system"]
+    assert "g++ is missing" in run.check("system")["detail"]
+
+
+def test_a_failed_audit_builds_nothing(buildable):
+    buildable.locked(python="3.11", vllm=stack.vllm_wheel(buildable.folder, {stack.FA2: None}).name)
+    run = buildable.run("build")
+    assert (run.code, "varlen_fwd" in run.out) == (1, True)
+    run = buildable.run("smoke", "sm80", "--json")
+    assert (run.code, run.failures(rung="audit")) == (1, ["op"])
+    assert run.json["cells"][0]["rungs"]["import"] == "not-run"
+    assert not list(buildable.folder.glob("results/small/build-*"))

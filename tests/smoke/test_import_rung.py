@@ -30,7 +30,7 @@ def test_a_sound_stack_passes_and_says_what_it_did_not_prove(small):
     assert turing["runner"] == "venv"
     assert turing["rungs"] == ampere["rungs"]
     assert turing["rungs"] == {
-        "audit": "not-run",
+        "audit": "pass",
         "import": "pass",
         "compile": "not-run",
         "forward": "not-run",
@@ -67,7 +67,7 @@ def test_with_no_engine_it_falls_back_and_says_so(small, monkeypatch, tmp_path):
     ("library", "cause"),
     [
         (lambda: None, "has no _vllm_fa2_C library"),
-        (lambda: fa2(torch=3), "needs c10::registerOp(char const*, c10::Abi<3>)"),
+        (lambda: fa2(torch=3), "needs torch::Library::def(char const*, c10::Abi<3>)"),
         (lambda: fa2(needs="libcudart.so.99"), "needs libcudart.so.99, which the image lacks"),
         (lambda: fa2(op="_vllm_fa2_C::fwd"), "registers no varlen_fwd"),
         (lambda: fa2(key="CPU"), "no CUDA kernel"),
@@ -171,7 +171,7 @@ if current_platform.has_device_capability(80):
     [
         ({"targets": ["cpu-avx2"]}, "device", "torch is a CUDA build, and the target is a CPU"),
         ({"cuda": "13.0"}, "device", "built for CUDA 12.8, not 13.0"),
-        ({"backends": {"flash-attn": ["sm75"]}}, "flash-attn-promise", "cannot run there"),
+        ({"backends": {"flash-attn": ["sm75"]}}, "backend", "cannot run on sm75"),
         ({"backends": {"triton": ["sm75"]}}, "triton-backend", "needs the module triton"),
     ],
 )

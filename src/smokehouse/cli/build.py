@@ -4,12 +4,14 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from smokehouse.audit.wheels import audit_image
+from smokehouse.cli.findings import show_report
 from smokehouse.cli.options import add_selection, selected
 from smokehouse.cli.terminal import MARKS, Terminal, worst
-from smokehouse.errors import BadInput, SmokehouseError
+from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable
 from smokehouse.image.build import Options, build_image, local_name, staging_tag
 from smokehouse.image.context import current_context
-from smokehouse.lock.lockfile import current_lock
+from smokehouse.lock.lockfile import Lock, current_lock
 from smokehouse.matrix.stack import Matrix
 from smokehouse.oci.engine import Engine
 from smokehouse.oci.layout import check_destination
@@ -72,6 +74,19 @@ def _repository(matrix: Matrix) -> str:
     return repository
 
 
+def _audit(catalog: Catalog, lock: Lock, terminal: Terminal) -> None:
+    """The image is one for all targets, so all are audited, whichever were selected."""
+    name = catalog.stack.name
+    report = audit_image(catalog, lock.packages, catalog.stack.targets, terminal)
+    if report.verdict == "clear":
+        return
+    show_report(name, report, terminal)
+    terminal.answer.setdefault("audits", []).append({"stack": name, **report.to_json()})
+    if report.verdict == "unknown":
+        raise Unavailable(f"{name} could not be audited, and was not built.", "see the findings.")
+    raise Broken(f"{name} fails its audit, and was not built.", "mend or waive the findings.")
+
+
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
     matrix, selection = selected(options)
     locked = [(stack, current_lock(stack)) for stack, _ in selection]
@@ -87,8 +102,10 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     exit_codes = []
     terminal.answer["images"] = []
     for stack, lock in locked:
+        catalog = Catalog(stack, sources)
         try:
-            build = build_image(Catalog(stack, sources), lock, engine, settings, terminal)
+            _audit(catalog, lock, terminal)
+            build = build_image(catalog, lock, engine, settings, terminal)
         except SmokehouseError as error:
             exit_codes.append(terminal.error(error))
             continue

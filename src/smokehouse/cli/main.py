@@ -19,8 +19,11 @@ COMMANDS = {
     "list": "list the cells",
     "lock": "resolve, write the locks, and render",
     "render": "write the Dockerfiles",
+    "audit": "judge the locked stacks by their wheels' bytes",
     "build": "build the images",
     "smoke": "prove each cell as far as this machine can",
+    "check": "audit any pins, or a pasted report, with no matrix",
+    "suggest": "find the newest stack that audits clear for a fleet",
     "schema": "print the matrix's JSON Schema",
 }
 

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from smokehouse.matrix.read import read_matrix
 from smokehouse.matrix.select import Selection, select
@@ -16,3 +17,11 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
 def selected(options: argparse.Namespace) -> tuple[Matrix, Selection]:
     matrix = read_matrix(Path(options.matrix))
     return matrix, select(matrix, options.select)
+
+
+def add_fleet(parser: argparse.ArgumentParser) -> None:
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    parser.add_argument("--target", metavar="T", help="such as t4 or sm90; repeat it", **repeated)
+    parser.add_argument("--driver", metavar="V", help="the oldest NVIDIA driver, such as 550")
+    parser.add_argument("--backend", metavar="B", help="one that must work; repeat it", **repeated)
+    parser.add_argument("--python", help="default: one that the wheels support, 3.12 first")

@@ -11,7 +11,7 @@ from smokehouse.image.context import current_context
 from smokehouse.lock.lockfile import current_lock
 from smokehouse.oci.engine import Engine, NoEngine
 from smokehouse.results import results_folder
-from smokehouse.results.cells import RUNGS, Cell, Check, Rung
+from smokehouse.results.cells import RUNGS, Cell, Check, Outcome, Rung, combined
 from smokehouse.smoke.climb import NOT_BUILT, Climber
 from smokehouse.smoke.import_rung import DEADLINE
 from smokehouse.wheels.index import Catalog
@@ -74,7 +74,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         terminal.answer["cells"] += [cell.model_dump(mode="json", exclude=hidden) for cell in cells]
         exit_codes += (_exit_code(cell, options.require) for cell in cells)
         _show(cells, terminal)
-        if any(cell.rungs["import"] != "pass" for cell in cells):
+        if any(_reached(cell, "import") != "pass" for cell in cells):
             terminal.say(f"  Logs are in {results_folder(stack)}.")
     if worst(exit_codes) == Unavailable.exit_code:
         terminal.note(f"The {options.require} rung is required, and was not run for every cell.")
@@ -84,8 +84,14 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
 def _exit_code(cell: Cell, required: Rung) -> int:
     if "fail" in cell.rungs.values():
         return Broken.exit_code
-    needed = {required, "import"} & set(cell.rungs)
-    return 0 if all(cell.rungs[rung] == "pass" for rung in needed) else Unavailable.exit_code
+    return 0 if _reached(cell, required) == "pass" else Unavailable.exit_code
+
+
+def _reached(cell: Cell, rung: Rung) -> Outcome:
+    """Rungs are cumulative."""
+    return combined(
+        cell.rungs[each] for each in RUNGS[: RUNGS.index(rung) + 1] if each in cell.rungs
+    )
 
 
 def _show(cells: Sequence[Cell], terminal: Terminal) -> None:
@@ -98,7 +104,7 @@ def _show(cells: Sequence[Cell], terminal: Terminal) -> None:
         targets = ", ".join(each.target for each in (cell, *others))
         place = "a container" if cell.runner == "container" else "a virtual environment"
         title = f" {cell.stack} on {targets}"
-        terminal.say(MARKS[cell.rungs["import"]], (title, "bold"), f", in {place}")
+        terminal.say(MARKS[_reached(cell, "import")], (title, "bold"), f", in {place}")
         rungs = ((f"  {rung} {outcome}", MARKS[outcome][1]) for rung, outcome in cell.rungs.items())
         terminal.say(*rungs)
         indent = 6 + max(len(check.name) for check in checks)

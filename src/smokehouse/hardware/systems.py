@@ -1,10 +1,59 @@
-"""What a base image's name says of its system."""
+"""Profiles of the system under a stack."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from smokehouse.hardware import table
 
 _SYSTEMS = table("systems")
+EVERYWHERE = frozenset(_SYSTEMS["everywhere"])
+COMMON_LIBRARIES = frozenset(_SYSTEMS["libraries"])
+DRIVER_LIBRARIES = frozenset(_SYSTEMS["driver"])
+
+
+@dataclass(frozen=True)
+class System:
+    glibc: str | None = None
+    glibcxx: str | None = None
+    libraries: frozenset[str] = frozenset()  # beyond those that are everywhere
+    is_complete: bool = False  # whether what is not listed, nvcc among it, is known to be absent
+
+
+def numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))
+
+
+def _release_of(base: str) -> str | None:
+    return next((release for release in _SYSTEMS["releases"] if release in base), None)
 
 
 def glibc_of(base: str) -> str:
-    known = (glibc for release, glibc in _SYSTEMS["glibc"].items() if release in base)
-    return str(next(known, _SYSTEMS["assumed"]))
+    return str(_SYSTEMS["releases"][_release_of(base) or _SYSTEMS["assumed"]]["glibc"])
+
+
+def profile_of(base: str, apt: Iterable[str], is_customised: bool) -> System:
+    release = _release_of(base)
+    versions = _SYSTEMS["releases"].get(release, {})
+    brought = [_SYSTEMS["apt"].get(package.partition("=")[0]) for package in apt]
+    is_official = bool(release and re.search(r"(^|/)python:[\d.]+-slim-", base))
+    return System(
+        versions.get("glibc"),
+        versions.get("glibcxx"),
+        COMMON_LIBRARIES.union(*filter(None, brought)),
+        is_complete=is_official and None not in brought and not is_customised,
+    )
+
+
+def usual_glibcxx(glibc: str) -> str | None:
+    found = _SYSTEMS["usual-glibcxx"].get(glibc)
+    return str(found) if found else None
+
+
+def apt_package_with(library: str) -> str | None:
+    packages = [name for name, libraries in _SYSTEMS["apt"].items() if library in libraries]
+    return min(
+        packages,
+        key=lambda name: (len(_SYSTEMS["apt"][name]), not name[-1].isdigit()),
+        default=None,
+    )

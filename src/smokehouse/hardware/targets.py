@@ -38,3 +38,12 @@ _BY_SPELLING = {
 
 def find_target(spelling: str) -> Target | None:
     return _BY_SPELLING.get(_fold(spelling))
+
+
+def find_product(name: str) -> Target | None:
+    """From a name as the driver gives it, such as "NVIDIA A100-SXM4-80GB"."""
+    words = re.split(r"[\s-]+", name.strip())
+    if "ada" in name.lower():
+        return Target("sm89")
+    runs = (words[start : start + n] for n in (3, 2, 1) for start in range(len(words)))
+    return next(filter(None, (find_target("".join(run)) for run in runs)), None)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from smokehouse.hardware.backends import BACKENDS
+from smokehouse.hardware.cuda import NVCC
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.wheels.wheel import Wheel
@@ -14,8 +15,6 @@ LOCK_IN_IMAGE = "/etc/smokehouse/lock.json"
 OWN_LAYER_BYTES = 100_000_000
 MAX_OWN_LAYERS = 40  # overlay2 takes 125 layers in all
 
-# nvidia-cuda-nvcc-cu12 is no compiler: it holds ptxas alone.
-NVCC = "nvidia-cuda-nvcc"
 # What run-time compilers link against, by the wheel that has it.
 _LINKED = {
     "nvidia-cuda-runtime": ("libcudart.so.{}", "libcudart_static.a", "libcudadevrt.a"),
@@ -32,9 +31,8 @@ class Toolkit:
 
 def apt_packages(stack: Stack) -> list[str]:
     """Triton and torch.compile call a compiler at run time, whatever the backend."""
-    for_cpu = [] if stack.is_gpu else ["libnuma1", "openssl"]
     pinned = {package.partition("=")[0] for package in stack.apt}
-    return sorted({"ca-certificates", "g++", *for_cpu} - pinned | set(stack.apt))
+    return sorted({"ca-certificates", "g++", *stack.own_apt} - pinned | set(stack.apt))
 
 
 def toolkit(lock: Lock) -> Toolkit | None:

@@ -5,6 +5,7 @@ from datetime import UTC, date, datetime, timedelta
 from packaging.specifiers import SpecifierSet
 
 from smokehouse.lock.explain import undated
+from smokehouse.matrix.pins import Pin
 from smokehouse.wheels.index import Catalog
 
 
@@ -14,24 +15,26 @@ def today() -> date:
 
 def day_after_newest_pin(catalog: Catalog) -> date | None:
     """None if no pin has a date: local, URL and named-index packages are exempt."""
-    stack = catalog.stack
-    days = []
-    for pin in (*stack.pins, *stack.overrides):
-        if pin.file or not pin.version or stack.index_of(pin.name):
-            continue
-        allowed = SpecifierSet(pin.specifier, prereleases=True)
-        in_folder = any(str(o.version) == pin.version for o in catalog.in_folders(pin.name))
-        if in_folder and catalog.sources.offline:
-            continue
-        offers = [offer for offer in catalog.on_indexes(pin.name) if offer.version in allowed]
-        times = sorted(offer.uploaded for offer in offers if offer.uploaded)
-        if offers and not times and not in_folder:
-            raise undated(stack)
-        # A wheel that is added long after the release, for a new Python, says nothing of its age.
-        ours = "cp" + stack.python.replace(".", "")
-        own = sorted(o.uploaded for o in offers if o.uploaded and f"-{ours}-" in o.file)
-        days += [time.astimezone(UTC).date() for time in (own or times)[:1]]
+    pins = (*catalog.stack.pins, *catalog.stack.overrides)
+    days = [day for pin in pins if (day := release_day(pin, catalog))]
     return max(days) + timedelta(days=1) if days else None
+
+
+def release_day(pin: Pin, catalog: Catalog) -> date | None:
+    stack = catalog.stack
+    if pin.file or not pin.version or stack.index_of(pin.name):
+        return None
+    in_folder = any(str(offer.version) == pin.version for offer in catalog.in_folders(pin.name))
+    if catalog.sources.offline:
+        return None
+    allowed = SpecifierSet(pin.specifier, prereleases=True)
+    offers = [offer for offer in catalog.on_indexes(pin.name) if offer.version in allowed]
+    if offers and not in_folder and not any(offer.uploaded for offer in offers):
+        raise undated(stack)
+    # A wheel for a new Python may be added long after the release.
+    own = [offer for offer in offers if f"-cp{stack.python.replace('.', '')}-" in offer.file]
+    times = [offer.uploaded for offer in own or offers if offer.uploaded]
+    return min(times).astimezone(UTC).date() if times else None
 
 
 def uploaded_after(day: date, package: str, file: str, catalog: Catalog) -> bool:

@@ -21,8 +21,8 @@ from smokehouse.wheels.session import PARALLEL, unreachable
 from smokehouse.wheels.store import measure
 from smokehouse.wheels.wheel import Wheel
 
-_KNOWN = tomllib.loads((files("smokehouse.lock") / "known.toml").read_text(encoding="utf-8"))
-INSTALLER = Wheel(**_KNOWN["installer"])
+KNOWN = tomllib.loads((files("smokehouse.lock") / "known.toml").read_text(encoding="utf-8"))
+INSTALLER = Wheel(**KNOWN["installer"])
 _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
@@ -30,7 +30,7 @@ def resolve(
     question: Question, catalog: Catalog, keep: Set[str] = frozenset()
 ) -> tuple[Wheel, ...]:
     """Among the wheels of one version, one whose sha256 is in `keep` wins over a better fit."""
-    ranks = _tag_ranks(question)
+    ranks = tag_ranks(question)
     overrides = tuple(_on_its_index(pin, ranks, catalog) for pin in question.overrides)
     question = replace(question, overrides=overrides)
     packages = ask_uv(question, catalog)
@@ -47,20 +47,20 @@ def _on_its_index(override: Pin, ranks: dict[tags.Tag, int], catalog: Catalog) -
     index = catalog.stack.index_of(override.name)
     if not index or override.file:
         return override
-    fitting = [offer for offer in catalog.on_indexes(override.name) if _rank(offer.file, ranks)]
+    fitting = [offer for offer in catalog.on_indexes(override.name) if rank_of(offer.file, ranks)]
     allowed = set(SpecifierSet(override.specifier).filter(offer.version for offer in fitting))
     if not allowed:
         message = f"the index {index} has no wheel of {override} for this Python."
         raise Broken(message, "correct the override.", catalog.stack.where("overrides"))
     newest = (offer for offer in fitting if offer.version == max(allowed))
-    return replace(override, url=max(newest, key=lambda offer: _rank(offer.file, ranks)).url)
+    return replace(override, url=max(newest, key=lambda offer: rank_of(offer.file, ranks)).url)
 
 
 def _amend(question: Question, packages: list[dict[str, Any]], catalog: Catalog) -> Question:
     """Add what is used but not declared, and refuse a CPU build that a folder slipped in."""
     versions = {package["name"]: package.get("version", "") for package in packages}
     present = {*versions, *question.omit, *(pin.name for pin in question.requirements)}
-    needed = {need for name in versions for need in _KNOWN["undeclared"].get(name, [])} - present
+    needed = {need for name in versions for need in KNOWN["undeclared"].get(name, [])} - present
     strays = [
         f"{name}!={version}"
         for name, version in versions.items()
@@ -74,7 +74,7 @@ def _amend(question: Question, packages: list[dict[str, Any]], catalog: Catalog)
     )
 
 
-def _tag_ranks(question: Question) -> dict[tags.Tag, int]:
+def tag_ranks(question: Question) -> dict[tags.Tag, int]:
     """Higher is better, in the order that an installer on the target would use."""
     platforms = []
     for minor in range(int(question.glibc.split(".")[1]), 4, -1):
@@ -89,7 +89,7 @@ def _tag_ranks(question: Question) -> dict[tags.Tag, int]:
     return {tag: rank for rank, tag in enumerate(reversed(ordered), start=1)}
 
 
-def _rank(file: str, ranks: dict[tags.Tag, int]) -> int:
+def rank_of(file: str, ranks: dict[tags.Tag, int]) -> int:
     return max(ranks.get(tag, 0) for tag in parse_wheel_filename(file)[3])
 
 
@@ -102,7 +102,7 @@ def _best_wheel(
 ) -> Wheel:
     entries = [package["archive"]] if "archive" in package else package.get("wheels", [])
     by_file = {_file_name(entry): entry for entry in entries}
-    fitting = [file for file in by_file if file.endswith(".whl") and _rank(file, ranks)]
+    fitting = [file for file in by_file if file.endswith(".whl") and rank_of(file, ranks)]
     if not fitting:
         raise Broken(
             f"{package['name']} has no wheel for Python {catalog.stack.python} on x86-64 Linux.",
@@ -111,9 +111,11 @@ def _best_wheel(
         )
     kept = [file for file in fitting if by_file[file].get("hashes", {}).get("sha256") in keep]
     file = max(
-        kept or fitting, key=lambda name: (_rank(name, ranks), parse_wheel_filename(name)[2], name)
+        kept or fitting,
+        key=lambda name: (rank_of(name, ranks), parse_wheel_filename(name)[2], name),
     )
     entry = by_file[file]
+    catalog.resolved[file] = entry["url"]
     sha256, size = entry.get("hashes", {}).get("sha256"), entry.get("size")
     if "archive" in package or local_path(entry["url"]):
         sha256 = None  # uv's cache may remember an earlier file of that name.

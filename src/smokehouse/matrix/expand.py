@@ -21,7 +21,7 @@ from smokehouse.reference import parse_reference
 MAX_STACKS = 1000
 AXES = ("python", "cuda", *PIN_KEYS)
 DEFAULT_BASE = "python:{python}-slim-trixie"
-_ADDITIVE = ("packages", "overrides", "apt", "exclude")
+_ADDITIVE = ("packages", "overrides", "apt", "exclude", "waive")
 
 
 def with_defaults(defaults: Settings, own: Settings) -> Settings:
@@ -132,6 +132,7 @@ class Entry:
             env=settings.env,
             indexes=settings.indexes,
             template=folder / settings.template if settings.template else None,
+            waivers=tuple(settings.waive),
             lines=lines | self.lines,
         )
 

@@ -13,6 +13,22 @@ from smokehouse.hardware.backends import BACKENDS, find_backend
 from smokehouse.hardware.targets import SPELLINGS, find_target
 from smokehouse.matrix.pins import Invalid, public_address
 
+RULE_NAMES = (
+    "requirement",
+    "symbol",
+    "library",
+    "glibc",
+    "kernel-arch",
+    "driver",
+    "ptx-driver",
+    "op",
+    "python-api",
+    "companion",
+    "file-clash",
+    "toolchain",
+    "device",
+    "backend",
+)
 _SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET|PRIVATE)_?KEY)$", re.I)
 _SWITCH = re.compile(r"\d{0,6}|true|false", re.I)
 
@@ -51,11 +67,21 @@ def _package(text: str) -> str:
         raise Invalid(f"`{text}` is not a package's name.", "give the name alone.") from None
 
 
-def _as_of(text: str) -> str:
+def _day(text: object) -> date:
     try:
-        return "none" if text.lower() == "none" else date.fromisoformat(text).isoformat()
+        return date.fromisoformat(str(text))
     except ValueError:
-        raise Invalid(f"`{text}` is not a date.", "write year-month-day, or `none`.") from None
+        raise Invalid(f"`{text}` is not a date.", "write year-month-day.") from None
+
+
+def _as_of(text: str) -> str:
+    return "none" if text.lower() == "none" else _day(text).isoformat()
+
+
+def _rule(text: str) -> str:
+    if text.lower() not in RULE_NAMES:
+        raise Invalid(f"unknown rule `{text}`.", suggest(text, RULE_NAMES))
+    return text.lower()
 
 
 def no_credentials(variables: dict[str, str]) -> dict[str, str]:
@@ -97,6 +123,8 @@ PinText = Annotated[Text, WithJsonSchema(_SCALAR)]
 Python = Annotated[PinText, _shaped(r"3\.(9|[1-9]\d)", "a Python from 3.9 on", "3.11")]
 Cuda = Annotated[PinText, _shaped(r"\d\d\.\d\d?", "a CUDA version", "12.8")]
 Driver = Annotated[PinText, _shaped(r"\d{3}(\.\d+){0,2}", "a driver version", "570.86.10")]
+Day = Annotated[date, BeforeValidator(_day)]
+RuleName = Annotated[Text, AfterValidator(_rule)]
 AsOf = Annotated[Text, AfterValidator(_as_of)]
 TargetName = Annotated[Text, AfterValidator(_target), WithJsonSchema(_ANY_TARGET)]
 BackendName = Annotated[Text, AfterValidator(_backend)]

@@ -2,16 +2,17 @@
 
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from smokehouse.errors import BadInput, suggest
 from smokehouse.matrix.document import Node, fold_key, read_document
 from smokehouse.matrix.expand import MAX_STACKS, Entry
 from smokehouse.matrix.pins import Invalid
-from smokehouse.matrix.schema import Index, MatrixFile, Settings
+from smokehouse.matrix.schema import Index, MatrixFile, Settings, Waiver
 from smokehouse.matrix.stack import Matrix, Stack
 
+_INNER: dict[object, type[BaseModel]] = {"indexes": Index, "waive": Waiver}
 _EXPECTED = {
     "string_type": "a single value",
     "list_type": "a list",
@@ -58,7 +59,8 @@ def _refusal(file: Path, root: Node, error: ErrorDetails) -> BadInput:
     if isinstance(cause := error.get("ctx", {}).get("error"), Invalid):
         return BadInput(str(cause), cause.fix, where)
     if error["type"] == "extra_forbidden":
-        section = MatrixFile if len(path) == 1 else Index if "indexes" in path[1:-2] else Settings
+        inner = next((_INNER[step] for step in path[1:-2] if step in _INNER), Settings)
+        section = MatrixFile if len(path) == 1 else inner
         fix = suggest(key, map(fold_key, section.model_fields))
         if section is MatrixFile and key in map(fold_key, Settings.model_fields):
             fix = "indent it under a stack or under `defaults`."

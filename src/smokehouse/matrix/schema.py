@@ -50,6 +50,14 @@ class Index(_Section):
     )
 
 
+class Waiver(_Section):
+    rule: f.RuleName
+    package: f.PackageName = Field(description="As the finding names it.")
+    reason: f.Reason
+    until: f.Day = Field(description="The last day on which the waiver holds.")
+    targets: Targets = Field([], description="Default: all.")
+
+
 class Settings(_Section):
     python: Annotated[list[f.Python], f.ONE_OR_MORE] = Field([], description="Such as 3.11.")
     base: f.Text = Field("", description="A Debian image with this Python, by tag or digest.")
@@ -81,6 +89,7 @@ class Settings(_Section):
     )
     indexes: dict[f.IndexName, Index] = Field({}, description="Indexes tied to named packages.")
     template: f.Text = Field("", description="A Jinja template that extends Smokehouse's.")
+    waive: list[Waiver] = Field([], description="Findings of the audit that are accepted.")
     exclude: list[dict[f.Text, f.PinText]] = Field(
         [], description="Combinations of listed pins that are dropped."
     )

@@ -6,9 +6,10 @@ from datetime import date
 from pathlib import Path
 from typing import Literal
 
+from smokehouse.hardware.backends import find_backend
 from smokehouse.hardware.targets import Target
 from smokehouse.matrix.pins import Pin
-from smokehouse.matrix.schema import Index
+from smokehouse.matrix.schema import Index, Waiver
 
 BACKEND_VARIABLE = "VLLM_ATTENTION_BACKEND"
 
@@ -31,6 +32,7 @@ class Stack:
     env: Mapping[str, str] = field(default_factory=dict)
     indexes: Mapping[str, Index] = field(default_factory=dict)
     template: Path | None = None
+    waivers: tuple[Waiver, ...] = ()
     lines: Mapping[str, int] = field(default_factory=dict)  # by key or package; "" is the stack's
 
     @property
@@ -40,6 +42,16 @@ class Stack:
     @property
     def is_gpu(self) -> bool:
         return self.targets[0].is_gpu
+
+    @property
+    def own_apt(self) -> tuple[str, ...]:
+        """What vLLM needs of Debian on this kind of device."""
+        return () if self.is_gpu else ("libnuma1", "openssl")
+
+    @property
+    def forced_backend(self) -> str | None:
+        backend = find_backend(self.env.get(BACKEND_VARIABLE, ""))
+        return backend.name if backend else None
 
     def where(self, key: str = "") -> str:
         line = self.lines.get(key) or self.lines.get("")

@@ -50,6 +50,8 @@ class Cell(Stored):
     runner: Runner
     lock: str
     image: ImageUnderTest | None = None
+    wheels_verified: bool  # whether the audit read wheels whose hashes were checked
+    oldest_driver: str | None = None
     rungs: dict[Rung, Outcome]
     checks: tuple[Check, ...]
     time: datetime = Field(default_factory=now)

@@ -1,8 +1,10 @@
 """Take one stack's cells as far up the rungs as this machine can."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from smokehouse.audit.findings import Report
+from smokehouse.audit.wheels import audit_image, system_of
 from smokehouse.errors import Broken, Unavailable
 from smokehouse.hardware.targets import Target
 from smokehouse.image.build import Options, build_image, id_in_engine, local_name
@@ -13,6 +15,7 @@ from smokehouse.oci.engine import Engine
 from smokehouse.progress import Progress
 from smokehouse.results.builds import builds_of
 from smokehouse.results.cells import Cell, Check, ImageUnderTest, combined, rungs_of, save_cell
+from smokehouse.smoke.audit_rung import audit_checks
 from smokehouse.smoke.container import run_in_container
 from smokehouse.smoke.import_rung import checks_from, plan_for
 from smokehouse.smoke.venv import run_in_venv
@@ -31,10 +34,26 @@ class Climber:
 
     def climb(self, catalog: Catalog, lock: Lock, targets: Sequence[Target]) -> list[Cell]:
         stack = catalog.stack
-        plan = plan_for(stack, lock, targets, self.deadline, on_host=self.engine is None)
-        image = None
+        report = audit_image(catalog, lock.packages, targets, self.progress)
+        image, checks = self._import_rung(catalog, lock, targets, report)
+        if not report.verified:  # The wheels may be in the store by now.
+            report = audit_image(catalog, lock.packages, targets, self.progress)
+        return [
+            self._record(stack, lock, t, image, report, checks[t.name] + audit_checks(report, t))
+            for t in targets
+        ]
+
+    def _import_rung(
+        self, catalog: Catalog, lock: Lock, targets: Sequence[Target], report: Report
+    ) -> tuple[ImageUnderTest | None, dict[str, list[Check]]]:
+        stack, image = catalog.stack, None
+        system = replace(system_of(stack), libraries=frozenset(report.system_libraries))
+        plan = plan_for(stack, lock, targets, self.deadline, system if self.engine else None)
         try:
             if self.engine:
+                if not self.image and all(cell.verdict == "broken" for cell in report.cells):
+                    fix = "mend it, or probe the wheels anyway with `--runner venv`."
+                    raise Unavailable("no image is built when the audit fails.", fix)
                 image = self._image(self.engine, catalog, lock)
                 with self.progress.step(f"Probing {stack.name}"):
                     output = run_in_container(self.engine, image.id, plan)
@@ -42,7 +61,6 @@ class Climber:
                 if self.options.check_disk:
                     check_disk_for_venv(lock)
                 output = run_in_venv(catalog, lock, plan, self.progress)
-            checks = checks_from(plan, output, stack)
         except (Broken, Unavailable) as error:
             stopped = Check(
                 rung="import",
@@ -51,8 +69,8 @@ class Climber:
                 detail=error.message,
                 fix=error.fix,
             )
-            checks = {target.name: [stopped] for target in targets}
-        return [self._record(stack, lock, t, image, checks[t.name]) for t in targets]
+            return image, {target.name: [stopped] for target in targets}
+        return image, checks_from(plan, output)
 
     def _image(self, engine: Engine, catalog: Catalog, lock: Lock) -> ImageUnderTest:
         if self.image:
@@ -75,6 +93,7 @@ class Climber:
         lock: Lock,
         target: Target,
         image: ImageUnderTest | None,
+        report: Report,
         found: list[Check],
     ) -> Cell:
         by_rung = {
@@ -88,6 +107,8 @@ class Climber:
             runner="container" if self.engine else "venv",
             lock=lock.checksum,
             image=image,
+            wheels_verified=report.verified,
+            oldest_driver=next(c.oldest_driver for c in report.cells if c.target == target.name),
             rungs={rung: combined(c.outcome for c in checks) for rung, checks in by_rung.items()},
             checks=tuple(check for checks in by_rung.values() for check in checks),
         )

@@ -1,13 +1,14 @@
 """The import rung: which probes a stack gets, and what their answers mean for each cell."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from smokehouse.errors import redact, tail
 from smokehouse.hardware.backends import BACKENDS
+from smokehouse.hardware.systems import System
 from smokehouse.hardware.targets import Target
 from smokehouse.image.contents import LOCK_IN_IMAGE
 from smokehouse.lock.lockfile import Lock
@@ -22,9 +23,18 @@ Plan = dict[str, Any]
 
 
 def plan_for(
-    stack: Stack, lock: Lock, targets: Sequence[Target], deadline: float, on_host: bool
+    stack: Stack, lock: Lock, targets: Sequence[Target], deadline: float, system: System | None
 ) -> Plan:
-    """The image is one for all targets, so a backend is probed if any of them is promised it."""
+    """The image is one for all targets, so a backend is probed if any of them is promised it.
+
+    `system` is what the audit assumed of the image. On the host there is none to check.
+    """
+    on_host = system is None
+    profile = (
+        {"glibc": system.glibc, "glibcxx": system.glibcxx, "libraries": sorted(system.libraries)}
+        if system
+        else {}
+    )
 
     def expected(backend: str, *packages: str) -> bool:
         return stack.is_gpu and (backend in stack.promises or any(map(lock.package, packages)))
@@ -37,6 +47,7 @@ def plan_for(
     }
     candidates = [
         ("versions", "versions", True, versions),
+        ("system", "system", not on_host, profile),
         ("device", "device", True, {"cuda": stack.cuda}),
         ("extensions", "extensions", True, {"on_host": on_host}),
         ("flash-attn-op", "flash_attention", stack.is_gpu, {"promised": expected("flash-attn")}),
@@ -71,7 +82,7 @@ def probe_files(plan: Plan) -> dict[str, bytes]:
     return package | {"plan.json": json.dumps(plan).encode()}
 
 
-def checks_from(plan: Plan, output: Iterable[bytes], stack: Stack) -> dict[str, list[Check]]:
+def checks_from(plan: Plan, output: Iterable[bytes]) -> dict[str, list[Check]]:
     """Each target's checks. A probe that gave no answer is `not-run`."""
     answers: dict[tuple[str, str], Check] = {}
     noise = []
@@ -91,8 +102,7 @@ def checks_from(plan: Plan, output: Iterable[bytes], stack: Stack) -> dict[str, 
             or Check(rung="import", name=probe["name"], outcome="not-run", detail=detail.strip())
             for probe in plan["probes"]
         ]
-        target = Target(name)
-        checks[name] = [*(_with_limits(c, target) for c in found), *_false_promises(stack, target)]
+        checks[name] = [_with_limits(check, Target(name)) for check in found]
     return checks
 
 
@@ -105,15 +115,3 @@ def _with_limits(check: Check, target: Target) -> Check:
     lowest = BACKENDS["flash-attn"].lowest_capability
     limit = f"FlashAttention 2 loads but cannot run on {target}: it needs sm{lowest} or later."
     return check.model_copy(update={"detail": f"{check.detail} {limit}"})
-
-
-def _false_promises(stack: Stack, target: Target) -> Iterator[Check]:
-    for backend in stack.promised_on(target):
-        if not BACKENDS[backend].runs_on(target):
-            yield Check(
-                rung="import",
-                name=f"{backend}-promise",
-                outcome="fail",
-                detail=f"{backend} is promised on {target}, and cannot run there.",
-                fix=f"take {target} out of that promise ({stack.where('backends')}).",
-            )

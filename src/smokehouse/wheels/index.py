@@ -34,6 +34,7 @@ class Offer:
     sha256: str | None = None
     uploaded: datetime | None = None
     yanked: bool = False
+    requires_python: str = ""
 
 
 def local_path(url: str) -> Path | None:
@@ -52,6 +53,7 @@ class Catalog:
 
     def __init__(self, stack: Stack, sources: Sources) -> None:
         self.stack, self.sources = stack, sources
+        self.resolved: dict[str, str] = {}  # addresses that uv has just found, by file name
         self._pages: dict[str, list[tuple[str, Offer]]] = {}
 
     @cached_property
@@ -75,6 +77,9 @@ class Catalog:
         pin = self.stack.pin(wheel.name)
         if pin and pin.path and pin.path.is_file():
             yield pin.path.absolute().as_uri()
+        if wheel.file in self.resolved:
+            yield self.resolved[wheel.file]
+            return
         yield from (o.url for o in self.in_folders(wheel.name) if o.file == wheel.file)
         if pin and pin.file:
             yield from filter(None, [pin.url])
@@ -101,7 +106,10 @@ class Catalog:
         for link in self._links(url, package):
             if known := _name_and_version(link.filename):
                 details = (link.digests.get("sha256"), link.upload_time, link.is_yanked)
-                yield known[0], Offer(link.filename, known[1], link.url, *details)
+                yield (
+                    known[0],
+                    Offer(link.filename, known[1], link.url, *details, link.requires_python or ""),
+                )
 
     def _links(self, url: str, package: str) -> list[DistributionPackage]:
         if path := local_path(url):

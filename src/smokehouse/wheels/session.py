@@ -2,17 +2,19 @@
 
 import os
 import re
+import ssl
 import subprocess
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import requests
 from requests.adapters import HTTPAdapter
-from urllib3.util import Retry
+from urllib3.util import Retry, create_urllib3_context
 
 from smokehouse import __version__
-from smokehouse.errors import Unavailable
+from smokehouse.errors import BadInput, Unavailable
 from smokehouse.wheels.sources import Sources
 
 PARALLEL = 8
@@ -44,6 +46,29 @@ def _from_keyring(url: str, user: str) -> str:
     return ""
 
 
+class _SharedTrust(HTTPAdapter):
+    """requests parses the whole bundle of authorities for each connection. This does it once."""
+
+    def __init__(self, authorities: Path, retry: Retry) -> None:
+        super().__init__(max_retries=retry, pool_maxsize=4 * PARALLEL)
+        self._context = create_urllib3_context()
+        try:
+            self._context.load_verify_locations(authorities)
+        except ssl.SSLError:
+            fix = "let PIP_CERT and SSL_CERT_FILE name files of PEM certificates."
+            raise BadInput("no certificate could be read.", fix, authorities) from None
+
+    def build_connection_pool_key_attributes(self, *args: Any, **options: Any) -> Any:
+        host, pool = super().build_connection_pool_key_attributes(*args, **options)
+        if pool.pop("ca_certs", None):
+            pool["ssl_context"] = self._context
+        return host, pool
+
+    def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
+        super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call]
+        conn.ca_certs = None
+
+
 class IndexSession(requests.Session):
     """Sends each index's credentials to that index's server alone. ~/.netrc works as ever."""
 
@@ -58,8 +83,9 @@ class IndexSession(requests.Session):
             status_forcelist=(408, 429, 500, 502, 503, 504),
             raise_on_status=False,
         )
+        adapter = _SharedTrust(sources.authorities, retry)
         for scheme in ("http://", "https://"):
-            self.mount(scheme, HTTPAdapter(max_retries=retry, pool_maxsize=4 * PARALLEL))
+            self.mount(scheme, adapter)
         self._logins: dict[str, tuple[str, str]] = {}
         for url in (*sources.indexes, *sources.folders, *named.values()):
             parts = urlsplit(url)

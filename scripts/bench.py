@@ -1,0 +1,86 @@
+"""The audit beside what it replaces: a cold `uv pip install`, and importing the extensions.
+
+Run it on a quiet machine with 15 GB of free disk. Each command runs once.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from smokehouse.lock.lockfile import current_lock
+from smokehouse.matrix.read import read_matrix
+from smokehouse.probes import driver_stub
+
+STACK = "vllm0.35-cu130"
+IMPORT = "import torch, vllm._C_stable_libtorch, vllm.vllm_flash_attn._vllm_fa2_C"
+
+
+@dataclass
+class Cost:
+    seconds: float
+    received: int
+    memory: int
+
+
+def received():
+    """By the whole machine, so that uv's traffic, headers and waste all count."""
+    counters = Path("/sys/class/net").glob("*/statistics/rx_bytes")
+    return sum(int(counter.read_text()) for counter in counters if counter.parts[4] != "lo")
+
+
+def measure(*command, **environment):
+    os.sync()
+    before, started = received(), time.monotonic()
+    child = subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"failed: {command}")
+    return Cost(time.monotonic() - started, received() - before, usage.ru_maxrss * 1024)
+
+
+def install_and_import(folder, pin, lock):
+    uv, python = find_uv_bin(), folder / "venv/bin/python"
+    subprocess.run([uv, "venv", "-q", f"--python={lock.python}", folder / "venv"], check=True)
+    options = [
+        f"--python={python}",
+        f"--cache-dir={folder / 'uv'}",
+        f"--exclude-newer={lock.as_of}",
+    ]
+    install = measure(uv, "pip", "install", "-q", "--system-certs", *options, pin)
+    stub = driver_stub.shared_object(driver_stub.wanted_functions(folder / "venv/lib"))
+    (folder / driver_stub.SONAME).write_bytes(stub)
+    imported = measure(python, "-c", IMPORT, LD_LIBRARY_PATH=str(folder))
+    return Cost(install.seconds + imported.seconds, install.received, imported.memory)
+
+
+def main():
+    stack = next(stack for stack in read_matrix(Path("matrix.yaml")).stacks if stack.name == STACK)
+    lock, pin = current_lock(stack), str(stack.pin("vllm"))
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    smokehouse = [sys.executable, "-m", "smokehouse"]
+    check = [*smokehouse, "check", pin, "--target=sm75", f"--python={lock.python}"]
+    with tempfile.TemporaryDirectory() as folder:
+        cold = measure(*check, SMOKEHOUSE_CACHE=folder)
+        measure(*smokehouse, "audit", STACK, SMOKEHOUSE_CACHE=folder)
+        warm = measure(*smokehouse, "audit", STACK, SMOKEHOUSE_CACHE=folder)
+    with tempfile.TemporaryDirectory() as folder:
+        peer = install_and_import(Path(folder), pin, lock)
+    for name, cost in (
+        ("uv pip install, import", peer),
+        ("cold check", cold),
+        ("warm audit", warm),
+    ):
+        print(
+            f"{name:24}{cost.seconds:6.1f} s {peer.seconds / cost.seconds:5.1f}x"
+            f"{cost.received / 1e6:7.0f} MB read {cost.received / peer.received:4.0%}"
+            f"{cost.memory / 1e6:6.0f} MB of memory"
+        )
+
+
+main()

@@ -1,0 +1,144 @@
+"""What `check` and `suggest` are asked, from arguments and a pasted report."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+from typing import Literal
+
+from smokehouse.adhoc.pasted import Pasted, read_pasted
+from smokehouse.errors import BadInput, suggest
+from smokehouse.hardware.backends import BACKENDS, find_backend
+from smokehouse.hardware.targets import SPELLINGS, Target, find_product, find_target
+from smokehouse.matrix.pins import Invalid, Pin, parse_requirement
+
+_DTYPES = {"float16": "half fp16", "bfloat16": "bf16", "float32": "float fp32", "auto": ""}
+_SHAPES = {
+    "python": (r"(3\.(?:[89]|\d\d))(?:\.\d+)?", "3.12"),
+    "driver": (r"(\d{3}(?:\.\d+){0,2})", "550.54.14"),
+    "glibc": (r"(2\.\d\d)", "2.35"),
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    pins: tuple[Pin, ...]
+    targets: tuple[Target, ...]
+    python: str | None = None
+    driver: str | None = None
+    glibc: str | None = None
+    backends: tuple[str, ...] = ()
+    dtype: str | None = None
+    as_of: date | Literal["auto", "none"] = "auto"
+    elsewhere: dict[str, str] = field(default_factory=dict)
+
+
+def shaped(key: str, value: object) -> str | None:
+    if value is None:
+        return None
+    pattern, example = _SHAPES[key]
+    if not (found := re.fullmatch(pattern, str(value).strip())):
+        raise BadInput(
+            f"`{value}` is not a usable {key} version.", f'give it as text, like "{example}".'
+        )
+    return found[1]
+
+
+def _words(values: str | Iterable[str]) -> list[str]:
+    listed = [values] if isinstance(values, str) else values
+    return [word.strip() for value in listed for word in str(value).split(",") if word.strip()]
+
+
+def named_targets(values: str | Iterable[str]) -> tuple[Target, ...]:
+    targets = []
+    for word in _words(values):
+        if not (target := find_target(word)):
+            raise BadInput(f"unknown target `{word}`.", suggest(word, SPELLINGS))
+        targets.append(target)
+    return tuple(dict.fromkeys(targets))
+
+
+def named_backends(values: str | Iterable[str]) -> tuple[str, ...]:
+    backends = []
+    for word in _words(values):
+        if not (backend := find_backend(word)):
+            raise BadInput(f"unknown backend `{word}`.", suggest(word, BACKENDS))
+        backends.append(backend.name)
+    return tuple(backends)
+
+
+def _dtype(value: str | None) -> str | None:
+    word = (value or "auto").lower().removeprefix("torch.")
+    for name, aliases in _DTYPES.items():
+        if word in (name, *aliases.split()):
+            return None if name == "auto" else name
+    raise BadInput(f"unknown dtype `{value}`.", suggest(word, _DTYPES))
+
+
+def _as_of(value: object) -> date | Literal["auto", "none"]:
+    if value is None:
+        return "auto"
+    try:
+        return "none" if str(value).lower() == "none" else date.fromisoformat(str(value))
+    except ValueError:
+        raise BadInput(f"`{value}` is not a date.", "write year-month-day, or `none`.") from None
+
+
+def _pin(text: str) -> Pin:
+    try:
+        pin = parse_requirement(text, Path())
+    except Invalid as error:
+        raise BadInput(str(error), error.fix) from None
+    if pin.path and not pin.path.is_file():
+        raise BadInput(f"there is no wheel {pin.path}.", "correct the path.")
+    return pin
+
+
+def _targets_of(pasted: Pasted) -> tuple[Target, ...]:
+    targets = {gpu: find_product(gpu) for gpu in pasted.gpus}
+    for gpu in (gpu for gpu, target in targets.items() if not target):
+        raise BadInput(
+            f"the GPU `{gpu}` is not known.", "name its architecture, as in --target sm86."
+        )
+    return tuple(dict.fromkeys(filter(None, targets.values())))
+
+
+def make_request(
+    pins: Iterable[str],
+    report: str | None = None,
+    source: str = "the report",
+    *,
+    target: str | Iterable[str] = (),
+    backend: str | Iterable[str] = (),
+    dtype: str | None = None,
+    as_of: object = None,
+    **versions: object,
+) -> Request:
+    """Arguments win over the report. `versions` are python, driver and glibc."""
+    pasted = Pasted() if report is None else read_pasted(report, source)
+    given: dict[str, Pin] = {}
+    for pin in map(_pin, pins):
+        if given.setdefault(pin.name, pin) != pin:
+            raise BadInput(f"{pin.name} is pinned twice.", "keep one of the two.")
+    if not (given or report):
+        raise BadInput(
+            "there is nothing to check.", "give pins such as vllm==0.11.2, or --from FILE."
+        )
+    targets = named_targets(target) or _targets_of(pasted)
+    if not targets:
+        raise BadInput("no GPU is named.", "add --target, as in --target t4.")
+    settings = {key: shaped(key, versions.get(key) or pasted.settings.get(key)) for key in _SHAPES}
+    return Request(
+        pins=tuple((pasted.pins | given).values()),
+        targets=targets,
+        backends=named_backends(backend),
+        dtype=_dtype(dtype),
+        as_of=_as_of(as_of),
+        elsewhere={
+            name: version for name, version in pasted.elsewhere.items() if name not in given
+        },
+        python=settings["python"],
+        driver=settings["driver"],
+        glibc=settings["glibc"],
+    )

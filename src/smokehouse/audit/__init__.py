@@ -1,0 +1,1 @@
+"""The audit: pure rules from facts and a target to findings."""

@@ -1,0 +1,1 @@
+"""The rules. Each is a function from a scene to findings."""

@@ -1,0 +1,123 @@
+"""A wheel's members, inflated no further than they are read."""
+
+import struct
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+from isal import isal_zlib
+
+from smokehouse.facts.deflate_tail import INFLATE_ERROR, End
+from smokehouse.facts.model import Damaged
+
+MAX_MEMBERS = 500_000
+MAX_MEMBER_BYTES = 8 * 2**30
+MAX_WHEEL_RATIO = 100  # of all members to the wheel; real ones stay under 15
+MAX_READ_BYTES = 128 * 2**20  # of one table or one source file
+_CHUNK = 2**18
+_FIRST_END, _LONGEST_END = 600_000, 2**28
+
+
+def members_of(wheel: Any, size: int) -> list[zipfile.ZipInfo]:
+    """The files, in the order of their bytes."""
+    try:
+        members = [m for m in zipfile.ZipFile(wheel).infolist() if not m.filename.endswith("/")]
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, OverflowError) as error:
+        raise Damaged(f"not a zip archive ({error})") from None
+    if len(members) > MAX_MEMBERS:
+        raise Damaged(f"more than {MAX_MEMBERS:,} members")
+    if sum(member.file_size for member in members) > MAX_WHEEL_RATIO * size + 2**26:
+        raise Damaged(f"it inflates to more than {MAX_WHEEL_RATIO} times its size")
+    if any(not 0 <= m.header_offset <= size or m.file_size > MAX_MEMBER_BYTES for m in members):
+        raise Damaged(f"a member lies outside the archive, or is over {MAX_MEMBER_BYTES >> 30} GiB")
+    return sorted(members, key=lambda member: member.header_offset)
+
+
+def _data_offset(wheel: IO[bytes], member: zipfile.ZipInfo) -> int:
+    wheel.seek(member.header_offset)
+    header = wheel.read(30)
+    if len(header) < 30 or header[:4] != b"PK\3\4" or member.compress_type not in (0, 8):
+        raise Damaged(f"{member.filename} is not a stored or deflated member")
+    return member.header_offset + 30 + int(sum(struct.unpack("<HH", header[26:])))
+
+
+def _read_at(wheel: IO[bytes], offset: int, length: int) -> bytes:
+    wheel.seek(offset)
+    return wheel.read(length)
+
+
+def inflated(wheel: IO[bytes], member: zipfile.ZipInfo) -> Iterator[bytes]:
+    """zipfile could do this, at a third of the speed."""
+    end = _data_offset(wheel, member) + member.compress_size
+    inflater = isal_zlib.decompressobj(-15) if member.compress_type else None
+    left, size, crc = member.compress_size, 0, 0
+    while left and (data := _read_at(wheel, end - left, min(left, _CHUNK))):
+        left -= len(data)
+        while data:
+            try:
+                piece = inflater.decompress(data, 16 * _CHUNK) if inflater else data
+            except INFLATE_ERROR as error:
+                raise Damaged(f"{member.filename} does not inflate ({error})") from None
+            data = inflater.unconsumed_tail if inflater and not inflater.eof else b""
+            if inflater and not (data or left):
+                piece += inflater.flush()
+            size, crc = size + len(piece), isal_zlib.crc32(piece, crc)
+            if size > member.file_size or (size == member.file_size and crc != member.CRC):
+                raise Damaged(f"{member.filename} has a wrong size or CRC")
+            yield piece
+    if size != member.file_size:
+        raise Damaged(f"{member.filename} is cut short")
+
+
+def text_of(wheel: IO[bytes], member: zipfile.ZipInfo) -> str:
+    if member.file_size > MAX_READ_BYTES:
+        raise Damaged(f"{member.filename} is over {MAX_READ_BYTES >> 20} MiB")
+    return b"".join(inflated(wheel, member)).decode("utf-8-sig", "replace")
+
+
+class Unpacking:
+    """Random access to a member. What has been inflated waits on disk, not in memory."""
+
+    def __init__(self, wheel: IO[bytes], member: zipfile.ZipInfo) -> None:
+        self.size = member.file_size
+        self._wheel, self._member = wheel, member
+        self._pieces, self._length = inflated(wheel, member), 0
+        self._file = tempfile.SpooledTemporaryFile(2**22)  # noqa: SIM115 - see close
+        self._end, self._end_data = End(b"", 0), b""
+
+    def read(self, offset: int, length: int) -> bytes:
+        if length > MAX_READ_BYTES or min(offset, length) < 0 or offset + length > self.size:
+            raise Damaged("a table lies outside the file, or is too large")
+        self._file.seek(self._length)
+        while self._length < offset + length:
+            self._length += self._file.write(next(self._pieces))
+        self._file.seek(offset)
+        return self._file.read(length)
+
+    def read_far(self, offset: int, length: int) -> bytes:
+        """As `read`, but what lies near the end is reached from there. No CRC covers that."""
+        from_end = self.size - offset
+        is_nearer = length <= from_end < min(offset - self._length, _LONGEST_END)
+        while is_nearer and self._member.compress_type:
+            if (found := self._end.read(from_end, length)) is not None:
+                return found
+            if not self._lengthen_end():
+                break
+        return self.read(offset, length)
+
+    def _lengthen_end(self) -> bool:
+        have, whole = len(self._end_data), self._member.compress_size
+        more = max(have, _FIRST_END)
+        if have + more > min(whole // 3, _LONGEST_END // 2):
+            return False
+        start = _data_offset(self._wheel, self._member) + whole - have - more
+        self._end_data = _read_at(self._wheel, start, more) + self._end_data
+        if (longer := End(self._end_data, 2 * _LONGEST_END)).length:
+            self._end.close()
+            self._end = longer
+        return True
+
+    def close(self) -> None:
+        self._end.close()
+        self._file.close()

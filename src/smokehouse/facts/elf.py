@@ -1,0 +1,164 @@
+"""A shared library's needs, symbols, kernels and op names.
+
+The tables are unpacked in bulk: pyelftools takes seconds for each of torch's libraries.
+"""
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from smokehouse.facts.archive import Unpacking
+from smokehouse.facts.fatbin import read_units
+from smokehouse.facts.model import Damaged, Library
+
+SYMBOL = struct.Struct("<IBBHQQ")  # name, info, other, section, value, size
+MAX_NAME = 2**16
+SYSTEM_VERSION = re.compile(r"(GLIBC|GLIBCXX|CXXABI|GCC|G?OMP|ZLIB)_")
+_DYNAMIC, _DYNSYM, _VERNEED, _VERSYM = 6, 11, 0x6FFFFFFE, 0x6FFFFFFF
+_DT_NEEDED, _DT_SONAME = 1, 14
+_LOCAL, _GLOBAL = 0, 1
+_DEEP = 2**24
+_LIBRARY_NAME = re.compile(rb"\0([\w.+-]{1,99}\.so(?:\.\d+)*)(?=\0)")
+_REGISTERS_OPS = re.compile(r"_ZN5torch7Library|(aoti_)?torch_library_(def|impl)")
+# A schema, or a bare name as in `def("name", &function)`.
+_WORD = re.compile(rb"(?<![\w.])(?:\w+::)?([A-Za-z_]\w{1,80})(?:\.\w+)?(?:\0|\s*\([\w\s*)])")
+
+
+class Tables(NamedTuple):
+    """What the dynamic loader reads."""
+
+    symbols: bytes
+    strings: bytes
+    symbol_versions: bytes
+    version_needs: bytes
+    needed: list[str]
+    soname: str
+
+
+class Section(NamedTuple):
+    name: int
+    kind: int
+    offset: int
+    size: int
+    link: int
+
+
+def is_shared_library(file: Unpacking) -> bool:
+    if file.size < 4 or file.read(0, 4) != b"\x7fELF":
+        return False
+    header = file.read(0, 64)
+    return header[4:6] == b"\2\1" and struct.unpack_from("<HH", header, 16) == (3, 62)  # x86-64
+
+
+def string_at(strings: bytes, at: int) -> str:
+    if (end := strings.find(b"\0", at, at + MAX_NAME)) < 0:
+        raise Damaged("a name lies outside its string table")
+    return strings[at:end].decode("latin-1")
+
+
+def version_needs(table: bytes, strings: bytes) -> Iterator[tuple[int, str, str]]:
+    """Each version's index, its library and its name."""
+    at, budget = 0, len(table) // 16
+    while table:
+        try:
+            _, count, library, aux, following = struct.unpack_from("<HHIII", table, at)
+            for _ in range(count):
+                index, name, step = struct.unpack_from("<6xHII", table, at + aux)
+                yield index, string_at(strings, library), string_at(strings, name)
+                aux += step
+        except struct.error:
+            raise Damaged("its table of versions is cut short") from None
+        if (budget := budget - count - 1) < 0:
+            raise Damaged("its table of versions overlaps itself")
+        if not following:
+            return
+        at += following
+
+
+def library_from(path: str, tables: Tables) -> Library:
+    strings = tables.strings
+    needs = {
+        index: (file, name) for index, file, name in version_needs(tables.version_needs, strings)
+    }
+    indexes = memoryview(tables.symbol_versions[: len(tables.symbol_versions) & ~1]).cast("H")
+    whole = tables.symbols[: len(tables.symbols) // SYMBOL.size * SYMBOL.size]
+    imports, exports = {}, []
+    budget = 8 * len(strings) + MAX_NAME  # Names may share their ends, but not without bound.
+    for number, (at, info, _, section, _, _) in enumerate(SYMBOL.iter_unpack(whole)):
+        if info >> 4 == _LOCAL:
+            continue
+        name = string_at(strings, at)
+        if (budget := budget - len(name)) < 0:
+            raise Damaged("its symbols' names overlap")
+        if section:
+            exports.append(name)
+        elif info >> 4 == _GLOBAL:  # a weak need may stay unmet
+            file, version = needs.get(indexes[number] if number < len(indexes) else 0, ("", ""))
+            if not (SYSTEM_VERSION.match(version) or name.startswith(("Py", "_Py"))):
+                imports[name] = file
+    return Library(
+        path=path,
+        soname=tables.soname,
+        needed=tuple(sorted(tables.needed)),
+        versions=tuple(sorted({version for _, version in needs.values()})),
+        imports=imports,
+        exports="\n".join(exports),
+    )
+
+
+def registers_ops(library: Library) -> bool:
+    return any(map(_REGISTERS_OPS.match, library.imports))
+
+
+def read_library(path: str, file: Unpacking, with_kernels: bool, with_ops: bool) -> Library:
+    start, count, names_index = struct.unpack("<Q12xHH", file.read(40, 24))
+    rows = struct.iter_unpack("<II16xQQI20x", file.read_far(start, count * 64))
+    sections = [Section(*row) for row in rows]
+    if any(index >= count for index in (names_index, *(section.link for section in sections))):
+        raise Damaged("its table of sections is corrupt")
+    by_kind = {section.kind: section for section in sections}
+    if _DYNSYM not in by_kind:
+        raise Damaged("it has no table of symbols")
+
+    def content(section: Section | None) -> bytes:
+        return file.read_far(section.offset, section.size) if section else b""
+
+    strings = content(sections[by_kind[_DYNSYM].link])
+    dynamic = by_kind.get(_DYNAMIC)
+    if dynamic and not with_kernels and min(dynamic.offset, file.size - dynamic.offset) > _DEEP:
+        needed, soname = _names_among(strings, path)
+    else:
+        entries = content(dynamic)[: 2**14]
+        tags = list(struct.iter_unpack("<qQ", entries[: len(entries) & ~15]))
+        needed = [string_at(strings, at) for tag, at in tags if tag == _DT_NEEDED]
+        soname = next((string_at(strings, at) for tag, at in tags if tag == _DT_SONAME), "")
+    symbols, versions, needs = (content(by_kind.get(k)) for k in (_DYNSYM, _VERSYM, _VERNEED))
+    tables = Tables(symbols, strings, versions, needs, needed, soname)
+    library = library_from(path, tables)
+    names = content(sections[names_index])
+    by_name = {string_at(names, section.name): section for section in sections}
+    body: dict[str, object] = {}
+    if with_kernels and (fatbin := by_name.get(".nv_fatbin")):
+        body["units"] = read_units(file, fatbin.offset, fatbin.size)
+    if with_ops and registers_ops(library) and (constants := by_name.get(".rodata")):
+        body["words"] = "\n".join(sorted(_words(file, constants)))
+    return library.model_copy(update=body)
+
+
+def _names_among(strings: bytes, path: str) -> tuple[list[str], str]:
+    """The needs and the soname, where the table that tells them apart lies deep among kernels."""
+    names = {name.decode() for name in _LIBRARY_NAME.findall(strings)}
+    stem = path.rpartition("/")[2].partition(".so")[0]
+    own = {name for name in names if name.partition(".so")[0] == stem}
+    return list(names - own), min(own, default="")
+
+
+def _words(file: Unpacking, section: Section) -> set[str]:
+    found: set[bytes] = set()
+    step, overlap = 2**24, 256
+    for at in range(0, section.size, step):
+        found.update(
+            _WORD.findall(file.read(section.offset + at, min(step + overlap, section.size - at)))
+        )
+    return {word.decode() for word in found}

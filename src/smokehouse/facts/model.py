@@ -1,0 +1,64 @@
+"""The facts of one wheel, as they are cached."""
+
+from typing import Literal, NamedTuple
+
+from smokehouse.stored import Frozen
+
+
+class Damaged(Exception):
+    """The bytes are not what their format says, or are past our limits."""
+
+
+class Code(NamedTuple):
+    """One build of a CUDA source file."""
+
+    architecture: int
+    suffix: Literal["", "a", "f"]
+    ptx: int  # the PTX ISA version, 87 for 8.7; 0 for machine code
+
+
+class Units(NamedTuple):
+    """The source files that were all built the same ways."""
+
+    codes: tuple[Code, ...]
+    number: int
+
+
+class Library(Frozen):
+    path: str
+    soname: str
+    needed: tuple[str, ...]
+    versions: tuple[str, ...]  # of other libraries' symbols, such as GLIBC_2.34
+    imports: dict[str, str]  # symbol: the library that its version names, or ""; none of glibc's
+    exports: str  # one a line: there are many, and few libraries are ever asked for theirs
+    units: tuple[Units, ...] = ()
+    words: str = ""  # one a line: the names among its strings, if it registers torch ops
+
+    @property
+    def file(self) -> str:
+        return self.path.rpartition("/")[2]
+
+
+When = Literal["load", "try", "later"]  # at import; at import, under `try`; in a function or branch
+
+
+class Import(NamedTuple):
+    module: str
+    names: tuple[str, ...]
+    when: When
+
+
+class Module(Frozen):
+    names: str = ""  # one a line, and more than it really defines
+    is_dynamic: bool = False  # it may give names that its text does not show
+    imports: tuple[Import, ...] = ()
+    ops: dict[str, When] = {}  # noqa: RUF012 - pydantic copies it
+
+
+class Facts(Frozen):
+    verified: bool  # whether the wheel's sha256 was checked; a range request cannot
+    requires: tuple[str, ...]
+    files: dict[str, int]  # where it is installed: CRC-32
+    libraries: tuple[Library, ...]
+    modules: dict[str, Module]
+    stamps: dict[str, str]

@@ -1,0 +1,46 @@
+"""Which code runs on which GPU, and under which driver."""
+
+from smokehouse.hardware import table
+from smokehouse.hardware.systems import numbers
+
+_CUDA = table("cuda")
+NVCC = "nvidia-cuda-nvcc"  # The wheel of that name with -cu12 is no compiler: it has ptxas alone.
+LOWEST_WITH_BFLOAT16 = 80
+
+
+def code_runs_on(capability: int, architecture: int, suffix: str, is_ptx: bool) -> bool:
+    if suffix == "a":
+        return architecture == capability
+    same_major = architecture // 10 == capability // 10
+    return architecture <= capability and (same_major or (is_ptx and not suffix))
+
+
+def is_older(driver: str, needed: str) -> bool:
+    """`550` stands for the whole branch, so it is not older than 550.54.14."""
+    have = numbers(driver)
+    return have < numbers(needed)[: len(have)]
+
+
+def _at_least(rows: dict[str, str], key: int) -> str:
+    """The first row at or after `key`. Past the table, the next driver branch is a lower bound."""
+    later = [driver for row, driver in rows.items() if int(row) >= key]
+    return later[0] if later else str(numbers([*rows.values()][-1])[0] + 1)
+
+
+def driver_for_runtime(major: int) -> str:
+    return _at_least(_CUDA["runtime"], major)
+
+
+def driver_for_ptx(isa: int) -> str:
+    return _at_least({row: driver for row, (_, driver) in _CUDA["ptx"].items()}, isa)
+
+
+def driver_for_capability(capability: int) -> str | None:
+    toolkit = _CUDA["first-toolkit"].get(str(capability))
+    return next((driver for cuda, driver in _CUDA["ptx"].values() if cuda == toolkit), None)
+
+
+def toolkit_knows(version: str, capability: int) -> bool:
+    first = _CUDA["first-toolkit"].get(str(capability), "0")
+    lowest = _CUDA["lowest-capability"].get(str(min(numbers(version)[0], 13)), 0)
+    return bool(numbers(version) >= numbers(first) and capability >= lowest)

@@ -1,0 +1,83 @@
+"""`check` and `suggest` on compiled wheels from a local index."""
+
+import pytest
+import yaml
+
+import smokehouse
+
+from fixtures import small_stack as stack
+from fixtures.wheels import make_wheel
+
+
+def check(project, *arguments):
+    run = project.run("check", *arguments, "--json")
+    return run.code, [(f["severity"], f["rule"], f["package"]) for f in run.json["findings"]]
+
+
+def test_a_sound_stack_is_clear(small):
+    run = small.ok("check", "vllm==1.0", "--target", "a100")
+    assert "python 3.12; as-of 2025-01-02" in run.out
+    assert "sm80: clear, flash-attn" in run.out
+
+
+def test_pins_are_forced_and_the_other_rules_go_on(small, index, tmp_path):
+    index.add(stack.torch_wheel(tmp_path, "3.0"))
+    code, findings = check(small, "vllm==1.0", "torch==3.0", "--target=sm80")
+    assert code == 1
+    assert {("error", "symbol", "vllm"), ("error", "requirement", "torch")} <= set(findings)
+
+
+def test_a_dispute_between_two_pins_dependencies_goes_vllms_way(small, index, publish, tmp_path):
+    index.add(stack.torch_wheel(tmp_path, "3.0"))
+    publish("plugin", "1", "torch==3.0")
+    assert check(small, "vllm==1.0", "plugin==1", "--target=sm80") == (
+        1,
+        [("error", "requirement", "torch")],
+    )
+
+
+def test_a_dependency_that_is_gone_only_warns(small, publish):
+    publish("plugin", "1", "gone")
+    assert check(small, "plugin==1", "--target=sm80") == (0, [("warning", "requirement", "gone")])
+
+
+def test_a_named_package_that_cannot_be_read_is_unknown(small, index):
+    assert check(small, "vllm==1.0", "torch==2.0+cu999", "--target=sm80")[0] == 3
+    assert check(small, "vllm==9", "--target=sm80") == (3, [("warning", "unread", "vllm")])
+    index.errors = 100
+    assert check(small, "vllm==1.0", "--target=sm80")[0] == 3
+    assert check(small, "vllm==1.0", "--target=sm75", "--dtype=bf16")[0] == 1
+
+
+def test_the_python_call(small):
+    report = smokehouse.check(report="[pip3] vllm==1.0\nGPU 0: Tesla T4", backend="flash-attn")
+    assert report.verdict == "broken"
+    assert report.findings[0].rule == "backend"
+    assert "cannot run on sm75" in str(report)
+    with pytest.raises(smokehouse.SmokehouseError, match="as text"):
+        smokehouse.check("vllm==1.0", target="t4", python=3.10)
+
+
+def test_suggest_passes_over_newer_releases_and_prints_an_entry_that_locks(
+    small, index, publish, tmp_path
+):
+    publish("nvidia-cuda-runtime", "13.0")
+    publish("vllm", "3.0", "nvidia-cuda-runtime")
+    index.add(
+        make_wheel(
+            tmp_path,
+            "vllm",
+            "2.0",
+            {stack.CORE: stack.extension("_C", "_C::x", torch=3)},
+            ["torch==2.0"],
+        )
+    )
+    run = small.ok("suggest", "--target", "t4", "--target", "h100", "--driver", "550")
+    assert "# Not 3.0. Its CUDA 13 needs driver 580" in run.out
+    assert "# Not 2.0. On sm75, sm90: vllm/_C.abi3.so (vllm 2.0) needs a symbol" in run.out
+    assert yaml.safe_load(run.out)["stacks"]["vllm1.0-cu128"]["targets"] == ["sm75", "sm90"]
+    defaults = "format: 1\ndefaults: {base: 'python:3.12-slim-trixie@sha256:" + "0" * 64 + "'}\n"
+    (small.folder / "matrix.yaml").write_text(defaults + run.out)
+    small.ok("lock")
+    small.ok("audit")
+    assert small.run("suggest", "--target", "t4", "--backend", "flash-attn").code == 1

@@ -1,0 +1,268 @@
+"""Each rule on a few lines of facts: the sound stack, with one thing changed."""
+
+from datetime import date
+from pathlib import Path
+
+import pytest
+
+from smokehouse.audit.run import judge
+from smokehouse.audit.subject import Package, Subject
+from smokehouse.facts.model import Code, Facts, Library, Module, Units
+from smokehouse.facts.python_source import read_provider, read_user
+from smokehouse.hardware.cuda import code_runs_on
+from smokehouse.hardware.systems import System, profile_of
+from smokehouse.hardware.targets import Target
+from smokehouse.matrix.pins import Pin
+from smokehouse.matrix.schema import Waiver
+from smokehouse.matrix.stack import Stack
+
+TENSOR = "_ZN2at6Tensor3newEv"
+SLIM = profile_of("python:3.11-slim-trixie", (), is_customised=False)
+
+
+def units(number, *codes):
+    return Units(tuple(Code(*c) if isinstance(c, tuple) else Code(c, "", 0) for c in codes), number)
+
+
+GENERAL = units(30, 75, 80, 90)
+
+
+def library(path, needed=("libtorch.so",), imports=(TENSOR,), exports="", versions=(), **more):
+    imports = imports if isinstance(imports, dict) else dict.fromkeys(imports, "")
+    return Library(
+        path=path,
+        soname="",
+        needed=needed,
+        imports=imports,
+        exports=exports,
+        versions=versions,
+        **more,
+    )
+
+
+def package(name, version, *libraries, modules=None, requires=(), stamps=None, files=None):
+    paths = [
+        *(each.path for each in libraries),
+        *(m.replace(".", "/") + ".py" for m in modules or ()),
+    ]
+    facts = Facts(
+        verified=True,
+        requires=requires,
+        files=files or dict.fromkeys(paths, 0),
+        libraries=libraries,
+        modules=modules or {},
+        stamps=stamps or {},
+    )
+    return Package(name, version, facts)
+
+
+def vllm(*more, core=None, fa2=True, source="", stamps=None):
+    core = {
+        "needed": ("libtorch.so", "libcudart.so.12"),
+        "units": (GENERAL,),
+        "words": "_C\nrms_norm",
+    } | (core or {})
+    attention = library(
+        "vllm/vllm_flash_attn/_vllm_fa2_C.abi3.so",
+        units=(units(9, 80, (80, "", 87)),),
+        words="varlen_fwd",
+    )
+    texts = {
+        "vllm": source,
+        "vllm._custom_ops": "def f():\n    torch.ops._C.rms_norm()\n    torch.ops._C.rocm_only()",
+        "vllm.vllm_flash_attn": "def f():\n    torch.ops._vllm_fa2_C.varlen_fwd()",
+        "vllm.v1.attention.backends.triton_attn": "",
+        "vllm.v1.attention.backends.flashinfer": "try:\n    from flashinfer import Wrapper",
+        "vllm.rare_model": "from transformers import Rare",
+    }
+    return package(
+        "vllm",
+        "1.0",
+        library("vllm/_C.abi3.so", **core),
+        *[attention] * fa2,
+        *more,
+        modules={name: read_user(text, "vllm") for name, text in texts.items()},
+        requires=("torch==2.0", "rocm-thing; platform_machine == 'aarch64'"),
+        stamps=stamps,
+    )
+
+
+def torch(version="2.0", exports=TENSOR, cuda="12.8"):
+    own = library("torch/lib/libtorch.so", needed=(), imports=(), exports=exports)
+    return package("torch", version, own, stamps={"cuda": cuda} if cuda else {})
+
+
+def provider(name, module, text, version="1.0", **more):
+    modules = {module: read_provider(text), f"{module}.jit": Module()}
+    return package(name, version, modules=modules, **more)
+
+
+def flashinfer(text="class Wrapper: ..."):
+    return provider("flashinfer-python", "flashinfer", text, stamps={"checks-companions": "yes"})
+
+
+def nvidia(name, version, *files, **more):
+    return package(name, version, *(library(f"nvidia/lib/{f}", (), (), **more) for f in files))
+
+
+SOUND = (
+    vllm(),
+    torch(),
+    package("triton", "3"),
+    nvidia("nvidia-cuda-runtime", "12.8.90", "libcudart.so.12"),
+    provider("transformers", "transformers", "class Rare: ...\nclass Common: ..."),
+)
+
+
+def audit(
+    *changed, on="sm80", driver=None, promise=None, system=SLIM, image=False, dtype=None, **stack
+):
+    target = Target(on)
+    packages = {each.name: each for each in (*SOUND, *changed)}
+    settings = {
+        "drivers": {target: driver} if driver else {},
+        "promises": {promise: (target,)} if promise else {},
+    }
+    pins = tuple(Pin(each.name) for each in changed)
+    described = Stack("s", "3.11", "", pins, (target,), Path(), **settings, **stack)
+    unread = {each.name: ("gone", "find it") for each in changed if not each.facts}
+    return judge(
+        Subject(described, packages, system, image, dtype, unread), [target], date(2026, 1, 1)
+    )
+
+
+def found(*changed, **options):
+    return [
+        f"{f.severity} {f.rule}: {f.message} {f.fix}" for f in audit(*changed, **options).findings
+    ]
+
+
+@pytest.mark.parametrize(
+    ("target", "backend", "driver"),
+    [
+        ("sm75", "triton", "525.60.13"),
+        ("sm86", "flash-attn", "525.60.13"),
+        ("sm90", "flash-attn", "570.26"),
+    ],
+)
+def test_the_sound_stack_is_silent(target, backend, driver):
+    report = audit(on=target, driver="570")
+    assert (report.verdict, report.findings) == ("clear", ())
+    assert (report.cells[0].backend, report.cells[0].oldest_driver) == (backend, driver)
+
+
+NEW_NCCL = {
+    "needed": ("libtorch.so", "libnccl.so.2", "libcudart.so.12"),
+    "imports": ("ncclCommShrink",),
+}
+OLD_NCCL = nvidia(
+    "nvidia-nccl-cu12", "2.1", "libnccl.so.2", exports="".join(f"\nncclF{n}" for n in range(20))
+)
+NVCC = package("nvidia-cuda-nvcc", "12.8.1")
+FAULTS = [
+    ("error requirement", "vllm 1.0 requires torch==2.0", [torch("2.1")], {}),
+    ("warning requirement", "by an override", [torch("2.1")], {"image": True}),
+    ("warning requirement", "no wheel", [package("a", "1", requires=("gone",))], {}),
+    ("error symbol", "at::Tensor::new()", [torch(exports="other")], {}),
+    ("error symbol", "that nvidia-nccl-cu12 2.1 lacks", [vllm(core=NEW_NCCL), OLD_NCCL], {}),
+    ("warning symbol", "does not load it", [package("a", "1", library("a/_C.so", imports=("_ZN3c101fEv",)))], {}),
+    ("error library", "has libcudart.so.12", [vllm(core={"needed": ("libcudart.so.13",)}), package("torchvision", "1", library("torchvision/_C.so", ("libcudart.so.12",)))], {}),
+    ("error library", "`apt: [libnuma1]`", [vllm(core={"needed": ("libnuma.so.1", "libcuda.so.1")})], {}),
+    ("warning library", "libnuma", [vllm(core={"needed": ("libnuma.so.1", "libcuda.so.1")})], {"system": System()}),
+    ("error glibc", "GLIBC_2.42", [vllm(core={"versions": ("GLIBC_2.9", "GLIBC_2.42")})], {}),
+    ("error glibc", "GLIBCXX_3.4.34", [vllm(core={"versions": ("GLIBCXX_3.4.34",)})], {}),
+    ("warning glibc", "probably has", [vllm(core={"versions": ("GLIBCXX_3.4.29",)})], {"system": System("2.28")}),
+    ("error kernel-arch", "sm70", [vllm(core={"units": (GENERAL, units(1, 70), units(40, 80))})], {"on": "sm70"}),
+    ("error kernel-arch", "a later vllm", [vllm(core={"units": (GENERAL, units(16, (80, "", 87)))})], {"on": "sm120"}),
+    ("error driver", "525.60.13", [], {"driver": "470.161.03"}),
+    ("error ptx-driver", "PTX 8.7", [], {"on": "sm90", "driver": "550"}),
+    ("warning ptx-driver", "5 of 35", [vllm(core={"units": (GENERAL, units(5, (75, "", 88)))})], {"driver": "570"}),
+    ("error op", "torch.ops._vllm_fa2_C.varlen_fwd", [vllm(fa2=False)], {}),
+    ("warning op", "varlen_fwd", [vllm(fa2=False)], {"on": "sm75"}),
+    ("error op", "_C.rms_norm", [vllm(core={"words": "_C"})], {}),
+    ("error op", "_C.newer", [vllm(source="OP = torch.ops._C.newer.default")], {}),
+    ("error python-api", "transformers.Gone", [vllm(source="from transformers import Common, Gone")], {}),
+    ("warning python-api", "vllm/rare_model", [provider("transformers", "transformers", "")], {}),
+    ("error python-api", "flashinfer.Wrapper", [flashinfer(""), NVCC], {"promise": "flashinfer"}),
+    ("error companion", "flashinfer-cubin==1.0", [flashinfer(), package("flashinfer-cubin", "0.9")], {}),
+    ("error companion", "torch 2.2", [package("torchvision", "1+cu121torch2.2")], {}),
+    ("error companion", "says 12.8", [], {"cuda": "13.0"}),
+    ("error file-clash", "libcudart.so.12", [package("b", "1", files={"nvidia/lib/libcudart.so.12": 7})], {}),
+    ("error toolchain", "no wheel gives nvcc", [flashinfer()], {"promise": "flashinfer"}),
+    ("warning toolchain", "nvcc", [flashinfer(), vllm(stamps={"flashinfer-from": "7, 5"})], {"on": "sm75", "system": System()}),
+    ("error toolchain", "headers", [flashinfer(), package("nvidia-cuda-nvcc", "12.9.1")], {"promise": "flashinfer", "image": True}),
+    ("error device", "links no CUDA", [torch(cuda=None)], {}),
+    ("error backend", "needs a CPU", [], {"on": "sm75", "promise": "cpu"}),
+    ("error backend", "not in the stack", [], {"promise": "flashinfer"}),
+    ("error backend", "not among the backends", [], {"promise": "xformers"}),
+    ("error backend", "no bfloat16", [], {"on": "sm75", "dtype": "bfloat16"}),
+    ("error backend", "no float32", [], {"promise": "flash-attn", "dtype": "float32"}),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("kind", "words", "changed", "options"), FAULTS, ids=lambda v: str(v)[:20])
+def test_each_fault_is_found_and_nothing_else(kind, words, changed, options):
+    findings = found(*changed, **options)
+    assert [finding.partition(":")[0] for finding in findings] == [kind]
+    assert words in findings[0]
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        package("a", "1", library("a/mpi_plugin.so", needed=("libmpi.so.40",))),
+        package(
+            "a", "1", library("a/lib_cuda12.so"), library("a/lib_cuda13.so", ("libcudart.so.13",))
+        ),
+        package(
+            "a", "1", library("a/x.so"), library("a/y.so"), library("a/z.so", ("libcudnn.so.8",))
+        ),
+        package("a", "1", files={"vllm.py": 7, "tests/__init__.py": 7}),
+        vllm(library("vllm/_hopper_C.abi3.so", units=(units(9, (90, "a", 0)),))),
+        flashinfer(""),
+    ],
+    ids=["plug-in", "variants", "optional binding", "strays", "one-GPU kernels", "unused backend"],
+)
+def test_what_is_unused_by_design_is_silent(changed):
+    assert found(changed) == []
+
+
+def test_our_entrypoint_spares_the_default_path_its_need_for_nvcc():
+    changed = (flashinfer(), vllm(stamps={"flashinfer-from": "7, 5"}))
+    assert audit(*changed, on="sm75").cells[0].backend == "flashinfer"
+    report = audit(*changed, on="sm75", image=True)
+    assert (report.cells[0].backend, report.findings) == ("triton", ())
+
+
+def test_unread_is_never_clear_and_broken_outranks_it():
+    old = Package("flashinfer", "0.0.8+cu121torch2.0", None)
+    assert audit(old, promise="flashinfer").verdict == "unknown"
+    assert audit(old, promise="flashinfer", on="sm75").verdict == "broken"
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict"),
+    [
+        ({}, "clear"),
+        ({"until": "2025-12-31"}, "broken"),
+        ({"targets": ["t4"]}, "broken"),
+        ({"package": "torch"}, "broken"),
+    ],
+)
+def test_a_waiver_holds_for_its_finding_its_targets_and_its_time(changes, verdict):
+    written = {"rule": "op", "package": "vllm", "reason": "unused", "until": "2026-01-01"} | changes
+    assert audit(vllm(fa2=False), waivers=(Waiver.model_validate(written),)).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("code", "runs_on"),
+    [
+        ((80, "", False), [80, 86]),
+        ((86, "", True), [86, 90, 100, 103, 120]),
+        ((100, "a", False), [100]),
+        ((90, "a", True), [90]),
+        ((100, "f", False), [100, 103]),
+    ],
+)
+def test_which_code_runs_where(code, runs_on):
+    assert [c for c in (75, 80, 86, 90, 100, 103, 120) if code_runs_on(c, *code)] == runs_on
