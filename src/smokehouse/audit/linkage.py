@@ -4,13 +4,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from smokehouse.audit.subject import Package, Subject, matches
 from smokehouse.facts.model import Library
 from smokehouse.hardware.systems import DRIVER_LIBRARIES, EVERYWHERE
 
 _TORCH_SYMBOL = re.compile(r"_Z[A-Z]{0,4}(2at|3c10|5torch|6caffe2|8pybind11)|aoti_torch_|torch_")
+_GIVEN = EVERYWHERE | DRIVER_LIBRARIES
 _TORCH_LIBRARIES = ("libtorch.so", "libtorch_python.so")  # `import torch` has loaded them
 
 
@@ -49,17 +50,19 @@ class Linkage:
             if "/stubs/" not in binary.library.path:
                 for name in {binary.library.file, binary.library.soname} - {""}:
                     self._by_name[name].append(binary)
-        self._symbols: dict[Binary, list[str]] = {}
+        self.providers = cache(self._providers)
+        self.from_system = cache(self._from_system)
+        self.missing_symbols = cache(self._missing_symbols)
 
     @cached_property
     def binaries(self) -> list[Binary]:
         return [binary for binaries in self.of_package.values() for binary in binaries]
 
-    def providers(self, name: str, user: Binary) -> list[Binary]:
+    def _providers(self, name: str, user: Binary) -> list[Binary]:
         """A package's own copy wins, then one that is not bundled inside some other package."""
         found = self._by_name.get(name, [])
         own = [binary for binary in found if binary.package is user.package]
-        shared = [b for b in found if b.library.path.startswith(("nvidia/", "torch/lib/"))]
+        shared = [b for b in found if re.match("nvidia-|torch$", b.package.name)]
         return own or shared or ([] if matches("stack-library", name) else found)
 
     def closure(self, roots: Iterable[Binary]) -> list[Binary]:
@@ -72,23 +75,16 @@ class Linkage:
                 found += new
         return found
 
-    def from_system(self, binary: Binary) -> list[str]:
+    def _from_system(self, binary: Binary) -> list[str]:
         """Needs that no wheel and no driver meets, and that not every Linux does."""
-        given = EVERYWHERE | DRIVER_LIBRARIES
-        return [
-            n for n in binary.library.needed if n not in given and not self.providers(n, binary)
-        ]
+        needs = (need for need in binary.library.needed if need not in _GIVEN)
+        return [need for need in needs if not self.providers(need, binary)]
 
     def missing_libraries(self, binary: Binary) -> list[str]:
         return [n for n in self.from_system(binary) if n not in self.subject.system.libraries]
 
-    def missing_symbols(self, binary: Binary) -> list[str]:
-        """Only those that the stack's own libraries ought to have: the system's are not known."""
-        if binary not in self._symbols:
-            self._symbols[binary] = self._missing_symbols(binary)
-        return self._symbols[binary]
-
     def _missing_symbols(self, binary: Binary) -> list[str]:
+        """Only those that the stack's own libraries ought to have: the system's are not known."""
         imports = binary.library.imports
         uses_torch = any(map(_TORCH_SYMBOL.match, imports))
         preloaded = [b for n in _TORCH_LIBRARIES for b in self.providers(n, binary) if uses_torch]

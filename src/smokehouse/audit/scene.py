@@ -11,7 +11,7 @@ from smokehouse.hardware.backends import BACKENDS
 from smokehouse.hardware.cuda import NVCC
 from smokehouse.hardware.targets import Target
 
-_HOPPER = 90  # where vLLM takes FlashAttention 3
+HOPPER, HOPPER_OP = 90, "_vllm_fa3_C::fwd"  # where vLLM takes FlashAttention 3
 
 
 class Scene:
@@ -108,8 +108,8 @@ class Scene:
         built = any(
             "_vllm_fa3_C" in b.library.path for b in self.linkage.of_package.get("vllm", [])
         )
-        if self.target.capability == _HOPPER and built:
-            candidates.insert(0, "_vllm_fa3_C::fwd")
+        if self.target.capability == HOPPER and built:
+            candidates.insert(0, HOPPER_OP)
         return next((op for op in candidates if op in self.survey.called_ops), None)
 
     def is_main(self, binary: Binary) -> bool:
@@ -163,6 +163,5 @@ class Scene:
         """Each library that some feature loads, and whether it is required."""
         optional = [binary for binaries in self.main_binaries.values() for binary in binaries]
         optional += self.linkage.of_package.get("vllm", [])
-        return dict.fromkeys(self.required, True) | dict.fromkeys(
-            (b for b in self.linkage.closure(optional) if b not in self.required), False
-        )
+        found = dict.fromkeys(self.required, True)
+        return found | {b: False for b in self.linkage.closure(optional) if b not in found}

@@ -38,6 +38,8 @@ class Package:
     def requires(self) -> list[Requirement]:
         found = []
         for text in self.facts.requires if self.facts else ():
+            if "extra ==" in text:
+                continue  # Most are, and parsing them all would take a fifth of a warm audit.
             try:
                 requirement = Requirement(text)
             except InvalidRequirement:

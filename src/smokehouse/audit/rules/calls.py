@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from smokehouse.audit.findings import Finding, error_if, some
-from smokehouse.audit.scene import Scene
+from smokehouse.audit.scene import HOPPER, HOPPER_OP, Scene
 from smokehouse.audit.subject import POLICY, Package
 
 _ONE_COMMIT = "use a vLLM wheel whose Python and binaries come from one build."
@@ -34,6 +34,8 @@ def op(scene: Scene) -> Iterator[Finding]:
     uses_attention = "flash-attn" in scene.backends
     required = [*attention * uses_attention, *POLICY["core-ops"], *at_load]
     optional = [*attention * (not uses_attention), *POLICY["common-ops"]]
+    if scene.target.capability == HOPPER and HOPPER_OP not in attention:
+        optional.append(HOPPER_OP)  # vLLM falls back to the slower FlashAttention 2
     for names, is_required in ((required, True), (optional, False)):
         called = [name for name in dict.fromkeys(names) if name in survey.called_ops]
         if missing := [name for name in called if not _is_registered(scene, name)]:
