@@ -8,7 +8,7 @@ from functools import cache, cached_property
 
 from smokehouse.audit.subject import Package, Subject, matches
 from smokehouse.facts.model import Library
-from smokehouse.hardware.systems import DRIVER_LIBRARIES, EVERYWHERE
+from smokehouse.hardware.systems import DRIVER_LIBRARIES, EVERYWHERE, numbers
 
 _TORCH_SYMBOL = re.compile(r"_Z[A-Z]{0,4}(2at|3c10|5torch|6caffe2|8pybind11)|aoti_torch_|torch_")
 _GIVEN = EVERYWHERE | DRIVER_LIBRARIES
@@ -26,6 +26,11 @@ class Binary:
     @cached_property
     def exports(self) -> frozenset[str]:
         return frozenset(self.library.exports.split("\n"))
+
+    @cached_property
+    def newest_versions(self) -> dict[str, str]:
+        """Such as GLIBC: GLIBC_2.34."""
+        return {v.rpartition("_")[0]: v for v in sorted(self.library.versions, key=numbers)}
 
     @cached_property
     def is_plug_in(self) -> bool:

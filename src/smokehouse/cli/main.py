@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import importlib
 import os
 import signal
@@ -76,6 +77,7 @@ def _as_error(error: OSError) -> SmokehouseError:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    gc.set_threshold(200_000)  # Facts are many small objects with no cycles among them.
     terminal = Terminal(as_json="--json" in arguments)
     # A cancelled CI job must clean up its container as Ctrl-C does.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
 from smokehouse.hardware import table
 
@@ -20,6 +21,7 @@ class System:
     is_complete: bool = False  # whether what is not listed, nvcc among it, is known to be absent
 
 
+@cache
 def numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)))
 

@@ -5,25 +5,22 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 import requests
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
-from pypi_simple import (
-    ACCEPT_JSON_PREFERRED,
-    DistributionPackage,
-    ProjectPage,
-    UnsupportedContentTypeError,
-    UnsupportedRepoVersionError,
-)
 
 from smokehouse.errors import Unavailable
 from smokehouse.matrix.stack import Stack
 from smokehouse.wheels.session import IndexSession, unreachable
 from smokehouse.wheels.sources import Sources
 from smokehouse.wheels.wheel import Wheel
+
+if TYPE_CHECKING:
+    from pypi_simple import DistributionPackage
 
 
 @dataclass(frozen=True)
@@ -111,7 +108,14 @@ class Catalog:
                     Offer(link.filename, known[1], link.url, *details, link.requires_python or ""),
                 )
 
-    def _links(self, url: str, package: str) -> list[DistributionPackage]:
+    def _links(self, url: str, package: str) -> list["DistributionPackage"]:
+        from pypi_simple import (  # slow to import, and a warm audit reads no page
+            ACCEPT_JSON_PREFERRED,
+            ProjectPage,
+            UnsupportedContentTypeError,
+            UnsupportedRepoVersionError,
+        )
+
         if path := local_path(url):
             page = path / "index.html" if path.is_dir() else path
             if not page.is_file():

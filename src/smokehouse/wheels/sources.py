@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import certifi
-from pypi_simple import PYPI_SIMPLE_ENDPOINT
 
 from smokehouse.errors import BadInput
 from smokehouse.files import cache_folder, write_text
@@ -23,7 +22,8 @@ from smokehouse.files import cache_folder, write_text
 
 @dataclass(frozen=True)
 class Sources:
-    default: str | None  # None under uv's `no-index`
+    mirror: str | None
+    no_index: bool
     extras: tuple[str, ...]  # searched before the default, as uv does
     named: Mapping[str, str]  # uv's named indexes; one may stand in for the matrix's of that name
     folders: tuple[str, ...]  # find-links: folders or pages, as URLs
@@ -31,6 +31,12 @@ class Sources:
     insecure_hosts: tuple[str, ...]
     keyring: bool
     offline: bool
+
+    @property
+    def default(self) -> str | None:
+        from pypi_simple import PYPI_SIMPLE_ENDPOINT  # slow to import, and a warm audit needs none
+
+        return None if self.no_index else self.mirror or PYPI_SIMPLE_ENDPOINT
 
     @property
     def indexes(self) -> tuple[str, ...]:
@@ -64,11 +70,11 @@ def read_sources(project: Path) -> Sources:
     entries += [{"url": _url(url, at), "default": True} for url, at in each("index-url")]
     flat = [e["url"] for e in entries if e.get("format") == "flat" and not e.get("explicit")]
     searched = [e for e in entries if not e.get("explicit") and e["url"] not in flat]
-    default = next((e["url"] for e in searched if e.get("default")), PYPI_SIMPLE_ENDPOINT)
     links = [*env.get("UV_FIND_LINKS", "").split(","), *env.get("PIP_FIND_LINKS", "").split()]
     insecure = [host for hosts, _ in each("allow-insecure-host") for host in hosts]
     return Sources(
-        default=None if switch("no-index") else default,
+        mirror=next((e["url"] for e in searched if e.get("default")), None),
+        no_index=switch("no-index"),
         extras=tuple(dict.fromkeys(e["url"] for e in searched if not e.get("default"))),
         named={e["name"]: e["url"] for e in reversed(entries) if e.get("name")},
         folders=(*(_url(link, Path()) for link in links if link), *listed("find-links"), *flat),

@@ -105,15 +105,15 @@ def glibc(scene: Scene) -> Iterator[Finding]:
     ):
 
         def too_new(binary: Binary, family: str = family, have: str | None = have) -> list[str]:
-            needs = [v for v in binary.library.versions if re.match(rf"{family}_\d", v)]
-            return [need for need in needs if have and numbers(need) > numbers(have)]
+            need = binary.newest_versions.get(family)
+            return [need] if need and have and numbers(need) > numbers(have) else []
 
         for binary, is_required, needs, remark in _one_a_package(scene, too_new):
             yield Finding(
                 "glibc",
                 error_if(is_required and is_certain),
                 binary.package.name,
-                f"{binary} needs {max(needs, key=numbers)}, and the system "
+                f"{binary} needs {needs[0]}, and the system "
                 f"{'has' if is_certain else 'probably has'} {have}.{remark}",
                 f"use a newer system, or another release of {binary.package.name}.",
             )
