@@ -170,6 +170,8 @@ def test_credentials_are_refused_and_not_repeated(read, line):
     ("text", "words"),
     [
         ("", "empty"),
+        (f"```yaml\n{SMALLEST}```", "Markdown fence"),
+        (SMALLEST.replace("vllm: ", "vllm:\xa0"), "non-breaking space"),
         (SMALLEST.replace("format: 1", "format: 2") + "new: key", "unknown format `2`"),
         (SMALLEST.replace("format: 1", ""), "add `format: 1`"),
         (SMALLEST.replace("sm80", "avx2"), "for GPUs or for CPUs"),

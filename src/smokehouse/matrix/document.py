@@ -16,6 +16,11 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 16
 MAX_VALUES = 200_000  # with aliases expanded
 
+_PASTING_SLIPS = {
+    "\t": "indent with spaces; there is a tab here.",
+    "\xa0": "retype the spaces here; one is a non-breaking space, as web pages have.",
+    "```": "remove the Markdown fence around the matrix.",
+}
 _NULLS = {"", "~", "null", "Null", "NULL"}
 
 
@@ -121,7 +126,9 @@ def read_document(path: Path) -> Node:
         roots = [reader.node(e, 0) for e in reader.events if isinstance(e, yaml.NodeEvent)]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        fix = "mend the YAML: indent with spaces, close each bracket, and quote text that has `: `."
+        near = b"\n".join(data.splitlines()[max(0, line - 2) : line])
+        causes = (fix for mark, fix in _PASTING_SLIPS.items() if mark.encode() in near)
+        fix = next(causes, "close each bracket and quote, and quote text that has `: `.")
         raise BadInput(f"{error.problem}.", fix, f"{path}:{line}") from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1

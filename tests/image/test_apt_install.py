@@ -1,0 +1,52 @@
+"""The system stage's apt script, run in the base."""
+
+import os
+
+import pytest
+
+from smokehouse.image.context import SCRIPTS
+
+SNAPSHOT = "20250102T000000Z"
+
+
+@pytest.fixture
+def install(docker):
+    def run(preparation, package):
+        script = f"{preparation}\nsh /scripts/apt-install.sh {SNAPSHOT} {package}"
+        options = [
+            "--rm",
+            "--network=host",
+            f"--volume={SCRIPTS}:/scripts:ro",
+            "-eSMOKEHOUSE_APT_MIRROR",
+        ]
+        return docker(
+            "run", *options, os.environ["SMOKEHOUSE_BASE"], "sh", "-ec", script, check=False
+        )
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "preparation",
+    [
+        """cat >/etc/apt/apt.conf.d/here <<CONF
+Acquire::Snapshots::URI::Origin::Debian "{0}/debian/@SNAPSHOTID@/";
+Acquire::Snapshots::URI::Override::Label::Debian-Security "{0}/debian-security/@SNAPSHOTID@/";
+CONF""",
+        """echo '#clear Acquire::Snapshots;' >/etc/apt/apt.conf.d/here
+echo '# {0}/debian/20240101T000000Z' >/etc/apt/sources.list.d/debian.sources""",
+    ],
+    ids=["from apt", "from the base's comment"],
+)
+def test_with_no_mirror_it_asks_for_the_snapshot_and_nothing_else(install, index, preparation):
+    assert install(preparation.format(index.root), "g++").returncode != 0  # This server has none.
+    archives = {path.partition("/dists/")[0] for path, _ in index.requests}
+    assert archives == {f"/debian/{SNAPSHOT}", f"/debian-security/{SNAPSHOT}"}
+
+
+def test_a_base_that_is_newer_than_the_snapshot_still_gets_its_headers(install):
+    preparation = """mkdir /run/secrets; echo "$SMOKEHOUSE_APT_MIRROR" >/run/secrets/apt-mirror
+sed -i '/^Package: libc6$/,/^$/s/^Version: .*/&+later/' /var/lib/dpkg/status"""
+    done = install(preparation, "libc6-dev")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "DOWNGRADED" in done.stdout
