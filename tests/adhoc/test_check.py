@@ -49,6 +49,14 @@ def test_a_named_package_that_cannot_be_read_is_unknown(small, index):
     assert check(small, "vllm==1.0", "--target=sm75", "--dtype=bf16")[0] == 1
 
 
+def test_a_requirements_files_markers_choose_the_pins(small):
+    lines = ["vllm==1.0", "pywin32==1; os_name == 'nt'"]
+    lines += ["torch==9; python_version < '3.12'", "torch==2.0; python_version >= '3.12'"]
+    report = smokehouse.check(report="\n".join(lines), target="a100", python="3.12")
+    assert report.verdict == "clear"
+    assert "torch==2.0" in report.understood["packages"]
+
+
 def test_the_python_call(small):
     report = smokehouse.check(report="[pip3] vllm==1.0\nGPU 0: Tesla T4", backend="flash-attn")
     assert report.verdict == "broken"

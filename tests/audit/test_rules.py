@@ -227,11 +227,24 @@ def test_what_is_unused_by_design_is_silent(changed):
     assert found(changed) == []
 
 
+def test_general_kernels_count_though_specialised_ones_outnumber_them():
+    assert (
+        found(vllm(core={"units": (units(5, 75, 80, 90), units(30, 80, 86, 89, 90))}), on="sm75")
+        == []
+    )
+
+
 def test_our_entrypoint_spares_the_default_path_its_need_for_nvcc():
     changed = (flashinfer(), vllm(stamps={"flashinfer-from": "7, 5"}))
     assert audit(*changed, on="sm75").cells[0].backend == "flashinfer"
     report = audit(*changed, on="sm75", image=True)
     assert (report.cells[0].backend, report.findings) == ("triton", ())
+
+
+def test_the_sampler_needs_nvcc_unless_it_is_turned_off():
+    changed = (flashinfer(), vllm(stamps={"flashinfer-sampler": "True"}))
+    assert [finding.rule for finding in audit(*changed).findings] == ["toolchain"]
+    assert found(*changed, env={"VLLM_USE_FLASHINFER_SAMPLER": "0"}) == []
 
 
 def test_unread_is_never_clear_and_broken_outranks_it():

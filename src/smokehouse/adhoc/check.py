@@ -9,10 +9,10 @@ from smokehouse.audit.findings import Report, some
 from smokehouse.audit.run import judge
 from smokehouse.audit.subject import Package, Subject
 from smokehouse.audit.wheels import read_packages
-from smokehouse.errors import Broken, Unavailable
+from smokehouse.errors import BadInput, Broken, Unavailable
 from smokehouse.hardware.systems import COMMON_LIBRARIES, System
 from smokehouse.lock.dates import today
-from smokehouse.matrix.pins import Pin
+from smokehouse.matrix.pins import Pin, marker_holds
 from smokehouse.matrix.stack import Stack
 from smokehouse.progress import Progress
 from smokehouse.wheels.index import Catalog
@@ -86,7 +86,9 @@ def check(request: Request, progress: Progress) -> Report:
     try:
         prefetch(list(request.pins), catalog)
         python = request.python or fitting_python(request.pins, catalog)
-        catalog.stack = replace(catalog.stack, python=python)
+        pins = tuple(pin for pin in request.pins if marker_holds(pin.marker, python))
+        request = replace(request, pins=pins)
+        catalog.stack = stack_for(request, catalog.stack.name, python)
         packages, unread, as_of = _read(request, catalog, progress)
     except (Broken, Unavailable) as error:
         first, *others = (pin.name for pin in catalog.stack.pins)
@@ -99,6 +101,8 @@ def check(request: Request, progress: Progress) -> Report:
             f"{name} was not installed from an index, so its bytes are unknown.",
             _ELSEWHERE,
         )
+    if not catalog.stack.pins:
+        raise BadInput("no pin applies to Linux with this Python.", "check their markers.")
     versions = {pin.name: pin.version or "" for pin in request.pins} | request.elsewhere
     packages |= {
         name: Package(name, version, None)

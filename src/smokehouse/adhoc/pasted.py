@@ -139,7 +139,9 @@ def _add_requirement(line: str, pasted: Pasted, where: str) -> None:
     if " @ " in line and not (pin and (pin.url or (pin.path and pin.path.is_file()))):
         name = canonicalize_name(re.split(r"[ \[]", line)[0])
         pasted.elsewhere[name] = (pin.version if pin else None) or ""
-    elif pin and not (pin.marker and pin.name in pasted.pins):
+    elif pin and pin.marker:  # One name may have a line for each platform or Python.
+        pasted.pins[str(pin)] = pin
+    elif pin:
         _refuse_second(pasted, pin, where)
         pasted.pins.setdefault(pin.name, pin)
 

@@ -130,7 +130,7 @@ def make_request(
         raise BadInput("no GPU is named.", "add --target, as in --target t4.")
     settings = {key: shaped(key, versions.get(key) or pasted.settings.get(key)) for key in _SHAPES}
     return Request(
-        pins=tuple((pasted.pins | given).values()),
+        pins=(*(pin for pin in pasted.pins.values() if pin.name not in given), *given.values()),
         targets=targets,
         backends=named_backends(backend),
         dtype=_dtype(dtype),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from packaging.markers import Marker, UndefinedComparison, UndefinedEnvironmentName
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
@@ -16,6 +17,15 @@ PIN_KEYS = {
     "torch": "torch",
     "xformers": "xformers",
     "flashinfer": "flashinfer-python",
+}
+_LINUX = {
+    "os_name": "posix",
+    "sys_platform": "linux",
+    "platform_system": "Linux",
+    "platform_machine": "x86_64",
+    "implementation_name": "cpython",
+    "platform_python_implementation": "CPython",
+    "extra": "",
 }
 WHEEL_FILE = r"^[\w.+!-]+\.whl$"
 
@@ -59,6 +69,15 @@ class Pin:
 
     def __str__(self) -> str:
         return self.file or self.requirement()
+
+
+def marker_holds(marker: str, python: str) -> bool:
+    """On x86-64 Linux with this Python, whatever the host is."""
+    environment = _LINUX | {"python_version": python, "python_full_version": f"{python}.0"}
+    try:
+        return not marker or Marker(marker).evaluate(environment)
+    except (UndefinedComparison, UndefinedEnvironmentName):
+        return False
 
 
 def public_address(url: str) -> str:

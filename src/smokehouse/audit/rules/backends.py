@@ -106,6 +106,8 @@ def toolchain(scene: Scene) -> Iterator[Finding]:
     flashinfer = subject.package_for("flashinfer")
     attends = "flashinfer" in scene.backends
     samples = "vllm" in scene.packages and scene.packages["vllm"].stamp("flashinfer-sampler")
+    if subject.stack.env.get("VLLM_USE_FLASHINFER_SAMPLER") == "0":
+        samples = False
     if not (attends or samples):
         return
     use = "attention backend" if attends else "sampler"

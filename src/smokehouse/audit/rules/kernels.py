@@ -18,9 +18,15 @@ def general_units(binary: Binary) -> Units:
     """The kernels that are built for every GPU that the library is meant for.
 
     Others, for a few architectures alone, are normal. They would make a library seem to support
-    a target on which its everyday kernels cannot load.
+    a target on which its everyday kernels cannot load. They may even be the majority, so the
+    general ones are told by reaching down to the oldest GPU, and strays by being few.
     """
-    return max(binary.library.units, key=lambda units: _breadth(units) * units.number)
+    groups = binary.library.units
+    total = sum(units.number for units in groups)
+    broad = [units for units in groups if _breadth(units) >= _BROAD and 10 * units.number >= total]
+    if broad:
+        return max(broad, key=lambda units: (-units.codes[0].architecture, units.number))
+    return max(groups, key=lambda units: _breadth(units) * units.number)
 
 
 def _breadth(units: Units) -> int:

@@ -3,38 +3,16 @@
 import re
 from collections.abc import Iterator
 
-from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
-from packaging.requirements import Requirement
-
 from smokehouse.audit.findings import Finding, error_if, some
 from smokehouse.audit.scene import Scene
-from smokehouse.audit.subject import Subject
-
-_LINUX = {
-    "os_name": "posix",
-    "sys_platform": "linux",
-    "platform_system": "Linux",
-    "platform_machine": "x86_64",
-    "implementation_name": "cpython",
-    "platform_python_implementation": "CPython",
-    "extra": "",
-}
-
-
-def _applies(requirement: Requirement, subject: Subject) -> bool:
-    python = subject.stack.python
-    environment = _LINUX | {"python_version": python, "python_full_version": f"{python}.0"}
-    try:
-        return not requirement.marker or requirement.marker.evaluate(environment)
-    except (UndefinedComparison, UndefinedEnvironmentName):
-        return False
+from smokehouse.matrix.pins import marker_holds
 
 
 def requirement(scene: Scene) -> Iterator[Finding]:
     subject = scene.subject
     against: dict[str, list[tuple[str, str]]] = {}
     for package, declared in scene.survey.doubtful_requirements:
-        if not _applies(declared, subject):
+        if not marker_holds(str(declared.marker or ""), subject.stack.python):
             continue
         if declared.name in subject.packages:
             against.setdefault(declared.name, []).append((package.name, str(declared.specifier)))
