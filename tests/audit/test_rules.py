@@ -247,6 +247,14 @@ def test_the_sampler_needs_nvcc_unless_it_is_turned_off():
     assert found(*changed, env={"VLLM_USE_FLASHINFER_SAMPLER": "0"}) == []
 
 
+@pytest.mark.parametrize("path", ["torchvision/_C_stable.so", "torchvision/renamed.so"])
+def test_a_main_library_under_a_new_name_is_still_judged(path):
+    assert (
+        audit(package("torchvision", "9", library(path, imports=("aoti_torch_new",)))).verdict
+        == "broken"
+    )
+
+
 def test_unread_is_never_clear_and_broken_outranks_it():
     old = Package("flashinfer", "0.0.8+cu121torch2.0", None)
     assert audit(old, promise="flashinfer").verdict == "unknown"

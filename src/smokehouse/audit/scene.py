@@ -5,7 +5,7 @@ from collections import defaultdict
 from functools import cached_property
 
 from smokehouse.audit.linkage import Binary
-from smokehouse.audit.subject import POLICY, Package, matches
+from smokehouse.audit.subject import POLICY, Package
 from smokehouse.audit.survey import Survey
 from smokehouse.hardware.backends import BACKENDS
 from smokehouse.hardware.cuda import NVCC
@@ -112,35 +112,25 @@ class Scene:
             candidates.insert(0, HOPPER_OP)
         return next((op for op in candidates if op in self.survey.called_ops), None)
 
-    def is_main(self, binary: Binary) -> bool:
-        """Whether using the package means loading this library."""
-        path = binary.library.path
-        if binary.package.name == "vllm":
-            op = self.flash_attention_op if "flash-attn" in self.backends else None
-            return matches("core-library", path) or bool(op and f"/{op.partition(':')[0]}." in path)
-        if binary.package.name == "torch":
-            return path.startswith("torch/_C.") or binary.library.file in (
-                "libtorch.so",
-                "libtorch_global_deps.so",
-            )
-        is_entry = re.fullmatch(r"_C\..*|libtriton\.so|_?(lib)?torchaudio\..*", binary.library.file)
-        if binary.package.name in (*POLICY["always-loaded"], "xformers"):
-            return bool(is_entry) and "flash" not in path
-        return not (
-            binary.is_plug_in or ".libs/" in path or binary.package.name.startswith("nvidia-")
-        )
+    def _main_of(self, package: str, binaries: list[Binary]) -> list[Binary]:
+        """The libraries that using a package loads."""
+        usable = [b for b in binaries if not (b.is_plug_in or ".libs/" in b.library.path)]
+        pattern = POLICY["main-libraries"].get(package)
+        if not pattern:
+            return [] if package.startswith("nvidia-") else self._loadable(package, usable)
+        # If a release renames them, all its libraries are judged rather than none.
+        main = [b for b in binaries if re.fullmatch(pattern, b.library.path)] or usable
+        if package == "vllm" and "flash-attn" in self.backends and self.flash_attention_op:
+            name = f"/{self.flash_attention_op.partition(':')[0]}."
+            return [*main, *(binary for binary in binaries if name in binary.library.path)]
+        return main
 
     @cached_property
     def main_binaries(self) -> dict[str, list[Binary]]:
-        return {
-            name: self._loadable(name, list(filter(self.is_main, binaries)))
-            for name, binaries in self.linkage.of_package.items()
-        }
+        return {name: self._main_of(name, found) for name, found in self.linkage.of_package.items()}
 
     def _loadable(self, package: str, binaries: list[Binary]) -> list[Binary]:
         """Leave out what a package ships for other machines and does without here."""
-        if package in ("vllm", *POLICY["always-loaded"]):
-            return binaries
         families = defaultdict(list)
         for binary in binaries:
             families[binary.family].append(binary)

@@ -57,7 +57,12 @@ def _obstacle(scene: Scene, name: str) -> tuple[str, str, str] | None:
     if policy["packages"] and not package and not is_bundled and (not vllm or vllm.facts):
         wanted = policy["packages"][0]
         return wanted, f"needs {wanted}, which is not in the stack.", f"add {wanted}, or {other}"
-    if name == "xformers" and package and package.facts and not scene.main_binaries["xformers"]:
+    if (
+        name == "xformers"
+        and package
+        and package.facts
+        and not any(path.startswith("xformers/_C") for path in package.facts.files)
+    ):
         return (
             name,
             f"needs xformers/_C.so, which {package} lacks.",
