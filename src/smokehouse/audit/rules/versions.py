@@ -39,7 +39,8 @@ def requirement(scene: Scene) -> Iterator[Finding]:
             name,
             f"{some(wants)}, and the stack has {subject.packages[name].version}"
             + (" by an override." if subject.is_image else "."),
-            f"pin {name}{demands[0][1]}, or a {demands[0][0]} that takes this one.",
+            subject.pin_advice(demands[0][0])
+            or f"pin {name}{demands[0][1]}, or move {demands[0][0]} to a release that takes it.",
         )
 
 
