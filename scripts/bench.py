@@ -3,10 +3,13 @@
 Run it on a quiet machine with 15 GB of free disk. Each command runs once.
 """
 
+import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,14 +37,34 @@ def received():
     return sum(int(counter.read_text()) for counter in counters if counter.parts[4] != "lo")
 
 
+def memory_of(session):
+    """Of a command and its workers together, with shared pages counted once."""
+    total = 0
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if os.getsid(int(process.name)) == session:
+                sizes = re.findall(r"^Pss: +(\d+)", (process / "smaps_rollup").read_text(), re.M)
+                total += 1024 * sum(map(int, sizes))
+    return total
+
+
 def measure(*command, **environment):
     os.sync()
     before, started = received(), time.monotonic()
-    child = subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
+    child = subprocess.Popen(
+        command, env=os.environ | environment, stdout=subprocess.DEVNULL, start_new_session=True
+    )
+    ended, peak = threading.Event(), [0]
+
+    def watch():
+        while not ended.wait(0.25):
+            peak[0] = max(peak[0], memory_of(child.pid))
+
+    threading.Thread(target=watch, daemon=True).start()
+    if child.wait():
         sys.exit(f"failed: {command}")
-    return Cost(time.monotonic() - started, received() - before, usage.ru_maxrss * 1024)
+    ended.set()
+    return Cost(time.monotonic() - started, received() - before, peak[0])
 
 
 def install_and_import(folder, pin, lock):

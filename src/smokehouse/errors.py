@@ -21,6 +21,9 @@ class SmokehouseError(Exception):
         self.fix = redact(fix)
         super().__init__(f"{self.message}\nFix: {self.fix}")
 
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.message, self.fix)
+
 
 class Broken(SmokehouseError):
     """The stack, or something made from it, is faulty."""

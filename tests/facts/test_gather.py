@@ -10,8 +10,8 @@ from fixtures import small_stack
 from fixtures.project import fetched
 
 
-@pytest.fixture
-def large(small, index, tmp_path, monkeypatch):
+@pytest.fixture(params=["threads", "processes"])
+def large(small, index, tmp_path, monkeypatch, request):
     """vLLM is mostly bytes that no rule needs, and its FlashAttention is for another torch."""
     changes = {
         "vllm/a.bin": random.Random(0).randbytes(6_000_000),
@@ -20,6 +20,8 @@ def large(small, index, tmp_path, monkeypatch):
     index.add(small_stack.vllm_wheel(tmp_path, changes))
     small.locked()
     monkeypatch.setenv("UV_HTTP_RETRIES", "2")
+    if request.param == "processes":
+        monkeypatch.setattr("smokehouse.facts.gather._WORTH_PROCESSES", 0)
     index.bytes_sent = 0
     return small
 

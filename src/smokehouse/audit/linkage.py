@@ -56,6 +56,7 @@ class Linkage:
                 for name in {binary.library.file, binary.library.soname} - {""}:
                     self._by_name[name].append(binary)
         self.providers = cache(self._providers)
+        self.missing_libraries = cache(self._missing_libraries)
         self.from_system = cache(self._from_system)
         self.missing_symbols = cache(self._missing_symbols)
 
@@ -85,7 +86,7 @@ class Linkage:
         needs = (need for need in binary.library.needed if need not in _GIVEN)
         return [need for need in needs if not self.providers(need, binary)]
 
-    def missing_libraries(self, binary: Binary) -> list[str]:
+    def _missing_libraries(self, binary: Binary) -> list[str]:
         return [n for n in self.from_system(binary) if n not in self.subject.system.libraries]
 
     def _missing_symbols(self, binary: Binary) -> list[str]:

@@ -47,13 +47,16 @@ class Survey:
     @cached_property
     def clashes(self) -> dict[tuple[Package, Package], list[str]]:
         """Libraries and modules that two wheels write differently. Strays do not matter."""
-        written: dict[str, tuple[Package, int]] = {}
         clashes = defaultdict(list)
+        written: dict[str, Package] = {}
         for package in self.subject.packages.values():
-            for path, crc in package.facts.files.items() if package.facts else ():
-                first, first_crc = written.setdefault(path, (package, crc))
-                if crc != first_crc and matches("file-that-matters", path):
+            files = package.facts.files if package.facts else {}
+            for path in sorted(written.keys() & files.keys()):
+                first = written[path]
+                differs = first.facts and first.facts.files[path] != files[path]
+                if differs and matches("file-that-matters", path):
                     clashes[first, package].append(path)
+            written |= dict.fromkeys(files, package)
         return clashes
 
     @cached_property
@@ -81,10 +84,14 @@ class Survey:
         """Each op that vLLM's Python names, with one module that does."""
         return {op: name for name, module in self.modules.items() for op in module.ops}
 
+    @cached_property
+    def _server_modules(self) -> list[str]:
+        return [name for name in self.modules if matches("server-modules", name)]
+
     def loaded_with(self, backends: tuple[str, ...]) -> set[str]:
         """The modules, vLLM's and others', that a server cannot start without."""
         if backends not in self._loaded:
-            waiting = [name for name in self.modules if matches("server-modules", name)]
+            waiting = list(self._server_modules)
             waiting += [name for backend in backends for name in self.backend_modules[backend]]
             loaded = self._loaded[backends] = set()
             while waiting:

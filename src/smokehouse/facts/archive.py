@@ -102,13 +102,15 @@ class Unpacking:
         while is_nearer and self._member.compress_type:
             if (found := self._end.read(from_end, length)) is not None:
                 return found
-            if not self._lengthen_end():
+            if not self._lengthen_end(from_end):
                 break
         return self.read(offset, length)
 
-    def _lengthen_end(self) -> bool:
+    def _lengthen_end(self, from_end: int) -> bool:
         have, whole = len(self._end_data), self._member.compress_size
-        more = max(have, _FIRST_END)
+        # Enough, at the rate so far, to get well before the place; but the rate may change.
+        estimate = have * (from_end + 2**21) // max(self._end.length, 1)
+        more = max(_FIRST_END, min(estimate, 8 * have) - have, have // 2)
         if have + more > min(whole // 3, _LONGEST_END // 2):
             return False
         start = _data_offset(self._wheel, self._member) + whole - have - more

@@ -22,8 +22,19 @@ _STORED_HISTORY = b"\0\x00\x80\xff\x7f"  # the header of a stored block of that 
 _STEP = 2**18
 _TRIALS = 16
 _SEARCHED = 2**17  # compressed bytes; compressors end a block well within that
-# The first bits of a block that has its own codes and is not the last.
-_BLOCK_START = re.compile(b"[" + re.escape(bytes(range(4, 240, 8))) + b"]")
+# The start of a block that has its own codes, is not the last, and copies from far back, as nearly
+# all do. One that is missed only moves the way in.
+_BLOCK_START = re.compile(
+    b"[%b](?=[%b])"
+    % (
+        re.escape(bytes(range(4, 240, 8))),
+        re.escape(bytes(n for n in range(256) if n & 31 in (28, 29))),
+    )
+)
+# For four lengths of three bits each, the share of the code space that they take, in 128ths.
+_SHARE = [
+    sum(128 >> n for shift in (0, 3, 6, 9) if (n := four >> shift & 7)) for four in range(4096)
+]
 # Whole blocks, as (bits, their number), with which a stream is made to start on any bit.
 _EMPTY_BLOCK, _ONE_BYTE_BLOCK = (0b010, 10), (0b111111111_010, 19)
 
@@ -85,13 +96,31 @@ def _plausible_blocks(data: bytes) -> Iterator[tuple[int, int]]:
         for bit in range(8):
             shifted = (number >> bit).to_bytes(step + header, "little")
             for found in _BLOCK_START.finditer(shifted, 0, step):
-                try:
-                    # One byte of output: by then zlib has checked the block's codes.
-                    zlib.decompressobj(-15).decompress(shifted[found.start() :][:header], 1)
-                except zlib.error as error:
-                    if "too far back" not in str(error):
-                        continue
-                yield start + found.start(), bit
+                at = found.start()
+                if _has_complete_code(shifted[at : at + 10]) and _begins(shifted[at : at + header]):
+                    yield start + at, bit
+
+
+def _has_complete_code(header: bytes) -> bool:
+    """A block starts with the lengths of a prefix code, and by chance these rarely add up."""
+    bits = int.from_bytes(header, "little") >> 13
+    n = bits >> 4 & (1 << 3 * (4 + (bits & 15))) - 1
+    return (
+        _SHARE[n & 4095]
+        + _SHARE[n >> 12 & 4095]
+        + _SHARE[n >> 24 & 4095]
+        + _SHARE[n >> 36 & 4095]
+        + _SHARE[n >> 48]
+        == 128
+    )
+
+
+def _begins(data: bytes) -> bool:
+    try:
+        zlib.decompressobj(-15).decompress(data, 1)  # By its first byte all codes are checked.
+    except zlib.error as error:
+        return "too far back" in str(error)
+    return True
 
 
 def _entered(data: bytes, byte: int, bit: int) -> bytes:

@@ -124,6 +124,11 @@ def read_library(path: str, file: Unpacking, with_kernels: bool, with_ops: bool)
     def content(section: Section | None) -> bytes:
         return file.read_far(section.offset, section.size) if section else b""
 
+    names = content(sections[names_index])
+    by_name = {string_at(names, section.name): section for section in sections}
+    body: dict[str, object] = {}
+    if with_kernels and (fatbin := by_name.get(".nv_fatbin")):  # first: the tables follow closely
+        body["units"] = read_units(file, fatbin.offset, fatbin.size)
     strings = content(sections[by_kind[_DYNSYM].link])
     dynamic = by_kind.get(_DYNAMIC)
     if dynamic and not with_kernels and min(dynamic.offset, file.size - dynamic.offset) > _DEEP:
@@ -136,11 +141,6 @@ def read_library(path: str, file: Unpacking, with_kernels: bool, with_ops: bool)
     symbols, versions, needs = (content(by_kind.get(k)) for k in (_DYNSYM, _VERSYM, _VERNEED))
     tables = Tables(symbols, strings, versions, needs, needed, soname)
     library = library_from(path, tables)
-    names = content(sections[names_index])
-    by_name = {string_at(names, section.name): section for section in sections}
-    body: dict[str, object] = {}
-    if with_kernels and (fatbin := by_name.get(".nv_fatbin")):
-        body["units"] = read_units(file, fatbin.offset, fatbin.size)
     if with_ops and registers_ops(library) and (constants := by_name.get(".rodata")):
         body["words"] = "\n".join(sorted(_words(file, constants)))
     return library.model_copy(update=body)

@@ -2,9 +2,14 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import itertools
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
+from multiprocessing import get_context
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -16,10 +21,11 @@ from smokehouse.facts.ranges import NoRanges, RemoteFile
 from smokehouse.files import cache_folder, write_text
 from smokehouse.progress import Progress
 from smokehouse.wheels.index import Catalog, local_path
-from smokehouse.wheels.session import PARALLEL
 from smokehouse.wheels.store import fetch, stored_path
 from smokehouse.wheels.wheel import Wheel
 
+_WORKERS = 4
+_WORTH_PROCESSES = 10**8
 _SMALL = 2**19  # fetched whole, which is one request and can be verified
 
 
@@ -52,25 +58,59 @@ def gather(
     if not unread:
         return found
 
-    def attempt(wheel: Wheel) -> Facts | SmokehouseError:
-        try:
-            facts = _read(wheel, catalog)
-        except Damaged as damage:
-            fix = "get the wheel again; if it is still damaged, pin another build."
-            return Unavailable(f"{wheel.file} is damaged: {damage}.", fix)
-        except (Broken, Unavailable) as error:
-            return error
-        finally:
+    total = sum(wheel.size for wheel in unread)
+    with progress.step(f"Reading {len(unread)} wheels", total) as advance:
+        for wheel, outcome in zip(unread, _read_all(unread, catalog, total), strict=True):
+            found[wheel.name] = (
+                outcome
+                if isinstance(outcome, SmokehouseError)
+                else Facts.model_validate_json(outcome)
+            )
             advance(wheel.size)
-        write_text(_cache_path(wheel), facts.model_dump_json(exclude_defaults=True))
-        return facts
+    return found
 
-    title = f"Reading {len(unread)} wheels"
-    with (
-        progress.step(title, sum(w.size for w in unread)) as advance,
-        ThreadPoolExecutor(PARALLEL) as pool,
-    ):
-        return found | dict(zip((w.name for w in unread), pool.map(attempt, unread), strict=True))
+
+def _read_all(wheels: list[Wheel], catalog: Catalog, total: int) -> Iterator[str | SmokehouseError]:
+    """Threads fight over the GIL between downloading and parsing, and take twice as long."""
+    if total < _WORTH_PROCESSES or sys.platform != "linux":
+        with ThreadPoolExecutor(_WORKERS) as threads:
+            yield from threads.map(_attempt, wheels, itertools.repeat(catalog))
+        return
+    # Forked, since a spawned worker would run the script of whoever calls us again.
+    with ProcessPoolExecutor(_WORKERS, get_context("fork"), _adopt, (catalog,)) as processes:
+        try:
+            yield from processes.map(_attempt_in_worker, wheels)
+        except BrokenProcessPool:
+            raise Unavailable(
+                "a process that read wheels was killed.", "free some memory."
+            ) from None
+
+
+_workers_catalog: list[Catalog] = []
+
+
+def _adopt(catalog: Catalog) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)  # The parent reports an interruption.
+    vars(catalog).pop("session", None)  # Its connections are the parent's.
+    _workers_catalog.append(catalog)
+
+
+def _attempt_in_worker(wheel: Wheel) -> str | SmokehouseError:
+    return _attempt(wheel, _workers_catalog[0])
+
+
+def _attempt(wheel: Wheel, catalog: Catalog) -> str | SmokehouseError:
+    """The facts as JSON, which is also what is cached."""
+    try:
+        text = _read(wheel, catalog).model_dump_json(exclude_defaults=True)
+    except Damaged as damage:
+        fix = "get the wheel again; if it is still damaged, pin another build."
+        return Unavailable(f"{wheel.file} is damaged: {damage}.", fix)
+    except (Broken, Unavailable) as error:
+        return error
+    write_text(_cache_path(wheel), text)
+    return text
 
 
 def _read(wheel: Wheel, catalog: Catalog) -> Facts:

@@ -18,6 +18,7 @@ _STATEMENT = re.compile(
 _DEFINITION = re.compile(
     r"\n(?: {0,8}+(?:def|async def|class) +(\w+)| {0,4}+\(?(\w++(?:, *\w++)*+)\)? ?[:=])"
 )
+_PUNCTUATION = re.compile(r"#.*|;.*|[()\\]")
 _OP = re.compile(r"""torch\.ops\.(\w+)\.(\w+)|register_fake\(["'](\w+)::(\w+)""")
 _DYNAMIC = (
     "\n__getattr__",
@@ -44,7 +45,7 @@ def _imports(text: str, package: str) -> Iterator[tuple[Import, list[str]]]:
         when: When = "load"
         if found["indent"]:
             when = "try" if block == "try" and len(found["indent"]) <= 4 else "later"
-        listed = re.sub(r"#.*|;.*|[()\\]", "", found["names"] or found["modules"] or "")
+        listed = _PUNCTUATION.sub("", found["names"] or found["modules"] or "")
         items = [item.split() for item in listed.split(",") if item.strip()]
         bound = [item[-1].partition(".")[0] for item in items]
         if when == "later":
@@ -59,10 +60,11 @@ def _imports(text: str, package: str) -> Iterator[tuple[Import, list[str]]]:
 
 def read_provider(text: str) -> Module:
     text = _without_docstrings(text)
-    names = {name for pair in _DEFINITION.findall(text) for name in re.split(", *", "".join(pair))}
+    defined = " ".join(map("".join, _DEFINITION.findall(text)))
+    names = set(defined.replace(",", " ").split())
     names.update(name for _, bound in _imports(text, "") for name in bound)
     if is_dynamic := any(mark in text for mark in _DYNAMIC):
-        names.update(re.findall(r'"(\w+)"', text))
+        names.update(re.findall(r'"(\w++)"', text))
     return Module(names="\n".join(sorted(names)), is_dynamic=is_dynamic)
 
 
