@@ -13,7 +13,7 @@ from smokehouse.facts.model import Damaged
 
 MAX_MEMBERS = 500_000
 MAX_MEMBER_BYTES = 8 * 2**30
-MAX_WHEEL_RATIO = 100  # of all members to the wheel; real ones stay under 15
+MAX_WHEEL_RATIO = 100  # of all members to the wheel
 MAX_READ_BYTES = 128 * 2**20  # of one table or one source file
 _CHUNK = 2**18
 _FIRST_END, _LONGEST_END = 600_000, 2**28
@@ -48,7 +48,7 @@ def _read_at(wheel: IO[bytes], offset: int, length: int) -> bytes:
 
 
 def inflated(wheel: IO[bytes], member: zipfile.ZipInfo) -> Iterator[bytes]:
-    """zipfile could do this, at a third of the speed."""
+    """As zipfile would, but with ISA-L's faster inflater."""
     end = _data_offset(wheel, member) + member.compress_size
     inflater = isal_zlib.decompressobj(-15) if member.compress_type else None
     left, size, crc = member.compress_size, 0, 0

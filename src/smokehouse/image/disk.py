@@ -9,7 +9,7 @@ from smokehouse.lock.lockfile import Lock
 from smokehouse.progress import human_size
 from smokehouse.wheels.store import missing_bytes
 
-# In multiples of the wheels' size, measured on the shipped stacks.
+# In multiples of the wheels' size, from the shipped stacks, with a little to spare.
 LAYOUT = 1.2
 INSTALLED = 2.5
 BUILD_CACHE = 1 + INSTALLED + 2 * LAYOUT  # the wheels, the steps, and the layers before and after

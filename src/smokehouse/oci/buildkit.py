@@ -17,7 +17,7 @@ OLDEST_BUILDKIT = (0, 13)  # the first that rewrites timestamps
 OLDEST_ENGINE = (26, 0)  # the first that holds it
 # The same for every build, so that equal files make equal layers in any stack on any day.
 EPOCH = 315532800
-# Level 1 takes a third of the default's time, for about a tenth more bytes.
+# The fastest level, since compressing is most of a build and BuildKit does it twice.
 _OUTPUT = ("type=oci", "tar=false", "rewrite-timestamp=true", "compression-level=1")
 _INFRASTRUCTURE = {
     r"no space left on device": "free some disk; `docker builder prune` often frees the most.",
