@@ -39,7 +39,7 @@ class Package:
         found = []
         for text in self.facts.requires if self.facts else ():
             if "extra ==" in text:
-                continue  # Most are, and parsing them all would take a fifth of a warm audit.
+                continue  # Most are, and parsing them all would slow a warm audit.
             try:
                 requirement = Requirement(text)
             except InvalidRequirement:

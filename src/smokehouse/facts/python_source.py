@@ -1,6 +1,6 @@
 """What a Python file defines, imports and calls, by its text.
 
-`ast` would take a quarter of a minute for vLLM and transformers alone. Patterns take a tenth of
+vLLM and transformers have thousands of files, too many for `ast`. Patterns are much faster than
 that, and err on the quiet side: they find too many definitions, and too few unconditional uses.
 """
 
