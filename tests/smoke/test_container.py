@@ -65,7 +65,7 @@ assert os.listdir("/sys/class/net") == ["lo"] and os.getuid() and not os.access(
 
 
 def test_a_broken_stack_fails_on_each_probe_and_leaves_no_container(buildable, containers):
-    changes = {stack.FA2: stack.fa2(on_load="__builtin_trap()"), SERVER: "while True: pass"}
+    changes = {stack.FA2: stack.fa2(on_load='asm("ud2")'), SERVER: "while True: pass"}
     buildable.locked(
         python="3.11",
         vllm=stack.vllm_wheel(buildable.folder, changes).name,
