@@ -10,13 +10,11 @@ from smokehouse.adhoc.check import PYTHONS, fitting_python, stack_for
 from smokehouse.adhoc.lenient import Resolution, offers_for, resolve_leniently
 from smokehouse.adhoc.request import Request
 from smokehouse.audit.findings import UNREAD, Report, Verdict
-from smokehouse.audit.run import judge
-from smokehouse.audit.subject import Package, Subject
-from smokehouse.audit.wheels import read_packages, system_of
+from smokehouse.audit.subject import Package
+from smokehouse.audit.wheels import judge_image, read_packages
 from smokehouse.errors import Broken, Unavailable
 from smokehouse.hardware import cuda
 from smokehouse.hardware.systems import glibc_of, numbers
-from smokehouse.lock.dates import today
 from smokehouse.matrix.expand import DEFAULT_BASE
 from smokehouse.matrix.pins import Pin
 from smokehouse.matrix.stack import Stack
@@ -66,9 +64,7 @@ def _try(version: str, request: Request, catalog: Catalog, progress: Progress) -
             if cuda.is_older(request.driver or "", needed := cuda.driver_for_runtime(major)):
                 return Candidate(version, "broken", f"Its CUDA {major} needs driver {needed}.")
     packages, unread = read_packages(resolution.wheels, catalog, progress)
-    report = judge(
-        Subject(stack, packages, system_of(stack), True, unread=unread), stack.targets, today()
-    )
+    report = judge_image(stack, packages, unread, stack.targets)
     if report.verdict == "clear":
         return Candidate(version, "clear", "", _entry(stack, packages, resolution), report)
     worst = next(f for f in report.findings if f.severity == "error" or f.rule == UNREAD)

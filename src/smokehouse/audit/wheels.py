@@ -42,7 +42,16 @@ def system_of(stack: Stack) -> System:
 def audit_image(
     catalog: Catalog, wheels: Sequence[Wheel], targets: Sequence[Target], progress: Progress
 ) -> Report:
-    """The wheels as they would be in the stack's image."""
     packages, unread = read_packages(wheels, catalog, progress)
-    subject = Subject(catalog.stack, packages, system_of(catalog.stack), True, unread=unread)
+    return judge_image(catalog.stack, packages, unread, targets)
+
+
+def judge_image(
+    stack: Stack,
+    packages: dict[str, Package],
+    unread: dict[str, tuple[str, str]],
+    targets: Sequence[Target],
+) -> Report:
+    """The packages as they would be in the stack's image."""
+    subject = Subject(stack, packages, system_of(stack), is_image=True, unread=unread)
     return judge(subject, targets, today())

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from smokehouse.errors import Broken, SmokehouseError, Unavailable, tail
+from smokehouse.hardware.systems import numbers
 from smokehouse.oci.engine import Engine
 from smokehouse.oci.layout import Image
 
@@ -55,23 +56,19 @@ def check_builder(engine: Engine) -> None:
     check_builder_report(done.stdout, engine.version, engine.has_containerd_store)
 
 
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
-
-
 def check_builder_report(report: str, engine_version: str, has_containerd_store: bool) -> None:
     """Judge what `docker buildx inspect` printed."""
     own_builder = "run `docker buildx create --use`, which starts a builder of its own."
     if re.search(r"^Driver:\s+docker$", report, re.M):
         # Distributions build the engine's BuildKit with no version number.
-        if _numbers(engine_version) < OLDEST_ENGINE:
+        if numbers(engine_version)[:2] < OLDEST_ENGINE:
             message = f"Docker {engine_version} cannot build reproducibly."
             raise Unavailable(message, f"upgrade to Docker 26 or later, or {own_builder}")
         if not has_containerd_store:
             message = "this engine's own builder cannot write an OCI layout."
             raise Unavailable(message, f"turn on the containerd image store, or {own_builder}")
     found = re.search(r"^BuildKit(?: version)?:\s+(\S+)", report, re.M | re.I)
-    if found and (0, 0) < _numbers(found[1]) < OLDEST_BUILDKIT:
+    if found and (0, 0) < numbers(found[1])[:2] < OLDEST_BUILDKIT:
         message = f"BuildKit {found[1]} cannot build reproducibly; that takes 0.13."
         raise Unavailable(message, own_builder)
 
