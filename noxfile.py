@@ -8,12 +8,14 @@ nox.needs_version = ">=2025.5.1"
 nox.options.sessions = ["lint", "tests"]
 nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
-SCRIPTS = "src/smokehouse/image/scripts"
+SOURCE = Path("src/smokehouse")
+# The scripts of an image lie in one folder there, and import each other by bare names.
+SCRIPT_FOLDERS = [SOURCE / "image/scripts", SOURCE / "engines/vllm/runtime"]
 SHELL_SCRIPTS = [
     ".ci/run",
     "scripts/local-engine",
     "scripts/nox",
-    *map(str, Path(SCRIPTS).glob("*.sh")),
+    *map(str, SOURCE.rglob("*.sh")),
 ]
 
 
@@ -68,8 +70,9 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
-    scripts = map(str, Path(SCRIPTS).glob("*.py"))
-    session.run("mypy", "--explicit-package-bases", *scripts, env={"MYPYPATH": SCRIPTS})
+    scripts = [str(path) for folder in SCRIPT_FOLDERS for path in folder.glob("*.py")]
+    search_path = ":".join(map(str, (*SCRIPT_FOLDERS, SOURCE / "probes")))
+    session.run("mypy", "--explicit-package-bases", *scripts, env={"MYPYPATH": search_path})
     session.run("shellcheck", *SHELL_SCRIPTS)
     tools = (session.cache_dir / "actionlint").absolute()  # Its makers publish no wheel.
     if not (tools / "bin/actionlint").exists():

@@ -73,10 +73,11 @@ class Project:
         measure(*self.command("lock"))
         (stack,) = read_matrix(self.folder / "matrix.yaml").stacks
         self.lock, self.catalog = current_lock(stack), Catalog(stack, read_sources(Path()))
-        self.context = context_of(stack, self.lock)
         fetch_all((*self.lock.wheels, self.lock.installer), self.catalog, Progress())
         measure(*self.command("audit"))
-        self.splice = Splice(Order(self.context, self.catalog, self.lock, None, Engine(), OPTIONS))
+        context_of(stack, self.lock).write()
+        self.order = Order(stack, self.lock, self.catalog, Engine(), OPTIONS)
+        self.splice = Splice(self.order)
         self.splice.system(Progress())
 
     def replace_vllm(self):
@@ -116,8 +117,8 @@ def plain_build(project):
     """Its seconds, and those of them that uv spent on bytecode."""
     with scratch_folder() as work:
         stages = {"wheels": project.lock.wheels, "installer": [project.lock.installer]}
-        request = request_for(work, project.context, project.catalog, OPTIONS, **stages)
-        system = stages_of(project.context.texts["Dockerfile"]).system
+        request = request_for(work, project.order, **stages)
+        system = stages_of(project.order.context.texts["Dockerfile"]).system
         (request.context / "Dockerfile").write_text(
             f"ARG BASE={project.lock.base}\n{system}{PLAIN}"
         )

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ from fixtures.engines import base_with_compiler, second_engines
 from fixtures.index import LocalIndex
 from fixtures.project import Project
 from fixtures.registry import GuardedRegistry
+from fixtures.token_registry import LOGIN, TokenRegistry
 from fixtures.wheels import make_wheel
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -104,6 +106,29 @@ def guarded_registry(tmp_path_factory):
         lacking("docker-registry and htpasswd")
     with closing(GuardedRegistry(tmp_path_factory.mktemp("registry"))) as registry:
         yield registry
+
+
+@pytest.fixture
+def token_registry():
+    with closing(TokenRegistry()) as registry:
+        yield registry
+
+
+@pytest.fixture
+def log_in(tmp_path, monkeypatch):
+    """As `docker login` would, in a configuration of the test's own."""
+    config = tmp_path / "docker"
+    config.mkdir()
+    if usual := os.environ.get("DOCKER_CONFIG"):
+        (config / "cli-plugins").symlink_to(f"{usual}/cli-plugins")
+    (config / "config.json").write_text('{"auths": {}}')
+    monkeypatch.setenv("DOCKER_CONFIG", str(config))
+
+    def save(host, **entry):
+        auths = {host: entry or {"auth": LOGIN}}
+        (config / "config.json").write_text(json.dumps({"auths": auths}))
+
+    return save
 
 
 @pytest.fixture

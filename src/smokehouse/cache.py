@@ -19,6 +19,7 @@ _PARTS = {
     "layers": (_HEX * 32, "spliced layers and system stages"),
     "built": (f"{_HEX * 32}/*.json", "which wheel each source build gave"),
     "facts": (f"{_HEX * 12}/*.json", "what the audit read"),
+    "models": (_HEX * 64, "the checksums of your own models"),
     "uv": ("*-v[0-9]*", "the resolver's own cache"),
     "tmp": (f"tmp*/{IN_USE}", "the work of commands that run, or were killed"),
 }

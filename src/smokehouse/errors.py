@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(?<=[\w/])\?[\w%.~-]+=[^\s'\"<>)`]*")
@@ -53,3 +53,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def tail(output: str, lines: int = 30) -> str:
     """The end of a child's output, indented to sit under a message."""
     return "\n".join(f"  {line}" for line in output.strip().splitlines()[-lines:])
+
+
+def first_few(items: Sequence[object], most: int = 3) -> str:
+    """Such as "a, b, c and 4 more"."""
+    listed = ", ".join(map(str, items[:most]))
+    if len(items) > most:
+        return f"{listed} and {len(items) - most} more"
+    return listed

@@ -1,5 +1,6 @@
 """Atomic writes, hashes, and the cache folder."""
 
+import functools
 import hashlib
 import os
 import secrets
@@ -58,6 +59,19 @@ def link_or_copy(source: Path, destination: Path) -> None:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def checksum_of(*inputs: object) -> str:
+    """A cache key. The inputs must be values whose `repr` tells all of them."""
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()
+
+
+@functools.cache
+def code_version(*patterns: str) -> str:
+    """For cache keys: a checksum of those of our own files that shape an entry."""
+    package = Path(__file__).parent
+    paths = sorted(path for pattern in patterns for path in package.glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def chunks_of(path: Path) -> Iterator[bytes]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+SYMBOLS = {"pass": "✓", "fail": "✗", "not-run": "-"}
+
 
 class Progress:
     def note(self, text: str) -> None:

@@ -57,6 +57,40 @@ def test_a_requirements_files_markers_choose_the_pins(small):
     assert "torch==2.0" in report.understood["packages"]
 
 
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("-e /workspace/plugin", "plugin comes from /workspace/plugin"),
+        ("git+https://me:hunter2@example.com/plugin.git", "https://example.com/plugin.git"),
+        ("plugin @ https://example.com/plugin.zip?token=hunter2", "plugin comes from"),
+        ("plugin=1.0", "no wheel of plugin==1.0"),
+    ],
+)
+def test_a_pasted_package_that_was_not_read_makes_it_unknown(small, line, words):
+    report = smokehouse.check(report=f"vllm==1.0\n{line}", target="a100")
+    assert (report.verdict, words in str(report), "hunter2" in str(report)) == (
+        "unknown",
+        True,
+        False,
+    )
+
+
+def test_a_pasted_index_is_never_contacted_and_leaves_no_finding_certain(
+    small, index, new_index, tmp_path
+):
+    theirs = new_index()
+    index.add(stack.torch_wheel(tmp_path, "3.0"))
+    for pins in ("vllm==1.0", "vllm==1.0\ntorch==3.0"):
+        report = smokehouse.check(report=f"--extra-index-url={theirs.url}\n{pins}", target="a100")
+        assert (report.verdict, theirs.url in str(report), theirs.requests) == ("unknown", True, [])
+    assert smokehouse.check(report=f"-i {index.url}/\nvllm==1.0", target="a100").verdict == "clear"
+
+
+def test_pins_that_disagree_under_their_markers_are_both_named(small):
+    with pytest.raises(smokehouse.SmokehouseError, match=r"torch==2\.0 and torch==3\.0"):
+        smokehouse.check(report="torch==2.0\ntorch==3.0; os_name == 'posix'", target="t4")
+
+
 def test_the_python_call(small):
     report = smokehouse.check(report="[pip3] vllm==1.0\nGPU 0: Tesla T4", backend="flash-attn")
     assert report.verdict == "broken"

@@ -31,7 +31,8 @@ NEW = (
 
 def understood(text, **options):
     request = make_request([], text, **options)
-    return sorted(map(str, request.pins)), request.elsewhere
+    unreadable = {mention.name: mention.pin.version or "" for mention in request.unreadable}
+    return sorted(map(str, request.pins)), unreadable
 
 
 @pytest.mark.parametrize(
@@ -61,10 +62,44 @@ def test_collect_env_however_it_is_pasted(text):
         "$ pip list\nPackage Version\n------- -------\ntorch   2.4.0\nvllm    0.6.1\n",
         "CUDA 12.1\ntorch   2.4.0\nvllm    0.6.1\n",
         "# Name Version Build Channel\nopenssl 3.0.13 h7f8727e_0\ntorch 2.4.0 pypi_0 pypi\nvllm 0.6.1 pypi_0 pypi",
+        "torch=2.4.0\nvllm = 0.6.1",
+        "torch (==2.4.0)\nvllm (== 0.6.1)",
+        "Versions:\n- torch==2.4.0\n* `vllm==0.6.1`\nThanks",
+        "1. **torch**: 2.4.0\n2) vLLM version: v0.6.1",
+        "dependencies = [\n  \"torch==2.4.0\",\n  'vllm==0.6.1'\n]",
+        "“torch==2.4.0”, “vllm==0.6.1”",
+        "| Package | Version |\n|---|---|\n| torch | 2.4.0 |\n| vllm | 0.6.1 |",
+        "$ pip install -U --no-cache-dir 'torch==2.4.0' \\\n  vllm==0.6.1 && echo done",
+        "torch==2.4.0 (the newest)\nvllm==0.6.1 <- this one",
+        "torch\nvllm>=0.6\nvllm==0.6.1\ntorch==2.4.0\ntorch<3",
+        "Name: torch\nVersion: 2.4.0\n---\nName: vllm\nVersion: 0.6.1\nLocation: /opt",
+        "Hello\n\ntorch==2.4.0\nvllm==0.6.1\nOMP_NUM_THREADS=8\n\nI set\ntemperature=0.7\nSee\nhttps://example.com/issues/1",
     ],
 )
 def test_lists_of_packages(text):
     assert understood(text, target="t4") == (["torch==2.4.0", "vllm==0.6.1"], {})
+
+
+def test_a_report_and_the_freeze_after_it_are_one_environment():
+    pins, _ = understood(OLD + "\n$ pip freeze\ntorch==2.4.0\ntorchvision==0.19.0\n")
+    assert pins == ["flash-attn==2.6.3", "torch==2.4.0+cu121", "torchvision==0.19.0", "vllm==0.6.1"]
+
+
+def test_every_line_of_a_requirements_file_is_read():
+    wheel = "https://example.com/xformers-0.2-py3-none-any.whl"
+    text = f"Pillow\n\n# ours\nray[default]>=2\nray<3\n{wheel}\ndeepspeed=0.15\n"
+    assert understood(text, target="t4") == (
+        ["deepspeed==0.15", "pillow", "ray[default]<3,>=2", wheel.rpartition("/")[2]],
+        {},
+    )
+
+
+def test_a_pin_in_talk_is_passed_over_and_named():
+    request = make_request(
+        [], f"It worked with\nvllm==0.5.0\nand I tried xformers==0.0.20 too.\n{OLD}"
+    )
+    passed_over = {(str(mention.pin), mention.line) for mention in request.passed_over}
+    assert passed_over == {("vllm==0.5.0", 2), ("xformers==0.0.20", 3), ("flash-attn==1.0", 14)}
 
 
 def test_xformers_info():
@@ -78,6 +113,23 @@ def test_xformers_info():
     [
         ("-e git+https://example.com/vllm@abc#egg=vllm", {"vllm": ""}),
         ("vllm @ file:///gone/vllm-0.6.1-py3-none-any.whl", {"vllm": "0.6.1"}),
+        ("git+https://me:hunter2@example.com/team/vllm.git@main", {"vllm": ""}),
+        ("https://example.com/vllm-0.6.1.tar.gz", {"vllm": "0.6.1"}),
+        ("- vllm@git+https://example.com/fork", {"vllm": ""}),
+        (
+            "# Editable install with no version control (vllm==0.9.2)\n-e /workspace/ours",
+            {"vllm": ""},
+        ),
+        ("-e .", {"the-project": ""}),
+        ("vllm==0.6.1\n-e /src/vllm", {"vllm": "0.6.1"}),
+        ("[pip3] vllm==unknown", {"vllm": ""}),
+        ("vLLM Version: dev", {"vllm": ""}),
+        ("vllm=>0.6", {"vllm": ""}),
+        ("Name: vllm\nVersion: 0.6.1\nEditable project location: /src", {"vllm": "0.6.1"}),
+        (
+            "[pip3] torch==2.4.0\n[conda] pytorch 2.4.0 py3.10_cuda12.1_0 pytorch",
+            {"torch": "2.4.0"},
+        ),
         ("pytorch 2.4.0 py3.10_cuda12.1_0 pytorch", {"torch": "2.4.0"}),
         ("Package Version Editable project location\nvllm 0.6.1 /src/vllm", {"vllm": "0.6.1"}),
     ],
@@ -106,12 +158,26 @@ def test_gpus_by_the_drivers_names(name, target):
     [
         ("It does not work", "no package and version"),
         ("vllm==1\nvllm==2", "the report:2: vllm is listed as 1 and as 2"),
+        ("vllm>=2\n\nvllm==1", "listed as >=2 and as 1, on lines 1 and 3"),
+        ("torch==2.4.0+cu118\ntorch==2.4.0+cu121", "listed as 2.4.0.cu118 and as 2.4.0.cu121"),
+        (OLD + "$ pip freeze\ntorch==2.5.0", "torch is listed as 2.4.0.cu121 and as 2.5.0"),
+        ("Package Version\ntorch 1\nray 1\nPackage Version\ntorch 2", "listed as 1 and as 2"),
+        (
+            "Works:\ntorch==1\nray==1\nFails:\ntorch==1\nxformers==1",
+            "line 2 has ray, and that of line 5 has xformers",
+        ),
+        (OLD + OLD.replace("Flash_Attn", "xformers"), "two lists that differ"),
+        (
+            OLD + OLD.replace("535.104.05", "550.54"),
+            "driver is 535.104.05 on line 8, and 550.54 on line 21",
+        ),
+        ("vllm==1\n-c limits.txt", "the report:2: another file"),
         ("-r base.txt\nvllm==1", "the report:1: another file"),
         (OLD + OLD.replace("2.4.0", "2.5.0"), "torch is listed as 2.4.0 and as 2.5.0"),
         (OLD.replace("A100", "Z9"), "--target"),
         ("vllm==1" + " " * 2**20, "larger than"),
     ],
-    ids=range(6),
+    ids=lambda value: value[:30],
 )
 def test_what_is_ambiguous_is_refused(text, words):
     with pytest.raises(BadInput, match=words):

@@ -5,8 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from smokehouse.audit.run import judge
-from smokehouse.audit.subject import Package, Subject
+from smokehouse.audit.installation import Installation
+from smokehouse.audit.package import Package
+from smokehouse.engines.vllm.audit import judge
+from smokehouse.engines.vllm.backends import fallback_rule
+from smokehouse.engines.vllm.runtime.fallback import fallback_backend
 from smokehouse.facts.model import Code, Facts, Library, Module, Units
 from smokehouse.facts.python_source import read_provider, read_user
 from smokehouse.hardware.cuda import code_runs_on
@@ -15,6 +18,9 @@ from smokehouse.hardware.targets import Target
 from smokehouse.matrix.pins import Pin
 from smokehouse.matrix.schema import Waiver
 from smokehouse.matrix.stack import Stack
+
+from fixtures.small_stack import CORE_CALLS, CORE_OPS
+from fixtures.wheels import facts_of, make_wheel
 
 TENSOR = "_ZN2at6Tensor3newEv"
 SLIM = profile_of("python:3.11-slim-trixie", (), is_customised=False)
@@ -60,7 +66,7 @@ def vllm(*more, core=None, fa2=True, source="", stamps=None):
     core = {
         "needed": ("libtorch.so", "libcudart.so.12"),
         "units": (GENERAL,),
-        "words": "_C\nrms_norm",
+        "words": "\n".join(CORE_OPS).replace("::", "\n"),
     } | (core or {})
     attention = library(
         "vllm/vllm_flash_attn/_vllm_fa2_C.abi3.so",
@@ -69,7 +75,14 @@ def vllm(*more, core=None, fa2=True, source="", stamps=None):
     )
     texts = {
         "vllm": source,
-        "vllm._custom_ops": "def f():\n    torch.ops._C.rms_norm()\n    torch.ops._C.rocm_only()",
+        "vllm._custom_ops": CORE_CALLS + "    torch.ops._C.rocm_only()",
+        "vllm.entrypoints.openai.api_server": "",
+        "vllm.engine.arg_utils": "",
+        "vllm.envs": "",
+        "vllm.model_executor.models.llama": "",
+        "vllm.platforms.cuda": "",
+        "vllm.v1.worker.gpu_worker": "",
+        "vllm.v1.attention.backends.flash_attn": "",
         "vllm.vllm_flash_attn": "def f():\n    torch.ops._vllm_fa2_C.varlen_fwd()",
         "vllm.v1.attention.backends.triton_attn": "",
         "vllm.v1.attention.backends.flashinfer": "try:\n    from flashinfer import Wrapper",
@@ -105,17 +118,29 @@ def nvidia(name, version, *files, **more):
     return package(name, version, *(library(f"nvidia/lib/{f}", (), (), **more) for f in files))
 
 
+def triton(stamps):
+    return package("triton", "3", library("triton/_C/libtriton.so", (), ()), stamps=stamps)
+
+
 SOUND = (
     vllm(),
     torch(),
-    package("triton", "3"),
+    triton({"ptxas": "12.9"}),
     nvidia("nvidia-cuda-runtime", "12.8.90", "libcudart.so.12"),
     provider("transformers", "transformers", "class Rare: ...\nclass Common: ..."),
 )
 
 
 def audit(
-    *changed, on="sm80", driver=None, promise=None, system=SLIM, image=False, dtype=None, **stack
+    *changed,
+    on="sm80",
+    driver=None,
+    promise=None,
+    system=SLIM,
+    image=False,
+    dtype=None,
+    python="3.11",
+    **stack,
 ):
     target = Target(on)
     packages = {each.name: each for each in (*SOUND, *changed)}
@@ -124,10 +149,12 @@ def audit(
         "promises": {promise: (target,)} if promise else {},
     }
     pins = tuple(Pin(each.name) for each in changed)
-    described = Stack("s", "3.11", "", pins, (target,), Path(), **settings, **stack)
+    described = Stack(
+        "s", python, "python:3.11-slim-trixie", pins, (target,), Path(), **settings, **stack
+    )
     unread = {each.name: ("gone", "find it") for each in changed if not each.facts}
     return judge(
-        Subject(described, packages, system, image, dtype, unread), [target], date(2026, 1, 1)
+        Installation(described, packages, system, image, dtype, unread), [target], date(2026, 1, 1)
     )
 
 
@@ -185,7 +212,7 @@ FAULTS = [
     ("warning python-api", "vllm/rare_model", [provider("transformers", "transformers", "")], {}),
     ("error python-api", "flashinfer.Wrapper", [flashinfer(""), NVCC], {"promise": "flashinfer"}),
     ("error companion", "flashinfer-cubin==1.0", [flashinfer(), package("flashinfer-cubin", "0.9")], {}),
-    ("error companion", "torch 2.2", [package("torchvision", "1+cu121torch2.2")], {}),
+    ("error companion", "torch 2.2", [package("torchvision", "1+cu121torch2.2", library("torchvision/_C.so"))], {}),
     ("error companion", "says 12.8", [], {"cuda": "13.0"}),
     ("error file-clash", "libcudart.so.12", [package("b", "1", files={"nvidia/lib/libcudart.so.12": 7})], {}),
     ("error toolchain", "no wheel gives nvcc", [flashinfer()], {"promise": "flashinfer"}),
@@ -195,6 +222,10 @@ FAULTS = [
     ("error backend", "needs a CPU", [], {"on": "sm75", "promise": "cpu"}),
     ("error backend", "not in the stack", [], {"promise": "flashinfer"}),
     ("error backend", "not among the backends", [], {"promise": "xformers"}),
+    ("warning layout", "the ptxas in triton 3", [triton({"ptxas": ""})], {}),
+    ("warning layout", "main library of torchvision 1", [package("torchvision", "1", library("torchvision/image.so"))], {}),
+    ("error python-api", "imports imp", [vllm(source="import imp, tomllib")], {"python": "3.12"}),
+    ("error python-api", "imports pkg_resources", [vllm(source="import pkg_resources")], {"image": True}),
     ("error backend", "no bfloat16", [], {"on": "sm75", "dtype": "bfloat16"}),
     ("error backend", "no float32", [], {"promise": "flash-attn", "dtype": "float32"}),
 ]  # fmt: skip
@@ -220,8 +251,17 @@ def test_each_fault_is_found_and_nothing_else(kind, words, changed, options):
         package("a", "1", files={"vllm.py": 7, "tests/__init__.py": 7}),
         vllm(library("vllm/_hopper_C.abi3.so", units=(units(9, (90, "a", 0)),))),
         flashinfer(""),
+        vllm(source="import imp, pkg_resources\ntry:\n    import optional"),
     ],
-    ids=["plug-in", "variants", "optional binding", "strays", "one-GPU kernels", "unused backend"],
+    ids=[
+        "plug-in",
+        "variants",
+        "optional binding",
+        "strays",
+        "one-GPU kernels",
+        "unused backend",
+        "modules that Python has",
+    ],
 )
 def test_what_is_unused_by_design_is_silent(changed):
     assert found(changed) == []
@@ -235,7 +275,7 @@ def test_general_kernels_count_though_specialised_ones_outnumber_them():
 
 
 def test_our_entrypoint_spares_the_default_path_its_need_for_nvcc():
-    changed = (flashinfer(), vllm(stamps={"flashinfer-from": "7, 5"}))
+    changed = (flashinfer(), vllm(stamps={"flashinfer-from": "7, 5", "knows-fallback": "yes"}))
     assert audit(*changed, on="sm75").cells[0].backend == "flashinfer"
     report = audit(*changed, on="sm75", image=True)
     assert (report.cells[0].backend, report.findings) == ("triton", ())
@@ -260,7 +300,7 @@ def test_the_sampler_needs_nvcc_unless_it_is_turned_off():
     ],
 )
 def test_the_ptxas_that_triton_takes_must_know_the_target(stamps, on, env, fails):
-    report = audit(package("triton", "3", stamps=stamps), on=on, env=env)
+    report = audit(triton(stamps), on=on, env=env)
     of_triton = [(f.rule, f.severity) for f in report.findings if f.package == "triton"]
     assert of_triton == [("toolchain", "error")] * fails
 
@@ -276,7 +316,30 @@ def test_a_main_library_under_a_new_name_is_still_judged(path):
 def test_unread_is_never_clear_and_broken_outranks_it():
     old = Package("flashinfer", "0.0.8+cu121torch2.0", None)
     assert audit(old, promise="flashinfer").verdict == "unknown"
-    assert audit(old, promise="flashinfer", on="sm75").verdict == "broken"
+    report = audit(old, promise="flashinfer", on="sm75")
+    assert report.verdict == "broken"
+    assert "goes by the version number" in report.findings[0].message
+
+
+def test_a_module_that_a_pth_file_puts_on_the_path_is_installed():
+    files = {"dsl.pth": 1, "dsl/python_packages/cutlass/__init__.py": 1}
+    assert found(vllm(source="import cutlass"), package("dsl", "1", files=files)) == []
+
+
+@pytest.mark.parametrize("switch", ["", "off", " FALSE", "0", "no", "on"])
+@pytest.mark.parametrize("platform", ["TRITON_ATTN", "TRITON_ATTN_VLLM_V1"])
+def test_the_audit_expects_what_the_entrypoint_does(tmp_path, monkeypatch, switch, platform):
+    env = {"SMOKEHOUSE_FALLBACK": switch}
+    monkeypatch.setenv("SMOKEHOUSE_FALLBACK", switch)
+    (tmp_path / "cuda.py").write_text(platform)
+    stamps = facts_of(
+        make_wheel(tmp_path, "vllm", "1", {"vllm/platforms/cuda.py": platform}), "vllm"
+    ).stamps
+    imposed = fallback_backend(
+        fallback_rule(["flashinfer-python"]), 100, False, tmp_path / "cuda.py"
+    )
+    report = audit(flashinfer(), vllm(stamps=stamps), on="sm100", image=True, env=env)
+    assert report.cells[0].backend == ("triton" if imposed else "flashinfer")
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
+import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 
+from smokehouse.cli.main import COMMANDS, main
 from smokehouse.errors import redact
 
 
@@ -37,6 +40,32 @@ def test_an_ascii_terminal_gets_text_not_a_traceback(project, publish, monkeypat
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     command = [sys.executable, "-m", "smokehouse", "lock", "--upgrade-system"]
     assert b"apt snapshot 2025-01-02 ?" in subprocess.check_output(command, cwd=project.folder)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_help_has_verbose_and_an_example_that_parses(command, capsys, monkeypatch):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    text = capsys.readouterr().out
+    example = shlex.split(text.partition("example:")[2].partition(">")[0])
+    monkeypatch.setattr(f"smokehouse.cli.{command}.run", lambda *_: 0)
+    assert ("--verbose" in text, example[:2], main(example[1:])) == (
+        True,
+        ["smokehouse", command],
+        0,
+    )
+
+
+def test_verbose_shows_commands_requests_and_cache_hits_and_no_password(small, index, monkeypatch):
+    index.login = "me:hunter2"
+    monkeypatch.setenv("UV_DEFAULT_INDEX", index.url.replace("://", "://me:hunter2@"))
+    small.write()
+    runs = [small.ok(command, "--verbose", "--json") for command in ("lock", "audit", "audit")]
+    assert re.search(r"(?m)^run: \S*uv pip compile", runs[0].err)
+    assert re.search(r"(?m)^request: .*GET /files/vllm-1\.0", runs[1].err)
+    assert "cached: the facts of vllm-1.0" in runs[2].err
+    assert not any("hunter2" in run.err or not run.json for run in runs)
+    assert small.ok("audit").err == ""
 
 
 def test_redaction():

@@ -1,6 +1,6 @@
 import pytest
 
-from smokehouse.hardware.backends import BACKENDS, find_backend
+from smokehouse.engines.vllm.backends import BACKENDS, find_backend
 from smokehouse.hardware.targets import SPELLINGS, Target, find_target
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 from types import SimpleNamespace
 
@@ -81,6 +82,17 @@ def test_docker_build_works_alone(buildable, index, docker, publish, new_index, 
     ]
     assert cell["rungs"]["import"] == "pass"
     assert "digest" not in cell["image"] or cell["image"]["digest"] is None
+
+
+def test_a_build_audits_the_whole_wheels_and_records_a_changed_audit(buildable, index, tmp_path):
+    large = {"vllm/a.bin": random.Random(0).randbytes(1_000_000)}  # It is read by range at first.
+    index.add(small_stack.vllm_wheel(tmp_path, large))
+    shutil.rmtree(buildable.images)
+    for settings in ({}, {"driver": "550"}):
+        buildable.locked(python="3.11", **settings)
+        buildable.ok("build")
+        (cell, _) = buildable.ok("report", "--json").json["stacks"][0]["cells"]
+        assert cell["proven"] == "audit"
 
 
 def test_too_little_disk_is_refused_at_once(buildable, monkeypatch):

@@ -20,7 +20,7 @@ from smokehouse.errors import Broken
 from smokehouse.facts import archive
 from smokehouse.files import link_or_copy, sha256_of
 from smokehouse.image.context import SCRIPTS
-from smokehouse.image.splice.wheel_layer import write_layer
+from smokehouse.image.splice.layers import write_layer
 from smokehouse.oci.layer import LayerWriter
 from smokehouse.wheels.store import stored_path
 from smokehouse.wheels.wheel import Wheel

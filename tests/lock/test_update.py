@@ -2,6 +2,7 @@ import pytest
 
 from smokehouse.lock.dates import today
 
+from fixtures.project import BASE
 from fixtures.wheels import make_wheel
 
 
@@ -113,7 +114,7 @@ def test_a_damaged_lock_is_reported_and_left_as_it_is(aged, damage, words):
 
 def test_a_base_with_another_python_is_pointed_out(project, publish):
     publish("vllm", "1.0")
-    project.write(python="3.12")
+    project.write(python="3.12", base=BASE.format(python="3.11"))
     assert "has Python 3.11, and small is locked for 3.12" in " ".join(
         project.ok("lock").err.split()
     )

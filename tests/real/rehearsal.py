@@ -11,19 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
-from .forward import (
+from smokehouse.engines.vllm.probes.forward import flash_attention, model, serving, triton_attention
+from smokehouse.engines.vllm.probes.installed_vllm import simulate
+from smokehouse.probes.forward import (
     cases,
-    flash_attention,
     flashinfer_attention,
-    model,
     reference,
-    serving,
     tiny_models,
-    triton_attention,
     xformers_attention,
 )
-from .installed import first_module, libraries_of, load_library
-from .simulated_gpu import simulate
+from smokehouse.probes.installed import first_module
 
 
 def attend(q, keys, values, q_starts, scale):
@@ -45,12 +42,9 @@ def bound(function, *arguments, **options):
 def flash(expect):
     import torch
 
-    namespace, name = flash_attention.OPS[expect["flash_attention"]]
-    for file, path in libraries_of("vllm").items():
-        if f"/{namespace}." in file:
-            load_library("vllm", file, path)
+    schema = flash_attention.load_op(f"flash-attention-{expect['flash_attention']}").default._schema
     flash_attention.load_library = lambda *_: None
-    schema, calls = getattr(getattr(torch.ops, namespace), name).default._schema, []
+    (namespace, name), calls = schema.name.split("::"), []
 
     def kernel(*values):
         given = dict(zip((each.name for each in schema.arguments), values, strict=False))
@@ -160,7 +154,9 @@ def engine(expect):
     bound(vllm.LLM.generate, None, [], model.sampling(vllm), use_tqdm=False)
     bound(vllm.LLM.collective_rpc, None, "method")
     bound(Worker.get_model, None)
-    layer = first_module("vllm.model_executor.layers.attention.attention", "vllm.attention.layer")
+    layer = first_module(
+        "vllm.model_executor.layers.attention.attention", "vllm.attention.layer", package="vllm"
+    )
     assert {"impl", "attn_backend"} <= set(layer.Attention.__init__.__code__.co_names)
     parser = FlexibleArgumentParser()
     cmd_init()[0].subparser_init(parser.add_subparsers(dest="subparser"))

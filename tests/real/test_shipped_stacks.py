@@ -17,7 +17,7 @@ from smokehouse.matrix.read import read_matrix
 from smokehouse.oci.engine import Container
 from smokehouse.probes import machine
 from smokehouse.smoke.answers import read_answers
-from smokehouse.smoke.plan import ARGUMENTS, FOLDER, Setting, plan_for, probe_files
+from smokehouse.smoke.plan import ARGUMENTS, FOLDER, Environment, plan_for, probe_files
 
 from fixtures import small_stack
 from fixtures.images import differences
@@ -150,7 +150,7 @@ def test_a_cut_toolchain_fails_the_compile_rung(broken, stack, removed, causes):
 @pytest.mark.parametrize("stack", [NEWEST, LAST_CUDA_12, WITH_XFORMERS])
 def test_the_gpu_probes_fit_the_real_signatures(engine, stack):
     (entry,) = (each for each in read_matrix(ROOT / "matrix.yaml").stacks if each.name == stack)
-    plan = plan_for(entry, current_lock(entry), [Target("sm90")], Setting(None, {}))
+    plan = plan_for(entry, current_lock(entry), [Target("sm90")], Environment(None, {}))
     parts = [{"part": "flash", "flash_attention": version} for version in (2, 3)]
     parts += [
         {"part": name}
@@ -160,14 +160,15 @@ def test_the_gpu_probes_fit_the_real_signatures(engine, stack):
         {
             "rung": "compile",
             "name": str(part),
-            "module": "rehearsal",
+            "module": "smokehouse.probes.rehearsal",
+            "revision": 1,
             "deadline": 900,
             "expect": part,
         }
         for part in parts
     ]
     files = probe_files(plan) | {"scratch/": b""}
-    files["smokehouse_probes/rehearsal.py"] = Path(__file__).with_name("rehearsal.py").read_bytes()
+    files["smokehouse/probes/rehearsal.py"] = Path(__file__).with_name("rehearsal.py").read_bytes()
     container = Container(
         image_of(stack), ["python3", *ARGUMENTS, f"{FOLDER}/scratch"], (FOLDER, "/cache")
     )

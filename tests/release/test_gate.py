@@ -1,111 +1,23 @@
-"""The gate, on a really built image in a real registry that asks for a password."""
-
-import base64
-import json
-import os
-import shutil
+"""What the gate lets through. No engine is needed."""
 
 import pytest
-from cyclonedx.schema import SchemaVersion
-from cyclonedx.validation.json import JsonStrictValidator
 
-from smokehouse.lock.dates import today
-from smokehouse.oci.registry import Repository
-from smokehouse.reference import parse_reference
-from smokehouse.results.cells import Hardware, ImageUnderTest
+from smokehouse.probes.model_files import checksum
+from smokehouse.results.cells import ImageUnderTest
 
-from fixtures.evidence import add_result, stack_of
-from fixtures.registry import PASSWORD, USER
+from fixtures.evidence import add_build, add_result, stack_of
+from fixtures.gate import OTHER, Gate
 
-pytestmark = pytest.mark.xdist_group("apart")
-OTHER = "sha256:" + "e" * 64
-
-
-class Gate:
-    def __init__(self, project, repository):
-        self.project, self.registry = project, Repository(parse_reference(repository))
-
-    def build(self, *arguments, **settings):
-        self.project.locked(python="3.11", **settings)
-        self.digest = self.project.ok("build", "--push", "--json", *arguments).json["images"][0][
-            "digest"
-        ]
-        self.tag = f"small-{today():%Y%m%d}-{self.digest[7:19]}"
-
-    def prove(self, *targets, **changes):
-        for target in targets or ("sm75", "sm80"):
-            add_result(
-                stack_of(self.project),
-                target,
-                changes.get("digest", self.digest),
-                **{k: v for k, v in changes.items() if k != "digest"},
-            )
-
-    def tags(self):
-        return {
-            tag: self.registry.digest_of(tag)
-            for tag in self.registry.tags()
-            if not tag.startswith("staging-")
-        }
-
-    def release(self, *arguments):
-        run = self.project.run("release", "--json", *arguments)
-        return run.code, run.json["releases"][0]
-
-    def refuses(self, words, code=3):
-        before = self.tags()
-        exit_code, release = self.release()
-        assert (exit_code, release["status"], self.tags()) == (code, "refused", before)
-        assert words in " ".join(release["reasons"])
+GEMMA = "gemma2-default-bfloat16"
 
 
 @pytest.fixture
-def gate(buildable, guarded_registry, tmp_path, monkeypatch):
-    config = shutil.copytree(os.environ["DOCKER_CONFIG"], tmp_path / "docker", symlinks=True)
-    login = {"auth": base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()}
-    (config / "config.json").write_text(json.dumps({"auths": {guarded_registry.door: login}}))
-    monkeypatch.setenv("DOCKER_CONFIG", str(config))
-    repository = f"{guarded_registry.door}/team/{os.urandom(4).hex()}"
-    monkeypatch.setenv("SMOKEHOUSE_REGISTRY", repository)
-    guarded_registry.requests_left = None
-    gate = Gate(buildable, repository)
+def gate(small, token_registry, log_in, monkeypatch):
+    log_in(token_registry.host)
+    monkeypatch.setenv("SMOKEHOUSE_REGISTRY", f"{token_registry.host}/team/vllm")
+    gate = Gate(small, f"{token_registry.host}/team/vllm")
     gate.build()
     return gate
-
-
-def test_a_release_has_its_tags_its_bill_and_its_evidence_and_can_run_twice(gate):
-    gate.prove("sm75")
-    gate.prove("sm80", hardware=Hardware(name="Card", driver="580.65.06"))
-    assert (gate.release("--dry-run")[1]["status"], gate.tags()) == ("would-release", {})
-    code, release = gate.release()
-    tags = gate.tags()
-    assert (code, release["status"], tags.keys()) == (
-        0,
-        "released",
-        {"small", gate.tag, f"{gate.tag}.evidence"},
-    )
-    assert tags["small"] == tags[gate.tag] == gate.digest
-    assert [note.split()[0] for note in release["notes"]] == ["built", "built", "sm80:"]
-    assert "from driver 580.65.06, and the stack allows the older 525.60.13" in release["notes"][2]
-
-    manifest = json.loads(gate.registry.manifest(f"{gate.tag}.evidence").data)
-    assert manifest["subject"]["digest"] == gate.digest
-    bill, evidence = (
-        gate.registry._call("GET", f"blobs/{layer['digest']}").text for layer in manifest["layers"]
-    )
-    assert JsonStrictValidator(SchemaVersion.V1_6).validate_str(bill) is None
-    purls = " ".join(component["purl"] for component in json.loads(bill)["components"])
-    assert (
-        "pkg:pypi/vllm@1.0 " in purls,
-        "pkg:deb/debian/g%2B%2B@" in purls,
-        "distro=debian-13" in purls,
-    ) == (True,) * 3
-    assert (len(json.loads(evidence)["cells"]), json.loads(evidence)["notes"]) == (
-        2,
-        release["notes"],
-    )
-    assert PASSWORD not in evidence + gate.project.everything_written().decode()
-    assert (gate.release()[1]["status"], gate.tags()) == ("unchanged", tags)
 
 
 def test_evidence_that_is_not_for_this_image_and_this_matrix_does_not_count(gate):
@@ -205,80 +117,111 @@ def test_what_is_forced_or_left_out_is_named(gate):
     assert any(n.startswith("torch") and "is forced" in n for n in release["notes"])
 
 
-def test_the_image_itself_must_agree_with_its_record(gate):
-    def edit(old, new):
-        for path in gate.project.folder.glob("results/small/*.json"):
-            path.write_text(path.read_text().replace(old, new))
+def fail_in(gate, **image):
+    image = ImageUnderTest(reference="mirror/vllm:new", **image)
+    gate.prove("sm80", outcomes={"serving": "fail"}, image=image)
 
-    first = gate.digest
-    gate.build(packages=["xformers"])  # another lock
+
+@pytest.mark.parametrize("known_by", ["manifest", "configuration", "another compression"])
+def test_a_failure_is_found_by_any_digest_of_its_image(gate, known_by):
     gate.prove()
-    for path in gate.project.folder.glob("results/small/build-*"):
-        if first in path.read_text():
-            path.unlink()
-    edit(gate.digest, first)
-    gate.refuses("was not built from this stack's lock")
-    edit(first, OTHER)
-    gate.refuses("does not hold")
-    edit(OTHER, gate.digest)
-    gate.registry.put_manifest(gate.tag, gate.registry.manifest(first))
-    gate.refuses("is never moved")
+    images = {
+        "manifest": {"id": gate.digest},
+        "configuration": {"id": gate.config_digest},
+        "another compression": {"id": OTHER, "digest": OTHER, "config_digest": gate.config_digest},
+    }
+    fail_in(gate, **images[known_by])
+    gate.refuses("sm80: serving failed on gpu-1", code=1)
 
-    by_tag = os.environ["SMOKEHOUSE_BASE"].partition("@")[0]
-    gate.build(f"--base={by_tag}")
+
+def test_a_failure_of_an_image_of_unknown_digest_holds_the_stack_until_it_is_placed(gate):
     gate.prove()
-    gate.refuses("is not named by digest")
-    edit(f'"{by_tag}"', f'"{by_tag}@{OTHER}"')
-    gate.refuses("was not named by digest")
+    fail_in(gate, id=OTHER)
+    gate.refuses("mirror/vllm:new, whose digest is unknown")
+    (cell,) = gate.project.ok("report", "sm80", "--json").json["stacks"][0]["cells"]
+    assert (cell["outcome"], "digest is unknown" in cell["causes"][0]) == ("not-run", True)
+
+    waiver = {"digest": OTHER[7:19], "check": "serving", "reason": "an experiment"}
+    gate.project.write(python="3.11", waive_failures=[waiver])
+    assert "serving is waived: an experiment" in gate.would_release()
+
+    gate.project.write(python="3.11")
+    add_build(stack_of(gate.project), "sha256:" + "d" * 64, OTHER, context="another rendering")
+    assert "serving" not in gate.would_release()
 
 
-def test_a_rollback_stays_until_it_is_undone(gate):
-    gate.prove()
-    gate.release()
-    first, first_tag = gate.digest, gate.tag
+def test_each_unplaced_failure_is_carried_to_the_next_night(gate, tmp_path):
+    for image_id in (OTHER, "sha256:" + "d" * 64):
+        fail_in(gate, id=image_id)
+    assert "2 results" in gate.project.ok("nightly", "carry", "--folder", tmp_path / "kept").out
+
+
+def test_an_audit_counts_only_if_it_read_verified_wheels(gate):
+    gate.build(verified=False, env={"NEW": "1"})
+    gate.prove(wheels_verified=False)
+    gate.refuses("whose hashes cannot be checked")
+    gate.prove("sm75")
+    gate.refuses("sm80: forward is required, and nothing is proven")
     gate.build(env={"NEW": "1"})
+    assert gate.would_release() == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "detail", "counts"),
+    [
+        (GEMMA, "gemma2 in bfloat16 on xformers agrees with the float64 reference.", True),
+        (GEMMA, "not promised, and refused: XFormers does not support soft capping.", True),
+        (GEMMA, "not promised, and refused: got an unexpected keyword argument 'soft_cap'", False),
+        (
+            "triton-kernel",
+            "this vLLM has no Triton attention kernel, and the cell needs none.",
+            False,
+        ),
+        ("selector", "vLLM takes flash-attn, with FlashAttention 2.", True),
+        ("selector", "vLLM takes flash-attn.", False),
+    ],
+)
+def test_a_pass_does_not_outlive_a_probe_that_was_made_stricter(gate, name, detail, counts):
+    gate.prove("sm75")
+    gate.prove("sm80", fields={name: {"detail": detail, "revision": None}})
+    if not counts:
+        gate.refuses(f"{name}: its probe has been made stricter")
+        gate.prove("sm80", fields={name: {"detail": detail}})
+    assert "stricter" not in gate.would_release()
+
+
+@pytest.fixture
+def model(gate):
+    folder = gate.project.folder / "weights"
+    folder.mkdir()
+    (folder / "model.safetensors").write_text("one")
+    gate.project.write(python="3.11", models={"own": {"path": "weights"}})
+    return folder
+
+
+def prove_with(gate, folder):
+    gate.prove(fields={"model-own": {"model": {"path": folder.name, "contents": checksum(folder)}}})
+
+
+def test_a_pass_does_not_outlive_its_model(gate, model):
+    prove_with(gate, model)
+    (model / ".cache").write_text("a download tool's own")
+    assert "model" not in gate.would_release()
+    (model / "model.safetensors").unlink()
+    (model / "model.safetensors").write_text("two")
+    gate.refuses("model-own: its pass was for other files than weights holds now")
+    prove_with(gate, model)
+    assert "model" not in gate.would_release()
+
+
+def test_a_model_that_the_gate_cannot_see_goes_by_its_path_and_says_so(gate, model):
+    prove_with(gate, model)
+    model.rename(model.with_name("elsewhere"))
+    assert "weights is not on this machine" in gate.would_release()
+    gate.project.write(python="3.11", models={"own": {"path": "other"}})
+    gate.refuses("its pass was for other files than other holds now")
+
+
+def test_a_first_release_s_pass_with_a_model_counts_and_says_what_it_lacks(gate, model):
     gate.prove()
-    gate.release()
-    assert gate.release("--to", first_tag, "--dry-run")[1]["status"] == "would-release"
-    assert gate.tags()["small"] == gate.digest
-    assert (gate.release("--to", first_tag)[1]["status"], gate.tags()["small"]) == (
-        "rolled-back",
-        first,
-    )
-    gate.refuses("was rolled back")
-    assert gate.release("--to", first_tag)[1]["status"] == "unchanged"
-
-    unproven = f"small-20200101-{first[7:19]}"
-    gate.registry.put_manifest(unproven, gate.registry.manifest(first))
-    for tag in (
-        unproven,
-        "small",
-        f"staging-small-{first[7:19]}",
-        "small-20200101-" + "0" * 12,
-        "",
-    ):
-        assert gate.project.run("release", "--to", tag).code == 2
-    gate.release("--to", gate.tag)
-    assert (gate.tags()["small"], gate.release()[1]["status"]) == (gate.digest, "unchanged")
-
-
-def test_a_registry_that_dies_at_any_request_leaves_nothing_unreported(gate, guarded_registry):
-    gate.prove()
-    seen = set()
-    allowed = 0
-    while True:  # Each try gets one request further, and starts over once a tag was written.
-        guarded_registry.requests_left = allowed
-        code, release = gate.release()
-        guarded_registry.requests_left = None
-        tags = gate.tags()
-        assert "small" not in tags or {gate.tag, f"{gate.tag}.evidence"} <= tags.keys()
-        if code == 0:
-            break
-        assert (code, release["status"]) == (3, "interrupted")
-        assert "Run the same command again" in release["reasons"][1]
-        assert "was interrupted" in gate.project.run("report").out
-        if "small" in tags and "small" not in seen:
-            assert "may or may not have moved" in release["reasons"][1]
-        allowed = 0 if tags.keys() - seen else allowed + 1
-        seen |= tags.keys()
-    assert (code, tags["small"], len(seen)) == (0, gate.digest, 3)
+    assert "does not say which files it was for" in gate.would_release()

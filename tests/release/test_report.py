@@ -5,45 +5,17 @@ from xml.etree import ElementTree
 
 import pytest
 
-from smokehouse.image.context import context_of
-from smokehouse.lock.lockfile import current_lock
-from smokehouse.results.builds import Build, save_build
-
-from fixtures.evidence import add_result, stack_of
+from fixtures.evidence import add_build, add_result, stack_of
 
 DIGEST = "sha256:" + "ab" * 32
 HOSTILE = "\x1b[31m<img src=x onerror=alert(1)> | [a](b) @someone \x00 & done"
-
-
-def add_build(stack):
-    lock = current_lock(stack)
-    fields = {
-        "config_digest": DIGEST,
-        "size": 1,
-        "inputs": "",
-        "overrides": {},
-        "os_packages": {},
-        "seconds": 1,
-    }
-    context = context_of(stack, lock).checksum()
-    save_build(
-        stack,
-        Build(
-            stack=stack.name,
-            digest=DIGEST,
-            lock=lock.checksum,
-            base=lock.base,
-            context=context,
-            **fields,
-        ),
-    )
 
 
 @pytest.fixture
 def mixed(small):
     small.locked(targets=["sm75", "sm80", "sm86", "sm90"], require={"sm86": "compile"})
     stack = stack_of(small)
-    add_build(stack)
+    add_build(stack, DIGEST)
     add_result(stack, "sm75", DIGEST)
     add_result(stack, "sm80", DIGEST, {"serving": "fail"}, HOSTILE)
     for target in ("sm86", "sm90"):

@@ -1,9 +1,16 @@
 """Results as the first release wrote them still open whole."""
 
 import json
+import shutil
+from pathlib import Path
 
+import pytest
+
+from smokehouse.lock.lockfile import current_lock
+from smokehouse.matrix.read import read_matrix
 from smokehouse.results.builds import builds_of
 from smokehouse.results.cells import cells_of
+from smokehouse.results.releases import last_release
 
 from fixtures.evidence import stack_of
 
@@ -57,3 +64,29 @@ def test_a_build_and_a_cell(small):
         (opened,) = read(stack_of(small))
         assert opened.model_dump(mode="json", exclude_unset=True) == written
     small.ok("report")
+
+
+@pytest.fixture
+def released(project):
+    shutil.copytree(Path(__file__).with_name("released"), project.folder, dirs_exist_ok=True)
+    return project
+
+
+def test_each_released_format_opens_whole(released):
+    stack, from_source = read_matrix(released.folder / "matrix.yaml").stacks
+    opened = {
+        "images/*cu130/lock.json": current_lock(stack),
+        "images/*cpu/lock.json": current_lock(from_source),
+        "results/*/build-*": builds_of(stack)[0],
+        "results/*/sm75-*": cells_of(stack)[0],
+        "results/*/release-*": last_release(stack),
+    }
+    for pattern, record in opened.items():
+        (path,) = released.folder.glob(pattern)
+        assert record.model_dump(mode="json", exclude_unset=True) == json.loads(path.read_text())
+
+
+def test_released_results_still_count(released):
+    (row,) = released.ok("report", "sm75", "--json").json["stacks"]
+    (cell,) = row["cells"]
+    assert (row["release"], cell["outcome"], cell["proven"]) == ("released", "pass", "compile")

@@ -80,7 +80,7 @@ def test_a_cut_toolchain_fails_with_the_cause(smoke, buildable, docker, removed,
 
 def test_one_card_proves_only_its_own_target(buildable, docker, tmp_path):
     """The driver is a stand-in with a T4 and an H100, so no kernel can run on what it finds."""
-    buildable.locked(python="3.11", targets=["sm75", "sm80", "sm90"])
+    buildable.locked(python="3.11", cuda="12.8", targets=["sm75", "sm80", "sm90"])
     buildable.ok("build")
     (tmp_path / "context").mkdir()
     (tmp_path / "context/libcuda.so.1").write_bytes(stack.driver(75, 90))
@@ -93,3 +93,9 @@ def test_one_card_proves_only_its_own_target(buildable, docker, tmp_path):
     assert (ampere["rungs"]["forward"], ampere["hardware"]) == ("not-run", None)
     assert "here is Tesla T4 (sm75), NVIDIA H100 (sm90)" in run.check("hardware")["detail"]
     assert (hopper["rungs"]["forward"], hopper["hardware"]["name"]) == ("fail", "NVIDIA H100")
+
+    (tmp_path / "context/libcuda.so.1").write_bytes(stack.driver(90, cuda=11080))
+    docker("build", "--tag=smokehouse-test:cards", "--file=-", tmp_path / "context", input=steps)
+    run = buildable.run("smoke", "sm90", "--image=smokehouse-test:cards", "--json")
+    assert run.json["cells"][0]["rungs"]["forward"] == "not-run"
+    assert "needs driver 525.60.13 or later" in run.check("hardware")["detail"]

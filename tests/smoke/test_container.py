@@ -76,12 +76,8 @@ def test_a_broken_stack_fails_on_each_probe_and_leaves_no_container(buildable, c
         omit={"flashinfer-python": "large"},
         backends={"flashinfer": ["sm80"]},
         waive=[
-            {
-                "rule": "backend",
-                "package": "flashinfer-python",
-                "reason": "on purpose",
-                "until": "2999-01-01",
-            }
+            {"rule": rule, "package": package, "reason": "on purpose", "until": "2999-01-01"}
+            for rule, package in (("backend", "flashinfer-python"), ("symbol", "xformers"))
         ],
     )
     buildable.ok("build")

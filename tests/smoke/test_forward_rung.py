@@ -5,6 +5,7 @@ import json
 import pytest
 
 from smokehouse.probes import machine
+from smokehouse.probes.model_files import checksum
 
 from fixtures import cpu_stack
 
@@ -40,6 +41,9 @@ def test_this_cpu_proves_its_own_target_and_no_other(smoke, on_cpu):
     )
     assert "needs a CPU with" in run.check("hardware", run.cell(ELSEWHERE))["detail"]
     assert elsewhere["hardware"] is None
+    files = {"path": "sound", "contents": checksum(on_cpu.folder / "sound")}
+    assert run.check("model-own", run.cell(HERE))["model"] == files
+    assert run.check(GEMMAS[0], run.cell(HERE))["revision"] == 2
 
 
 def test_an_unpromised_refusal_is_a_limit_and_own_models_are_judged(smoke, on_cpu):
@@ -66,8 +70,9 @@ def test_each_fault_fails_its_own_checks(smoke):
 
 
 def test_a_hang_is_killed_and_shown_with_its_python_stack(smoke, on_cpu):
-    run = smoke(HERE, "--deadline=12", fault="hangs-in-float16")
-    assert run.failures(rung="forward") == ["llama-default-float16", "serving"]
+    run = smoke(HERE, "--deadline=12", fault="hangs-in-float16 crashes-on-cap")
+    assert run.failures(rung="forward") == ["llama-default-float16", *GEMMAS, "serving"]
+    assert "unexpected keyword argument 'soft_cap'" in run.check(GEMMAS[0])["detail"]
     assert "hung while generating" in run.check("llama-default-float16")["detail"]
     assert "in wait_for_a_kernel" in run.check("llama-default-float16")["detail"]
     (saved,) = on_cpu.folder.glob(f"results/small/{HERE}-*")

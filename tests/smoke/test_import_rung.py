@@ -156,6 +156,18 @@ def test_a_server_that_does_not_finish_importing_never_passes(with_vllm, server,
     assert words in run.check("server")["detail"]
 
 
+@pytest.mark.parametrize(
+    ("old", "name"),
+    [
+        ("vllm/entrypoints/openai/api_server.py", "server"),
+        (f"{stack.BACKENDS}/flashinfer.py", "flashinfer-wrappers"),
+    ],
+)
+def test_a_module_that_has_moved_is_not_the_images_failure(with_vllm, old, name):
+    run = with_vllm({old: None, "vllm/elsewhere.py": stack.sources_of("vllm")[old]}, "sm80")
+    assert (run.code, run.check(name)["outcome"]) == (3, "not-run")
+
+
 def test_a_fault_on_one_architecture_fails_that_cell_alone(with_vllm):
     server = """
 from vllm.platforms import current_platform

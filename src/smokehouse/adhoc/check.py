@@ -1,27 +1,32 @@
 """The audit for any pins."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from smokehouse.adhoc.lenient import NEWEST_GLIBC, offers_for, prefetch, resolve_leniently
-from smokehouse.adhoc.request import Request
-from smokehouse.audit.findings import Report, some
-from smokehouse.audit.run import judge
-from smokehouse.audit.subject import Package, Subject
-from smokehouse.audit.wheels import read_packages
-from smokehouse.errors import BadInput, Broken, Unavailable
+from smokehouse.adhoc.request import Request, one_for_each_package
+from smokehouse.audit.findings import UNREAD, Finding, Report
+from smokehouse.audit.installation import Installation
+from smokehouse.audit.package import Package, Unread
+from smokehouse.engines.vllm.audit import judge, read_packages
+from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable, first_few, redact
 from smokehouse.hardware.systems import COMMON_LIBRARIES, System
 from smokehouse.lock.dates import today
 from smokehouse.matrix.pins import Pin, marker_holds
 from smokehouse.matrix.stack import Stack
 from smokehouse.progress import Progress
 from smokehouse.wheels.index import Catalog
-from smokehouse.wheels.sources import read_sources
+from smokehouse.wheels.sources import Sources, read_sources
 
 PYTHONS = ("3.12", "3.11", "3.10", "3.13", "3.9", "3.8", "3.14")  # in order of preference
-_ELSEWHERE = "name its wheel by path or URL, or its index in UV_INDEX."
+_NAME_ITS_WHEEL = "name its wheel by path or URL, or its index in UV_INDEX."
 
-Unread = dict[str, tuple[str, str]]
+
+@dataclass(frozen=True)
+class _Read:
+    packages: dict[str, Package]
+    unread: dict[str, Unread]
+    as_of: str = "unknown"
 
 
 def stack_for(request: Request, name: str, python: str, base: str = "") -> Stack:
@@ -29,7 +34,7 @@ def stack_for(request: Request, name: str, python: str, base: str = "") -> Stack
         name=name,
         python=python,
         base=base,
-        pins=(*request.pins, *map(Pin, request.elsewhere)),
+        pins=(*request.pins, *(Pin(mention.name) for mention in request.unreadable)),
         targets=request.targets,
         matrix_file=Path("matrix.yaml"),
         as_of=request.as_of,
@@ -47,79 +52,110 @@ def fitting_python(pins: tuple[Pin, ...], catalog: Catalog) -> str:
     return max(PYTHONS, key=lambda python: sum(fits(pin, python) for pin in pins))
 
 
-def _findable(pin: Pin, catalog: Catalog) -> Pin | None:
+def check(request: Request, progress: Progress) -> Report:
+    sources = read_sources(Path())
+    catalog = Catalog(stack_for(request, "these pins", PYTHONS[0]), sources)
+    python, failure = request.python or PYTHONS[0], None
+    try:
+        prefetch(list(request.pins), catalog)
+        python = request.python or fitting_python(request.pins, catalog)
+    except Unavailable as error:
+        failure = error
+    applying = (pin for pin in request.pins if marker_holds(pin.marker, python))
+    request = replace(request, pins=one_for_each_package(applying))
+    stack = stack_for(request, "these pins", python)
+    if not stack.pins:
+        raise BadInput("no pin applies to Linux with this Python.", "check their markers.")
+    try:
+        read = _all_unread(stack, failure) if failure else _read(request, stack, catalog, progress)
+    except (Broken, Unavailable) as error:
+        read = _all_unread(stack, error)
+    for mention in request.unreadable:
+        read.packages[mention.name] = Package(mention.name, mention.pin.version or "", None)
+        read.unread[mention.name] = Unread(f"{mention.name} {mention.unread}.", _NAME_ITS_WHEEL)
+    system = System(glibc=request.glibc, libraries=COMMON_LIBRARIES)
+    installation = Installation(stack, read.packages, system, False, request.dtype, read.unread)
+    report = judge(installation, request.targets, today())
+    if indexes := _unconfigured(request.indexes, sources):
+        report = _in_doubt(report, indexes)
+    return replace(report, understood=_understood(request, python, read.as_of))
+
+
+def _findable(pin: Pin, python: str, catalog: Catalog) -> Pin | None:
     """The default index may have torch 2.3.0+cu121 as 2.3.0. The wheel's stamp will tell."""
-    python = catalog.stack.python
     if pin.file or offers_for(pin, python, catalog):
         return pin
     public = replace(pin, specifier=pin.specifier.partition("+")[0])
-    return public if pin.name.startswith("torch") and offers_for(public, python, catalog) else None
+    if pin.name.startswith("torch") and offers_for(public, python, catalog):
+        return public
+    return None
 
 
-def _read(
-    request: Request, catalog: Catalog, progress: Progress
-) -> tuple[dict[str, Package], Unread, str]:
-    python = catalog.stack.python
-    found = {pin: _findable(pin, catalog) for pin in request.pins}
+def _read(request: Request, stack: Stack, catalog: Catalog, progress: Progress) -> _Read:
+    python = stack.python
+    found = {pin: _findable(pin, python, catalog) for pin in request.pins}
     pins = [pin for pin in found.values() if pin]
-    absent = [*request.elsewhere, *(pin.name for pin, findable in found.items() if not findable)]
+    absent = [mention.name for mention in request.unreadable]
+    absent += [pin.name for pin, findable in found.items() if not findable]
     glibc = request.glibc or NEWEST_GLIBC
     if not all(pin.file or offers_for(pin, python, catalog, glibc) for pin in pins):
         glibc = NEWEST_GLIBC  # The glibc rule will say what that costs.
     with progress.step("Resolving"):
-        resolution = resolve_leniently(pins, absent, glibc, catalog)
+        resolution = resolve_leniently(pins, absent, glibc, stack, catalog)
     packages, unread = read_packages(resolution.wheels, catalog, progress)
     for pin, findable in found.items():
         package = packages.get(pin.name)
-        if not findable or (
-            findable != pin and package and package.stamp("version") != pin.version
-        ):
-            unread[pin.name] = f"The index has no wheel of {pin} for Python {python}.", _ELSEWHERE
-    return packages, unread, str(resolution.as_of or "today")
+        is_another_build = findable != pin and package and package.stamp("version") != pin.version
+        if not findable or is_another_build:
+            why = f"The index has no wheel of {pin} for Python {python}."
+            unread[pin.name] = Unread(why, _NAME_ITS_WHEEL)
+        if pin.name in unread:
+            packages[pin.name] = Package(pin.name, pin.version or "", None)
+    return _Read(packages, unread, str(resolution.as_of or "today"))
 
 
-def check(request: Request, progress: Progress) -> Report:
-    catalog = Catalog(
-        stack_for(request, "these pins", request.python or PYTHONS[0]), read_sources(Path())
+def _all_unread(stack: Stack, error: SmokehouseError) -> _Read:
+    """The rules that need no bytes are still asked."""
+    packages = {pin.name: Package(pin.name, pin.version or "", None) for pin in stack.pins}
+    why = f"{first_few(list(packages))} could not be read: {error.message}"
+    return _Read(packages, {stack.pins[0].name: Unread(why, error.fix)})
+
+
+def _unconfigured(indexes: tuple[str, ...], sources: Sources) -> list[str]:
+    if not indexes:
+        return []
+    configured = {redact(url).rstrip("/") for url in (*sources.indexes, *sources.folders)}
+    return [index for index in indexes if index.rstrip("/") not in configured]
+
+
+def _in_doubt(report: Report, indexes: list[str]) -> Report:
+    """Another index may have other bytes under the same version, so no finding is certain."""
+    doubt = Finding(
+        UNREAD,
+        "warning",
+        "index",
+        f"The text names the index {first_few(indexes)}, which was not contacted. The wheels that "
+        "were read may not be the ones that it has.",
+        "if you trust it, name it in UV_INDEX or UV_FIND_LINKS, and check again.",
+        targets=tuple(cell.target for cell in report.cells),
     )
-    packages: dict[str, Package] = {}
-    try:
-        prefetch(list(request.pins), catalog)
-        python = request.python or fitting_python(request.pins, catalog)
-        pins = tuple(pin for pin in request.pins if marker_holds(pin.marker, python))
-        request = replace(request, pins=pins)
-        catalog.stack = stack_for(request, catalog.stack.name, python)
-        packages, unread, as_of = _read(request, catalog, progress)
-    except (Broken, Unavailable) as error:
-        first, *others = (pin.name for pin in catalog.stack.pins)
-        unread = {
-            first: (f"{some([first, *others])} could not be read: {error.message}", error.fix)
-        }
-        as_of = "unknown"
-    for name in request.elsewhere:
-        unread[name] = (
-            f"{name} was not installed from an index, so its bytes are unknown.",
-            _ELSEWHERE,
-        )
-    if not catalog.stack.pins:
-        raise BadInput("no pin applies to Linux with this Python.", "check their markers.")
-    versions = {pin.name: pin.version or "" for pin in request.pins} | request.elsewhere
-    packages |= {
-        name: Package(name, version, None)
-        for name, version in versions.items()
-        if name in unread or as_of == "unknown"
-    }
-    system = System(glibc=request.glibc, libraries=COMMON_LIBRARIES)
-    subject = Subject(catalog.stack, packages, system, False, request.dtype, unread)
+    findings = [replace(finding, severity="warning") for finding in report.findings]
+    cells = tuple(replace(cell, verdict="unknown") for cell in report.cells)
+    return replace(report, findings=(doubt, *findings), cells=cells)
+
+
+def _understood(request: Request, python: str, as_of: str) -> dict[str, str]:
+    packages = [*map(str, request.pins), *(mention.name for mention in request.unreadable)]
+    passed_over = [f"{mention.pin} on line {mention.line}" for mention in request.passed_over]
     understood = {
-        "packages": ", ".join([*map(str, request.pins), *request.elsewhere]),
+        "packages": ", ".join(packages),
         "target": ", ".join(map(str, request.targets)),
-        "python": catalog.stack.python,
+        "python": python,
         "driver": request.driver,
         "glibc": request.glibc,
         "backend": ", ".join(request.backends),
         "dtype": request.dtype,
         "as-of": as_of,
+        "passed over": first_few(passed_over, 10),
     }
-    report = judge(subject, request.targets, today())
-    return replace(report, understood={key: value for key, value in understood.items() if value})
+    return {key: value for key, value in understood.items() if value}

@@ -5,15 +5,18 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
+from functools import partial
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from smokehouse.engines.vllm.layout import LAYOUT
 from smokehouse.errors import Unavailable
 from smokehouse.lock.dates import release_day, today
 from smokehouse.lock.explain import explain, without_wheel
-from smokehouse.lock.resolve import KNOWN, rank_of, resolve, tag_ranks
-from smokehouse.lock.uv import Question, Unresolved
+from smokehouse.lock.resolve import rank_of, resolve, tag_ranks
+from smokehouse.lock.uv import ResolverInput, Unresolved
 from smokehouse.matrix.pins import Pin
+from smokehouse.matrix.stack import Stack
 from smokehouse.wheels.index import Catalog, Offer
 from smokehouse.wheels.session import PARALLEL
 from smokehouse.wheels.wheel import Wheel
@@ -34,10 +37,11 @@ class Resolution:
 
 
 def offers_for(pin: Pin, python: str, catalog: Catalog, glibc: str = NEWEST_GLIBC) -> list[Offer]:
-    ranks = tag_ranks(Question(python, glibc, (), None))
+    ranks = tag_ranks(ResolverInput(python, glibc, (), None))
     allowed = SpecifierSet(pin.specifier, prereleases=True)
     listed = catalog.in_folders(pin.name)
-    listed += [] if catalog.sources.offline else catalog.on_indexes(pin.name)
+    if not catalog.sources.offline:
+        listed += catalog.on_indexes(pin.name)
     return [
         offer
         for offer in listed
@@ -58,11 +62,11 @@ def prefetch(pins: list[Pin], catalog: Catalog) -> None:
             list(pool.map(catalog.on_indexes, (pin.name for pin in pins if not pin.file)))
 
 
-def _dates(pins: list[Pin], catalog: Catalog) -> tuple[date | None, dict[str, date]]:
+def _dates(pins: list[Pin], stack: Stack, catalog: Catalog) -> tuple[date | None, dict[str, date]]:
     """The date, and the pins that are let past it."""
-    written = catalog.stack.as_of
+    written = stack.as_of
     try:
-        days = {pin.name: day for pin in pins if (day := release_day(pin, catalog))}
+        days = {pin.name: day for pin in pins if (day := release_day(pin, stack, catalog))}
     except Unavailable:
         if isinstance(written, date):
             raise
@@ -74,52 +78,62 @@ def _dates(pins: list[Pin], catalog: Catalog) -> tuple[date | None, dict[str, da
 
 
 def resolve_leniently(
-    pins: list[Pin], absent: list[str], glibc: str, catalog: Catalog, force: bool = True
+    pins: list[Pin],
+    absent: list[str],
+    glibc: str,
+    stack: Stack,
+    catalog: Catalog,
+    force: bool = True,
 ) -> Resolution:
     """Pins are forced; a dependency with no wheel is left out; vLLM wins any other dispute."""
-    as_of, later = _dates(pins, catalog)
+    as_of, later = _dates(pins, stack, catalog)
     named = {pin.name for pin in pins}
-    question = Question(
-        catalog.stack.python,
+    wanted = ResolverInput(
+        stack.python,
         glibc,
         tuple(pins),
         as_of,
         overrides=tuple(pin for pin in pins if force and (pin.specifier or pin.file)),
-        omit=tuple(name for name in (*absent, *KNOWN["without-wheels"]) if name not in named),
+        omit=tuple(
+            name for name in (*absent, *LAYOUT["packages"]["without-wheels"]) if name not in named
+        ),
         later=later,
     )
     for repairs in range(_MOST_REPAIRS + 1):
         try:
-            wheels = resolve(question, catalog) if pins else ()
+            wheels = resolve(wanted, stack, catalog) if pins else ()
             break
         except Unresolved as failure:
-            repaired = repairs < _MOST_REPAIRS and _repaired(question, failure, catalog, force)
+            repaired = repairs < _MOST_REPAIRS and _repaired(wanted, failure, catalog, force)
             if not repaired:
-                raise explain(failure, question, catalog) from None
-            question = repaired
-    return Resolution(wheels, as_of, tuple(name for name in question.omit if name not in absent))
+                raise explain(failure, wanted, stack, catalog) from None
+            wanted = repaired
+    return Resolution(wheels, as_of, tuple(name for name in wanted.omit if name not in absent))
 
 
 def _repaired(
-    question: Question, failure: Unresolved, catalog: Catalog, force: bool
-) -> Question | None:
+    wanted: ResolverInput, failure: Unresolved, catalog: Catalog, force: bool
+) -> ResolverInput | None:
     if "No solution found" not in failure.output or "upload date" in failure.output:
         return None
-    settled = {*question.omit, *(pin.name for pin in (*question.requirements, *question.overrides))}
+    settled = {*wanted.omit, *(pin.name for pin in (*wanted.requirements, *wanted.overrides))}
     lacking = [name for name in without_wheel(failure) if name not in settled]
-    if lacking and force and question.glibc != NEWEST_GLIBC:
-        newer = [
-            offers_for(Pin(lacking[0]), question.python, catalog, g)
-            for g in (question.glibc, NEWEST_GLIBC)
-        ]
-        if newer[0] != newer[1]:
-            return replace(question, glibc=NEWEST_GLIBC)  # The glibc rule will say what that costs.
+    if lacking and force and wanted.glibc != NEWEST_GLIBC:
+        offers = partial(offers_for, Pin(lacking[0]), wanted.python, catalog)
+        if offers(wanted.glibc) != offers(NEWEST_GLIBC):
+            return replace(wanted, glibc=NEWEST_GLIBC)  # The glibc rule will say what that costs.
     if lacking:
-        lacking.sort(key=lambda name: bool(offers_for(Pin(name), question.python, catalog)))
-        return replace(question, omit=(*question.omit, lacking[0]))
+        lacking.sort(key=lambda name: bool(offers_for(Pin(name), wanted.python, catalog)))
+        return replace(wanted, omit=(*wanted.omit, lacking[0]))
     demands = [found for found in _DEMAND.findall(failure.output) if found[1] not in settled]
     if not (demands and force):
         return None
     demanders = Counter(name for _, name in {(who, name) for who, name, _ in demands})
-    _, name, specifier = max(demands, key=lambda d: (demanders[d[1]], d[0] == "vllm"))
-    return replace(question, overrides=(*question.overrides, Pin(name, specifier.rstrip(","))))
+
+    def weight(demand: tuple[str, str, str]) -> tuple[int, bool]:
+        """The package that most others dispute is settled first, and vLLM's way if it has one."""
+        who, name, _ = demand
+        return demanders[name], who == "vllm"
+
+    _, name, specifier = max(demands, key=weight)
+    return replace(wanted, overrides=(*wanted.overrides, Pin(name, specifier.rstrip(","))))

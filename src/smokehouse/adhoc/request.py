@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 from typing import Literal
 
-from smokehouse.adhoc.pasted import Pasted, read_pasted
+from smokehouse.adhoc.pasted.environment import Pasted, read_pasted
+from smokehouse.adhoc.pasted.mention import Mention, joined
+from smokehouse.engines.vllm.backends import BACKENDS, find_backend
 from smokehouse.errors import BadInput, suggest
-from smokehouse.hardware.backends import BACKENDS, find_backend
 from smokehouse.hardware.targets import SPELLINGS, Target, find_product, find_target
 from smokehouse.matrix.pins import Invalid, Pin, parse_requirement
 
@@ -31,7 +32,9 @@ class Request:
     backends: tuple[str, ...] = ()
     dtype: str | None = None
     as_of: date | Literal["auto", "none"] = "auto"
-    elsewhere: dict[str, str] = field(default_factory=dict)
+    unreadable: tuple[Mention, ...] = ()  # named in the report, but not to be had from an index
+    passed_over: tuple[Mention, ...] = ()
+    indexes: tuple[str, ...] = ()  # those that the report names
 
 
 def shaped(key: str, value: object) -> str | None:
@@ -96,12 +99,25 @@ def _pin(text: str) -> Pin:
 
 
 def _targets_of(pasted: Pasted) -> tuple[Target, ...]:
-    targets = {gpu: find_product(gpu) for gpu in pasted.gpus}
-    for gpu in (gpu for gpu, target in targets.items() if not target):
-        raise BadInput(
-            f"the GPU `{gpu}` is not known.", "name its architecture, as in --target sm86."
-        )
-    return tuple(dict.fromkeys(filter(None, targets.values())))
+    targets = []
+    for gpu in pasted.gpus:
+        if not (target := find_product(gpu)):
+            fix = "name its architecture, as in --target sm86."
+            raise BadInput(f"the GPU `{gpu}` is not known.", fix)
+        targets.append(target)
+    return tuple(dict.fromkeys(targets))
+
+
+def one_for_each_package(pins: Iterable[Pin]) -> tuple[Pin, ...]:
+    by_name: dict[str, Pin] = {}
+    for pin in pins:
+        earlier = by_name.get(pin.name)
+        if not (both := joined(earlier, pin) if earlier else pin):
+            raise BadInput(
+                f"{pin.name} is pinned twice: {earlier} and {pin}.", "keep one of the two."
+            )
+        by_name[pin.name] = both
+    return tuple(by_name.values())
 
 
 def make_request(
@@ -117,10 +133,10 @@ def make_request(
 ) -> Request:
     """Arguments win over the report. `versions` are python, driver and glibc."""
     pasted = Pasted() if report is None else read_pasted(report, source)
-    given: dict[str, Pin] = {}
-    for pin in map(_pin, pins):
-        if given.setdefault(pin.name, pin) != pin:
-            raise BadInput(f"{pin.name} is pinned twice.", "keep one of the two.")
+    given = list(map(_pin, pins))
+    given_names = {pin.name for pin in given}
+    kept = [mention for mention in pasted.packages if mention.name not in given_names]
+    unreadable = {mention.name: mention for mention in kept if mention.unread}
     if not (given or report):
         raise BadInput(
             "there is nothing to check.", "give pins such as vllm==0.11.2, or --from FILE."
@@ -130,14 +146,14 @@ def make_request(
         raise BadInput("no GPU is named.", "add --target, as in --target t4.")
     settings = {key: shaped(key, versions.get(key) or pasted.settings.get(key)) for key in _SHAPES}
     return Request(
-        pins=(*(pin for pin in pasted.pins.values() if pin.name not in given), *given.values()),
+        pins=(*(mention.pin for mention in kept if mention.name not in unreadable), *given),
         targets=targets,
         backends=named_backends(backend),
         dtype=_dtype(dtype),
         as_of=_as_of(as_of),
-        elsewhere={
-            name: version for name, version in pasted.elsewhere.items() if name not in given
-        },
+        unreadable=tuple(unreadable.values()),
+        passed_over=tuple(pasted.passed_over),
+        indexes=tuple(pasted.indexes),
         python=settings["python"],
         driver=settings["driver"],
         glibc=settings["glibc"],

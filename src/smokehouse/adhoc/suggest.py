@@ -9,10 +9,10 @@ from typing import Any
 from smokehouse.adhoc.check import PYTHONS, fitting_python, stack_for
 from smokehouse.adhoc.lenient import Resolution, offers_for, resolve_leniently
 from smokehouse.adhoc.request import Request
-from smokehouse.audit.findings import UNREAD, Report, Verdict
-from smokehouse.audit.subject import Package
-from smokehouse.audit.wheels import judge_image, read_packages
-from smokehouse.errors import Broken, Unavailable
+from smokehouse.audit.findings import Report, Verdict, verdict_after
+from smokehouse.audit.package import Package
+from smokehouse.engines.vllm.audit import judge_image, read_packages
+from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable
 from smokehouse.hardware import cuda
 from smokehouse.hardware.systems import glibc_of, numbers
 from smokehouse.matrix.expand import DEFAULT_BASE
@@ -34,6 +34,8 @@ class Candidate:
 
 def candidates(request: Request, progress: Progress) -> Iterator[Candidate]:
     """Releases from the newest down, ending with the first that is clear."""
+    if len({target.is_gpu for target in request.targets}) > 1:
+        raise BadInput("a stack is for GPUs or for CPUs.", "ask for each kind by itself.")
     catalog = Catalog(stack_for(request, "vllm", PYTHONS[0]), read_sources(Path()))
     offers = [o for python in PYTHONS for o in offers_for(Pin("vllm"), python, catalog)]
     versions = {o.version for o in offers if not (o.yanked or o.version.is_prerelease)}
@@ -43,20 +45,28 @@ def candidates(request: Request, progress: Progress) -> Iterator[Candidate]:
         pins = (Pin("vllm", f"=={version}"),)
         python = request.python or fitting_python(pins, catalog)
         base = DEFAULT_BASE.format(python=python)
-        catalog.stack = stack_for(replace(request, pins=pins), f"vllm {version}", python, base)
+        stack = stack_for(replace(request, pins=pins), f"vllm {version}", python, base)
         try:
-            candidate = _try(version, request, catalog, progress)
+            candidate = _try(version, request, stack, catalog, progress)
         except (Broken, Unavailable) as error:
-            verdict: Verdict = "broken" if isinstance(error, Broken) else "unknown"
-            candidate = Candidate(version, verdict, error.message.partition("\n")[0])
+            candidate = Candidate(version, verdict_after(error), error.message.partition("\n")[0])
         yield candidate
         if candidate.verdict == "clear":
             return
 
 
-def _try(version: str, request: Request, catalog: Catalog, progress: Progress) -> Candidate:
-    stack = catalog.stack
-    resolution = resolve_leniently(list(stack.pins), [], glibc_of(stack.base), catalog, force=False)
+def none_is_clear(tried: list[Candidate]) -> SmokehouseError:
+    if any(candidate.verdict == "unknown" for candidate in tried):
+        return Unavailable("no release is known to be clear.", "mend what could not be read.")
+    return Broken("no release is clear for this fleet.", "split the fleet, or upgrade its driver.")
+
+
+def _try(
+    version: str, request: Request, stack: Stack, catalog: Catalog, progress: Progress
+) -> Candidate:
+    resolution = resolve_leniently(
+        list(stack.pins), [], glibc_of(stack.base), stack, catalog, force=False
+    )
     # Most releases fall to the driver, and that needs no bytes.
     for wheel in resolution.wheels if request.driver and stack.is_gpu else ():
         if re.fullmatch(r"nvidia-cuda-runtime(-cu\d+)?", wheel.name):
@@ -67,7 +77,7 @@ def _try(version: str, request: Request, catalog: Catalog, progress: Progress) -
     report = judge_image(stack, packages, unread, stack.targets)
     if report.verdict == "clear":
         return Candidate(version, "clear", "", _entry(stack, packages, resolution), report)
-    worst = next(f for f in report.findings if f.severity == "error" or f.rule == UNREAD)
+    worst = next(f for f in report.findings if f.prevents_clear)
     return Candidate(version, report.verdict, f"On {', '.join(worst.targets)}: {worst.message}")
 
 

@@ -1,1 +1,1 @@
-"""The audit: pure rules from facts and a target to findings."""
+"""The audit's model, and the rules that hold for any wheel: from facts to findings."""

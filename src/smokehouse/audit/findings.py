@@ -1,13 +1,17 @@
 """Findings, and the verdict that they add up to."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
+
+from smokehouse.errors import Broken, SmokehouseError
 
 Severity = Literal["error", "warning", "note"]
 Verdict = Literal["clear", "broken", "unknown"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
-UNREAD = "unread"  # the rule of a finding that says what could not be read
+UNREAD = "unread"
+# The rules whose warnings say that something could not be established.
+_RULES_OF_DOUBT = (UNREAD, "layout", "base")
 
 
 @dataclass(frozen=True)
@@ -19,21 +23,25 @@ class Finding:
     fix: str
     targets: tuple[str, ...] = ()
 
+    @property
+    def prevents_clear(self) -> bool:
+        is_doubt = self.rule in _RULES_OF_DOUBT and self.severity == "warning"
+        return self.severity == "error" or is_doubt
+
 
 def error_if(is_certain: object) -> Severity:
     return "error" if is_certain else "warning"
 
 
-def some(items: Sequence[object], most: int = 3) -> str:
-    more = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(map(str, items[:most])) + more
-
-
 def verdict_of(findings: Iterable[Finding]) -> Verdict:
-    findings = list(findings)
-    if any(finding.severity == "error" for finding in findings):
+    decisive = [finding for finding in findings if finding.prevents_clear]
+    if any(finding.severity == "error" for finding in decisive):
         return "broken"
-    return "unknown" if any(finding.rule == UNREAD for finding in findings) else "clear"
+    return "unknown" if decisive else "clear"
+
+
+def verdict_after(error: SmokehouseError) -> Verdict:
+    return "broken" if isinstance(error, Broken) else "unknown"
 
 
 @dataclass(frozen=True)
@@ -50,9 +58,8 @@ class Report:
     cells: tuple[Cell, ...]
     verified: bool  # whether every wheel's hash was checked
     system_libraries: tuple[str, ...] = ()  # what the verdict takes from the base on trust
-    understood: Mapping[str, str] = field(
-        default_factory=dict
-    )  # what `check` took its input to say
+    # What `check` took its input to say.
+    understood: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def verdict(self) -> Verdict:

@@ -1,12 +1,23 @@
-"""Which of vLLM's imports the installed packages cannot meet."""
+"""Which imports the installed packages cannot meet."""
 
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from typing import NamedTuple
 
-from smokehouse.audit.subject import Package, Subject
-from smokehouse.facts.extract import module_name
+from smokehouse.audit.installation import Installation
+from smokehouse.audit.package import POLICY, Package
 from smokehouse.facts.model import Facts, Module, When
+from smokehouse.hardware.systems import numbers
+from smokehouse.probes.installed import module_name
+
+
+class UnmetImport(NamedTuple):
+    provider: Package
+    user: str  # the importing module
+    when: When
+    name: str
 
 
 def importable(facts: Facts) -> set[str]:
@@ -49,16 +60,43 @@ class _Provider:
 
 
 def unmet_imports(
-    subject: Subject, modules: Mapping[str, Module]
-) -> Iterator[tuple[Package, str, When, str]]:
-    """The provider, the importing module, when it imports, and the name that is missing."""
+    installation: Installation, user: str, modules: Mapping[str, Module]
+) -> Iterator[UnmetImport]:
+    """Of the package `user`, from those other packages whose definitions were read."""
     providers: dict[str, tuple[Package, _Provider]] = {}
-    for package in subject.packages.values():
-        if package.facts and package.facts.modules and package.name != "vllm":
+    for package in installation.packages.values():
+        if package.facts and package.facts.modules and package.name != user:
             tops = {name for name in package.facts.modules if "." not in name}
             providers |= dict.fromkeys(tops, (package, _Provider(package.facts)))
-    for user, module in modules.items():
+    for importer, module in modules.items():
         for each in module.imports:
             if found := providers.get(each.module.partition(".")[0]):
-                for name in found[1].lacks(each.module, each.names):
-                    yield found[0], user, each.when, name
+                package, provider = found
+                for name in provider.lacks(each.module, each.names):
+                    yield UnmetImport(package, importer, each.when, name)
+
+
+def is_installed(top: str, installation: Installation) -> bool:
+    """Whether a top-level module is the stack's Python's own, or some wheel's."""
+    if top in installation.owners or _is_standard(top, installation.stack.python):
+        return True
+    if top in POLICY["of-setuptools"]:
+        # Only our images are known to hold nothing but their lock.
+        return "setuptools" in installation.packages or not installation.is_image
+    # nvidia-cutlass-dsl keeps `cutlass` in an inner folder, and puts that on the path.
+    for package in installation.packages.values():
+        extends_path = any(path.endswith(".pth") for path in package.files)
+        if extends_path and any(f"/{top}/" in path for path in package.files):
+            return True
+    return False
+
+
+def _is_standard(top: str, python: str) -> bool:
+    """The stack's Python may be another than ours."""
+    for version, modules in POLICY["added-to-python"].items():
+        if top in modules:
+            return numbers(python) >= numbers(version)
+    for version, modules in POLICY["removed-from-python"].items():
+        if top in modules:
+            return numbers(python) < numbers(version)
+    return top in sys.stdlib_module_names

@@ -1,41 +1,22 @@
-"""Apply every rule to every target, then the matrix's waivers."""
+"""Apply rules to every target, then the matrix's waivers."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import date
+from typing import TypeVar
 
+from smokehouse.audit.deployment import Deployment
 from smokehouse.audit.findings import SEVERITIES, UNREAD, Cell, Finding, Report, verdict_of
-from smokehouse.audit.rules import backends, calls, isa, kernels, linking, versions
-from smokehouse.audit.scene import Scene
-from smokehouse.audit.subject import Subject
-from smokehouse.audit.survey import Survey
+from smokehouse.audit.rules.kernels import oldest_driver
 from smokehouse.hardware.targets import Target
 from smokehouse.matrix.schema import Waiver
 
-RULES = (
-    backends.device,
-    backends.backend,
-    isa.isa,
-    kernels.driver,
-    kernels.kernel_arch,
-    linking.symbol,
-    linking.library,
-    linking.glibc,
-    calls.op,
-    calls.python_api,
-    versions.companion,
-    linking.file_clash,
-    kernels.ptx_driver,
-    backends.flashinfer_toolchain,
-    backends.triton_toolchain,
-    versions.requirement,
-)
+AnyDeployment = TypeVar("AnyDeployment", bound=Deployment)
 
 
-def _findings(scene: Scene) -> Iterator[Finding]:
-    for rule in RULES:
-        yield from rule(scene)
-    for name, (why, fix) in scene.subject.unread.items():
+def _unread(deployment: Deployment) -> Iterator[Finding]:
+    for name, (why, fix) in deployment.installation.unread.items():
         yield Finding(UNREAD, "warning", name, why, fix)
 
 
@@ -55,26 +36,32 @@ def _waived(finding: Finding, target: Target, waivers: Sequence[Waiver], today: 
     return replace(finding, severity="note", message=message)
 
 
-def judge(subject: Subject, targets: Sequence[Target], today: date) -> Report:
-    """A finding that holds on several targets is given once, and lists them."""
-    survey = Survey(subject)
-    merged: dict[Finding, dict[str, None]] = {}
+def apply_rules(
+    rules: Sequence[Callable[[AnyDeployment], Iterable[Finding]]],
+    deployments: Sequence[AnyDeployment],
+    today: date,
+) -> Report:
+    """The deployments are of one installation. A finding that several share is given once."""
+    installation = deployments[0].installation
+    targets_of: dict[Finding, list[str]] = defaultdict(list)
     cells = []
-    relied_on: set[str] = set()
-    for target in targets:
-        scene = Scene(survey, target)
-        findings = [_waived(f, target, subject.stack.waivers, today) for f in _findings(scene)]
-        for finding in findings:
-            merged.setdefault(finding, {})[target.name] = None
-        driver = kernels.oldest_driver(scene)
-        cells.append(Cell(target.name, verdict_of(findings), scene.default_backend, driver))
-        relied_on.update(need for b in scene.required for need in survey.linkage.from_system(b))
-    ordered = sorted(merged, key=lambda finding: SEVERITIES.index(finding.severity))
+    from_system: set[str] = set()
+    for deployment in deployments:
+        target = deployment.target
+        raw = [finding for rule in rules for finding in rule(deployment)]
+        raw += _unread(deployment)
+        findings = [_waived(each, target, installation.stack.waivers, today) for each in raw]
+        for finding in dict.fromkeys(findings):
+            targets_of[finding].append(target.name)
+        driver = oldest_driver(deployment)
+        cells.append(Cell(target.name, verdict_of(findings), deployment.backend, driver))
+        for binary in deployment.required:
+            from_system.update(installation.linkage.from_system(binary))
+    ordered = sorted(targets_of, key=lambda finding: SEVERITIES.index(finding.severity))
+    all_facts = [package.facts for package in installation.packages.values()]
     return Report(
-        findings=tuple(replace(finding, targets=tuple(merged[finding])) for finding in ordered),
+        findings=tuple(replace(finding, targets=tuple(targets_of[finding])) for finding in ordered),
         cells=tuple(cells),
-        verified=all(
-            package.facts and package.facts.verified for package in subject.packages.values()
-        ),
-        system_libraries=tuple(sorted(relied_on & subject.system.libraries)),
+        verified=all(facts and facts.verified for facts in all_facts),
+        system_libraries=tuple(sorted(from_system & installation.system.libraries)),
     )

@@ -1,13 +1,9 @@
 import argparse
 
-from smokehouse.audit.findings import Finding, verdict_of
-from smokehouse.audit.wheels import audit_image
 from smokehouse.cli.findings import EXIT_CODES, show_report
 from smokehouse.cli.options import add_selection, selected
 from smokehouse.cli.terminal import Terminal
-from smokehouse.image.source_records import last_built
-from smokehouse.lock.lockfile import current_lock
-from smokehouse.wheels.index import Catalog
+from smokehouse.image.audit import UNBUILT, audit_stacks, overall_verdict
 from smokehouse.wheels.sources import read_sources
 
 
@@ -19,19 +15,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
     matrix, selection = selected(options)
-    locked = [(stack, current_lock(stack), targets) for stack, targets in selection]
     sources = read_sources(matrix.file.parent)
-    findings: list[Finding] = []
-    terminal.answer["stacks"] = []
-    for stack, lock, targets in locked:
-        built = last_built(stack, lock)
-        if lock.source and not built and options.skip_unbuilt:
-            terminal.note(f"{stack.name} is not audited: its source is not built here.")
-            continue
-        entries = lock.installed(built)
-        report = audit_image(Catalog(stack, sources), entries, targets, terminal)
-        show_report(stack.name, report, terminal)
-        terminal.answer["stacks"].append({"stack": stack.name, **report.to_json()})
-        findings += report.findings
-    terminal.answer["verdict"] = verdict = verdict_of(findings)
+    reports = []
+    terminal.answer |= {"stacks": [], "skipped": []}
+    for stack, report in audit_stacks(selection, sources, options.skip_unbuilt, terminal):
+        if report:
+            show_report(stack.name, report, terminal)
+            terminal.answer["stacks"].append({"stack": stack.name, **report.to_json()})
+            reports.append(report)
+        else:
+            terminal.note(f"{stack.name} is not audited: {UNBUILT}.")
+            terminal.answer["skipped"].append({"stack": stack.name, "reason": UNBUILT})
+    terminal.answer["verdict"] = verdict = overall_verdict(reports)
+    if not reports:
+        terminal.say("Nothing was audited, so the verdict is unknown.")
+        return 0  # Workflows rely on a skipped stack not failing their step.
     return EXIT_CODES[verdict]

@@ -5,24 +5,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from smokehouse.audit.findings import Report
-from smokehouse.audit.wheels import audit_image
 from smokehouse.cli.findings import show_report
-from smokehouse.cli.options import add_selection, repository_of, selected
+from smokehouse.cli.options import add_selection, selected
 from smokehouse.cli.terminal import MARKS, Terminal, worst
-from smokehouse.errors import Broken, SmokehouseError, Unavailable
-from smokehouse.image.build import build_image, local_name, staging_tag
+from smokehouse.errors import SmokehouseError
+from smokehouse.image.build import NotClear, build_if_clear, local_name, staging_tag
 from smokehouse.image.context import current_context
-from smokehouse.image.request import Builder, Options
-from smokehouse.image.source import built_wheel
-from smokehouse.lock.lockfile import Lock, current_lock
+from smokehouse.image.request import Builder, Options, Order
+from smokehouse.lock.lockfile import current_lock
+from smokehouse.matrix.stack import Stack
 from smokehouse.oci.engine import Engine
 from smokehouse.oci.layout import check_destination
 from smokehouse.progress import human_size
 from smokehouse.reference import parse_reference
+from smokehouse.results.builds import Build
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import read_sources
-from smokehouse.wheels.wheel import Wheel
 
 
 def image_name(text: str) -> str:
@@ -79,19 +77,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-cache", action="store_true", help="run every step again")
 
 
-def _audit(catalog: Catalog, lock: Lock, built: Wheel | None, terminal: Terminal) -> Report:
-    """The image is one for all targets, so all are audited, whichever were selected."""
-    name = catalog.stack.name
-    report = audit_image(catalog, lock.installed(built), catalog.stack.targets, terminal)
-    if report.verdict == "clear":
-        return report
-    show_report(name, report, terminal)
-    terminal.answer.setdefault("audits", []).append({"stack": name, **report.to_json()})
-    if report.verdict == "unknown":
-        raise Unavailable(f"{name} could not be audited, and was not built.", "see the findings.")
-    raise Broken(f"{name} fails its audit, and was not built.", "mend or waive the findings.")
-
-
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
     matrix, selection = selected(options)
     locked = [(stack, current_lock(stack)) for stack, _ in selection]
@@ -99,7 +84,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         current_context(stack, lock)
     if options.oci:
         check_destination(options.oci)
-    repository = repository_of(matrix) if options.push else None
+    repository = matrix.repository() if options.push else None
     settings = replace(
         build_options(options), no_cache=options.no_cache, layout=options.oci, repository=repository
     )
@@ -107,30 +92,28 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     exit_codes = []
     terminal.answer["images"] = []
     for stack, lock in locked:
-        catalog = Catalog(stack, sources)
+        order = Order(stack, lock, Catalog(stack, sources), engine, settings)
         try:
-            built = built_wheel(catalog, lock, engine, settings, terminal)
-            report = _audit(catalog, lock, built, terminal)
-            build = build_image(catalog, lock, built, report, engine, settings, terminal)
+            _show(stack, build_if_clear(order, terminal), settings, terminal)
         except SmokehouseError as error:
+            if isinstance(error, NotClear):
+                show_report(stack.name, error.report, terminal)
+                audit = {"stack": stack.name, **error.report.to_json()}
+                terminal.answer.setdefault("audits", []).append(audit)
             exit_codes.append(terminal.error(error))
-            continue
-        place = f"oci:{options.oci}:{stack.name}" if options.oci else local_name(stack)
-        if repository:
-            place = f"{repository}:{staging_tag(stack, build.digest)}"
-        fields = {
-            "stack",
-            "digest",
-            "config_digest",
-            "size",
-            "overrides",
-            "builder",
-            "pushed_bytes",
-        }
-        terminal.answer["images"].append(build.model_dump(include=fields) | {"reference": place})
-        terminal.say(MARKS["pass"], f" {place}  {human_size(build.size)}\n  {build.digest}")
-        if build.pushed_bytes is not None:
-            terminal.say(f"  pushed {human_size(build.pushed_bytes)} that the registry lacked")
-        for name, value in build.overrides.items():
-            terminal.say(f"  {name} overridden: {value}")
     return worst(exit_codes)
+
+
+def _show(stack: Stack, build: Build, settings: Options, terminal: Terminal) -> None:
+    place = local_name(stack)
+    if settings.repository:
+        place = f"{settings.repository}:{staging_tag(stack, build.digest)}"
+    elif settings.layout:
+        place = f"oci:{settings.layout}:{stack.name}"
+    fields = {"stack", "digest", "config_digest", "size", "overrides", "builder", "pushed_bytes"}
+    terminal.answer["images"].append(build.model_dump(include=fields) | {"reference": place})
+    terminal.say(MARKS["pass"], f" {place}  {human_size(build.size)}\n  {build.digest}")
+    if build.pushed_bytes is not None:
+        terminal.say(f"  pushed {human_size(build.pushed_bytes)} that the registry lacked")
+    for name, value in build.overrides.items():
+        terminal.say(f"  {name} overridden: {value}")

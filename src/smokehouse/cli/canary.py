@@ -7,7 +7,7 @@ from smokehouse.cli.options import add_selection, selected
 from smokehouse.cli.terminal import MARKS, Terminal, worst
 from smokehouse.errors import BadInput
 from smokehouse.lock.lockfile import current_lock
-from smokehouse.nightly.canary import Forecast, forecast, furthest_ahead
+from smokehouse.nightly.canary import Forecast, forecast, trials
 from smokehouse.nightly.github import add_to_summary
 from smokehouse.release.formats import markdown_text
 from smokehouse.wheels.sources import read_sources
@@ -30,10 +30,8 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
             locked.append((stack.on(targets), current_lock(stack)))
         except BadInput as error:
             exit_codes.append(terminal.error(error))
-    trials = [(*pair, False) for pair in locked if options.only != "newest"]
-    trials += [(*furthest_ahead(locked), True)] if locked and options.only != "today" else []
     sources = read_sources(matrix.file.parent)
-    for trial in trials:
+    for trial in trials(locked, options.only):
         found = forecast(*trial, sources, build_options(options), terminal)
         terminal.answer.setdefault("forecasts", []).append(asdict(found))
         _show(found, terminal)

@@ -18,7 +18,7 @@ def show_cells(cells: Sequence[Cell], required: Rung, terminal: Terminal) -> Non
     shared = set(plain[0]).intersection(*plain)
     indent = 6 + max(len(check.name) for checks in plain for check in checks)
     for cell, checks in zip(cells, plain, strict=True):
-        outcome = "fail" if "fail" in cell.rungs.values() else cell.reached(required)
+        outcome = cell.outcome(required)
         place = "a Job" if cell.in_job else _PLACES[cell.runner]
         terminal.say(MARKS[outcome], (f" {cell.stack} on {cell.target}", "bold"), f", in {place}")
         terminal.say(*((f"  {rung} {each}", MARKS[each][1]) for rung, each in cell.rungs.items()))

@@ -3,13 +3,12 @@ import sys
 from pathlib import Path
 
 from smokehouse.adhoc.check import check
-from smokehouse.adhoc.pasted import MAX_BYTES
+from smokehouse.adhoc.pasted.environment import MAX_BYTES
 from smokehouse.adhoc.request import make_request
-from smokehouse.audit.findings import some
 from smokehouse.cli.findings import EXIT_CODES, show_report
 from smokehouse.cli.options import add_fleet
 from smokehouse.cli.terminal import Terminal
-from smokehouse.errors import BadInput
+from smokehouse.errors import BadInput, first_few
 from smokehouse.matrix.pins import PIN_KEYS
 
 
@@ -47,7 +46,8 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     report = check(request, terminal)
     terminal.answer |= report.to_json() | {"understood": dict(report.understood)}
     main_first = sorted(request.pins, key=lambda pin: pin.name not in PIN_KEYS.values())
-    shown = {**report.understood, "packages": some([*main_first, *request.elsewhere], 12)}
+    unreadable = [mention.name for mention in request.unreadable]
+    shown = {**report.understood, "packages": first_few([*main_first, *unreadable], 12)}
     terminal.paragraph("; ".join(f"{key} {value}" for key, value in shown.items()), 0)
     show_report("this stack", report, terminal)
     return EXIT_CODES[report.verdict]

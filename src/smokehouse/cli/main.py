@@ -8,29 +8,40 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NoReturn
 
-from smokehouse import __version__
+from smokehouse import __version__, verbose
 from smokehouse.cli.terminal import Terminal
 from smokehouse.errors import BadInput, SmokehouseError, Unavailable, suggest
 
+# What each command does, and an example of its arguments.
 COMMANDS = {
-    "init": "write a starter matrix, noxfile and workflows",
-    "list": "list the cells",
-    "lock": "resolve, write the locks, and render",
-    "render": "write the Dockerfiles",
-    "audit": "judge the locked stacks by their wheels' bytes",
-    "build": "build the images",
-    "smoke": "prove each cell as far as this machine can",
-    "release": "publish what the evidence allows",
-    "report": "the grid of stacks and targets",
-    "canary": "what would break if the stacks were resolved today",
-    "nightly": "the steps of the nightly workflow",
-    "check": "audit any pins, or a pasted report, with no matrix",
-    "suggest": "find the newest stack that audits clear for a fleet",
-    "cache": "show the cache, or prune it",
-    "schema": "print the matrix's JSON Schema",
+    "init": ("write a starter matrix, noxfile and workflows", "my-images"),
+    "list": ("list the cells", "'vllm0.35-*' t4"),
+    "lock": (
+        "resolve, write the locks, and render",
+        "vllm0.35-cu130 --upgrade-package transformers",
+    ),
+    "render": ("write the Dockerfiles", "--check"),
+    "audit": ("judge the locked stacks by their wheels' bytes", "vllm0.35-cu130 t4"),
+    "build": ("build the images", "vllm0.35-cu130 --push"),
+    "smoke": ("prove each cell as far as this machine can", "vllm0.35-cu130 t4 --require compile"),
+    "release": ("publish what the evidence allows", "vllm0.35-cu130 --dry-run"),
+    "report": ("the grid of stacks and targets", "--html report.html"),
+    "canary": ("what would break if the stacks were resolved today", "vllm0.35-cu130 --only today"),
+    "nightly": ("the steps of the nightly workflow", "smoke --job 0"),
+    "check": (
+        "audit any pins, or a pasted report, with no matrix",
+        "vllm==0.11.2 --target t4 --driver 550",
+    ),
+    "suggest": (
+        "find the newest stack that audits clear for a fleet",
+        "--target t4 --target a100 --driver 550",
+    ),
+    "cache": ("show the cache, or prune it", "--prune 14"),
+    "schema": ("print the matrix's JSON Schema", "> matrix.schema.json"),
 }
 
 
@@ -45,12 +56,14 @@ def _common_options() -> argparse.ArgumentParser:
         "--matrix", type=Path, default=Path("matrix.yaml"), metavar="FILE", help="another matrix"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    text = "show each child command, request and cache hit on standard error"
+    parser.add_argument("--verbose", action="store_true", help=text)
     return parser
 
 
 def _overview() -> str:
-    rows = "\n".join(f"  {name:8} {summary}" for name, summary in COMMANDS.items())
-    return f"usage: smokehouse COMMAND [--matrix FILE] [--json] [--help]\n\n{rows}"
+    rows = "\n".join(f"  {name:8} {summary}" for name, (summary, _) in COMMANDS.items())
+    return f"usage: smokehouse COMMAND [--matrix FILE] [--json] [--verbose] [--help]\n\n{rows}"
 
 
 def dispatch(arguments: Sequence[str], terminal: Terminal) -> int:
@@ -63,14 +76,19 @@ def dispatch(arguments: Sequence[str], terminal: Terminal) -> int:
         raise BadInput(f"unknown command `{name}`.", suggest(name, COMMANDS))
     # Only the chosen command is imported: `list` should not wait for the docker SDK.
     command = importlib.import_module(f"smokehouse.cli.{name}")
+    summary, example = COMMANDS[name]
     parser = _Parser(
         prog=f"smokehouse {name}",
-        description=COMMANDS[name],
+        description=summary,
+        epilog=f"example:\n  smokehouse {name} {example}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         parents=[_common_options()],
         allow_abbrev=False,
     )
     command.configure(parser)
-    return int(command.run(parser.parse_intermixed_args(rest, common), terminal))
+    options = parser.parse_intermixed_args(rest, common)
+    with verbose.shown(terminal.note) if options.verbose else nullcontext():
+        return int(command.run(options, terminal))
 
 
 def _as_error(error: OSError) -> SmokehouseError:

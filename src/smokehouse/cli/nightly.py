@@ -4,19 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from smokehouse.cli.main import dispatch
-from smokehouse.cli.options import repository_of
 from smokehouse.cli.smoke import seconds
 from smokehouse.cli.terminal import Terminal, worst
-from smokehouse.errors import BadInput, SmokehouseError
-from smokehouse.image.disk import check_disk_for_pull
-from smokehouse.lock.lockfile import current_lock
+from smokehouse.errors import SmokehouseError
 from smokehouse.matrix.read import read_matrix
 from smokehouse.matrix.stack import Matrix
 from smokehouse.nightly import github, runner
 from smokehouse.nightly.carry import carry_failures
-from smokehouse.nightly.jobs import Work, plan_of, smoke_jobs, stack_jobs
-from smokehouse.oci.engine import Engine
-from smokehouse.smoke.cluster import image_by_digest
+from smokehouse.nightly.jobs import plan_of, smoke_jobs
+from smokehouse.nightly.steps import commands_of_job
 
 _STEPS = {
     "plan": "list the jobs",
@@ -43,7 +39,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     if options.step in ("build", "smoke", "canary"):
         return worst(_run_job(options, matrix, terminal))
     if options.step == "plan":
-        repository_of(matrix)  # Without one, every later job would fail for the same reason.
+        matrix.repository()  # Without one, every later job would fail for the same reason.
         for kind, jobs in plan_of(matrix).items():
             terminal.answer[kind] = jobs
             github.set_output(kind, json.dumps(jobs))
@@ -52,7 +48,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     elif options.step == "prepare":
         runner.prepare(terminal)
     elif options.step == "login":
-        runner.log_in(repository_of(matrix), terminal)
+        runner.log_in(matrix.repository(), terminal)
     elif options.step == "wait":
         with terminal.step("Waiting for the smoke jobs"):
             github.wait_for_jobs("smoke ", len(smoke_jobs(matrix)), 60 * options.minutes, terminal)
@@ -63,31 +59,8 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
 
 def _run_job(options: argparse.Namespace, matrix: Matrix, terminal: Terminal) -> Iterator[int]:
     """One stack's failure does not stop the job's others."""
-    jobs = smoke_jobs(matrix) if options.step == "smoke" else stack_jobs(matrix)
-    common = [f"--matrix={matrix.file}"]
-    if options.step == "canary" and options.job == len(jobs):
-        yield dispatch(["canary", "--only=newest", *common], terminal)
-        return
-    if options.job not in range(len(jobs)):
-        raise BadInput(
-            f"--job must be from 0 to {len(jobs) - 1}.", "see `smokehouse nightly plan`."
-        )
-    for number, work in enumerate(jobs[options.job].work):
+    for prepare in commands_of_job(matrix, options.step, options.job):
         try:
-            if number:
-                runner.forget_images()
-            yield dispatch([*_arguments(options.step, work), *common], terminal)
+            yield dispatch([*prepare(), f"--matrix={matrix.file}"], terminal)
         except SmokehouseError as error:
             yield terminal.error(error)
-
-
-def _arguments(step: str, work: Work) -> list[str]:
-    stack, targets = work
-    if step != "smoke":
-        return [step, stack.name, "--push" if step == "build" else "--only=today"]
-    lock, engine = current_lock(stack), Engine()
-    image = image_by_digest(stack, lock, None)
-    if not engine.image_id(image):
-        check_disk_for_pull(lock, engine.data_folder)
-    # What each cell must reach is the gate's to say. Here, only a failure is one.
-    return ["smoke", stack.name, *map(str, targets), f"--image={image}", "--require=audit"]

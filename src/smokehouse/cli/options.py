@@ -1,15 +1,12 @@
 """Arguments that several subcommands share."""
 
 import argparse
-import os
 from pathlib import Path
 from typing import Any
 
-from smokehouse.errors import BadInput
 from smokehouse.matrix.read import read_matrix
 from smokehouse.matrix.select import Selection, select
 from smokehouse.matrix.stack import Matrix
-from smokehouse.reference import parse_reference
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
@@ -20,18 +17,6 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
 def selected(options: argparse.Namespace) -> tuple[Matrix, Selection]:
     matrix = read_matrix(Path(options.matrix))
     return matrix, select(matrix, options.select)
-
-
-def repository_of(matrix: Matrix) -> str:
-    repository = os.environ.get("SMOKEHOUSE_REGISTRY") or matrix.registry
-    fix = "write `registry: host/team/name` in the matrix, or set SMOKEHOUSE_REGISTRY."
-    if not repository:
-        raise BadInput("this needs a registry.", fix, matrix.file)
-    try:
-        parse_reference(f"{repository}:tag")
-    except ValueError:
-        raise BadInput(f"`{repository}` is not a repository.", fix) from None
-    return repository
 
 
 def add_fleet(parser: argparse.ArgumentParser) -> None:

@@ -1,11 +1,11 @@
 import argparse
 
-from smokehouse.cli.options import add_selection, repository_of, selected
+from smokehouse.cli.options import add_selection, selected
 from smokehouse.cli.terminal import MARKS, Terminal, worst
-from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable
+from smokehouse.errors import Broken, SmokehouseError, Unavailable
 from smokehouse.lock.lockfile import current_lock
-from smokehouse.release.gate import case_of
-from smokehouse.release.publish import RELEASE_TAG, Publisher
+from smokehouse.release.gate import candidate_of
+from smokehouse.release.publish import Publisher, stack_of_release
 from smokehouse.results.releases import Release, save_release
 
 
@@ -17,15 +17,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
     matrix, selection = selected(options)
-    publisher = Publisher(repository_of(matrix), options.dry_run)
+    publisher = Publisher(matrix.repository(), options.dry_run)
     stacks = [stack for stack, _ in selection]  # One image serves all targets, so all are judged.
     tag = options.to and options.to.rpartition(":")[2]
     if tag is not None:
-        found = RELEASE_TAG.fullmatch(tag)
-        stacks = [stack for stack in stacks if found and stack.name == found["stack"]]
-        if not stacks:
-            fix = "name a release's own tag, which is STACK-YYYYMMDD-DIGEST."
-            raise BadInput(f"`{tag}` is no release of a selected stack.", fix)
+        stacks = [stack_of_release(tag, stacks)]
     exit_codes = []
     terminal.answer["releases"] = []
     for stack in stacks:
@@ -33,7 +29,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
             if tag:
                 release = publisher.roll_back(stack, tag)
             else:
-                release = publisher.release(case_of(stack, current_lock(stack)))
+                release = publisher.release(candidate_of(stack, current_lock(stack)))
         except SmokehouseError as error:
             exit_codes.append(terminal.error(error))
             continue
@@ -47,7 +43,9 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
 
 
 def _show(release: Release, terminal: Terminal) -> None:
-    mark = MARKS["pass" if not release.reasons else "fail" if release.is_broken else "not-run"]
+    mark = MARKS["pass"]
+    if release.reasons:
+        mark = MARKS["fail" if release.is_broken else "not-run"]
     terminal.say(mark, (f" {release.stack}", "bold"), f" {release.status.replace('-', ' ')}")
     if release.tag and not release.reasons:
         terminal.say(f"  {release.repository}:{release.tag}\n  {release.digest}")

@@ -3,7 +3,7 @@ import argparse
 from smokehouse.cli.options import add_selection, selected
 from smokehouse.cli.terminal import Terminal
 from smokehouse.errors import Broken
-from smokehouse.image.context import context_of
+from smokehouse.image.context import context_of, stray_folders
 from smokehouse.lock.lockfile import current_lock
 
 
@@ -21,10 +21,8 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         for name in (context.drift() if options.check else context.write())
     ]
     terminal.answer["files"] = changed
-    folders = {stack.folder for stack in matrix.stacks}
-    for lock in sorted(matrix.file.parent.glob("images/*/lock.json")):
-        if lock.parent not in folders:
-            terminal.note(f"{lock.parent} belongs to no stack of {matrix.file}.")
+    for folder in stray_folders(matrix):
+        terminal.note(f"{folder} belongs to no stack of {matrix.file}.")
     if changed and options.check:
         listing = "".join(f"\n  {path}" for path in changed)
         raise Broken(f"generated files have drifted:{listing}", "run `smokehouse render`.")

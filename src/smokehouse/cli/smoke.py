@@ -14,17 +14,15 @@ from smokehouse.cli.cells import show_cells
 from smokehouse.cli.options import add_selection, selected
 from smokehouse.cli.terminal import Terminal, worst
 from smokehouse.errors import BadInput, Broken, Unavailable
-from smokehouse.image.context import current_context
-from smokehouse.lock.lockfile import current_lock
 from smokehouse.matrix.select import Selection
 from smokehouse.matrix.stack import Matrix, Stack
-from smokehouse.oci.engine import Engine, NoEngine
 from smokehouse.results import results_folder
-from smokehouse.results.cells import RUNGS, Cell, Rung
+from smokehouse.results.cells import RUNGS, Cell
 from smokehouse.smoke import cluster
-from smokehouse.smoke.climb import Climber
-from smokehouse.wheels.index import Catalog
+from smokehouse.smoke.climb import Climber, choose_engine
 from smokehouse.wheels.sources import read_sources
+
+_EXIT_CODES = {"pass": 0, "fail": Broken.exit_code, "not-run": Unavailable.exit_code}
 
 Smoked = Iterator[tuple[Stack, Sequence[Cell]]]
 
@@ -64,24 +62,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--models-claim", metavar="NAME", help="the volume claim that has `models`")
 
 
-def _engine(options: argparse.Namespace, terminal: Terminal) -> Engine | None:
-    if options.runner == "venv":
-        if options.image or options.gpu:
-            flag = "--image" if options.image else "--gpu"
-            raise BadInput(f"{flag} needs a container.", "leave out `--runner venv`.")
-        return None
-    try:
-        return Engine()
-    except NoEngine as absence:
-        if options.runner or options.image or options.gpu:
-            raise
-        terminal.note(
-            f"Using a virtual environment, since {absence.message} "
-            "That proves the locked wheels, not an image."
-        )
-        return None
-
-
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
     matrix, selection = selected(options)
     if options.image and len(selection) > 1:
@@ -100,7 +80,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     smoked = _collect if options.collect else _climb
     for stack, cells in smoked(options, matrix, selection, terminal):
         terminal.answer["cells"] += [cell.model_dump(mode="json", exclude=hidden) for cell in cells]
-        codes = [_exit_code(cell, options.require) for cell in cells]
+        codes = [_EXIT_CODES[cell.outcome(options.require)] for cell in cells]
         show_cells(cells, options.require, terminal)
         if any(codes):
             terminal.say(f"  Logs are in {results_folder(stack)}.")
@@ -113,16 +93,17 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
 def _climb(
     options: argparse.Namespace, matrix: Matrix, selection: Selection, terminal: Terminal
 ) -> Smoked:
-    locked = [(stack, current_lock(stack), targets) for stack, targets in selection]
-    sources = read_sources(matrix.file.parent)
-    engine = _engine(options, terminal)
-    for stack, lock, _ in locked if engine and not options.image else ():
-        current_context(stack, lock)  # Drift is refused before the first long build.
+    flag = next((f"--{name}" for name in ("image", "gpu") if getattr(options, name)), None)
     climber = Climber(
-        engine, build_options(options), options.image, options.deadline, terminal, options.gpu
+        engine=choose_engine(options.runner, flag, terminal),
+        sources=read_sources(matrix.file.parent),
+        options=build_options(options),
+        progress=terminal,
+        image=options.image,
+        deadline=options.deadline,
+        gpus=options.gpu,
     )
-    for stack, lock, targets in locked:
-        yield stack, climber.climb(Catalog(stack, sources), lock, targets)
+    return climber.climb_all(selection)
 
 
 def _collect(
@@ -148,21 +129,15 @@ def _collect(
 def _emit(
     options: argparse.Namespace, matrix: Matrix, selection: Selection, terminal: Terminal
 ) -> int:
-    sources, selector = read_sources(matrix.file.parent), dict(options.node_selector)
-    if selector and len({target for _, targets in selection for target in targets}) > 1:
-        raise BadInput("--node-selector names one kind of node.", "select one target.")
-    jobs: list[dict[str, Any]] = []
-    for stack, targets in selection:
-        lock = current_lock(stack)
-        image = cluster.image_by_digest(stack, lock, options.image)
-        shaping = (image, options.deadline, selector, options.models_claim)
-        jobs += cluster.jobs_for(Catalog(stack, sources), lock, targets, *shaping, terminal)
+    writer = cluster.JobWriter(
+        sources=read_sources(matrix.file.parent),
+        image=options.image,
+        deadline=options.deadline,
+        node_selector=dict(options.node_selector),
+        models_claim=options.models_claim,
+        progress=terminal,
+    )
+    jobs = writer.jobs(selection)
     terminal.answer["jobs"] = jobs
     terminal.write(yaml.safe_dump_all(jobs, sort_keys=False))
     return 0
-
-
-def _exit_code(cell: Cell, required: Rung) -> int:
-    if "fail" in cell.rungs.values():
-        return Broken.exit_code
-    return 0 if cell.reached(required) == "pass" else Unavailable.exit_code

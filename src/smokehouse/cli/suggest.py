@@ -4,10 +4,9 @@ import itertools
 import yaml
 
 from smokehouse.adhoc.request import make_request
-from smokehouse.adhoc.suggest import candidates
+from smokehouse.adhoc.suggest import candidates, none_is_clear
 from smokehouse.cli.options import add_fleet
 from smokehouse.cli.terminal import Terminal
-from smokehouse.errors import BadInput, Broken, Unavailable
 
 configure = add_fleet
 
@@ -16,8 +15,6 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     """The output is YAML, with the reasons as comments."""
     keys = ("target", "backend", "python", "driver")
     request = make_request(["vllm"], **{key: getattr(options, key) for key in keys})
-    if len({target.is_gpu for target in request.targets}) > 1:
-        raise BadInput("a stack is for GPUs or for CPUs.", "ask for each kind by itself.")
     tried = list(candidates(request, terminal))
     passed_over = [candidate for candidate in tried if candidate.verdict != "clear"]
     terminal.answer["passed_over"] = [
@@ -27,11 +24,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     for reason, group in itertools.groupby(passed_over, key=lambda candidate: candidate.reason):
         terminal.say(f"# Not {', '.join(candidate.version for candidate in group)}. {reason}")
     if not (report := tried[-1].report):
-        if any(candidate.verdict == "unknown" for candidate in tried):
-            raise Unavailable("no release is known to be clear.", "mend what could not be read.")
-        raise Broken(
-            "no release is clear for this fleet.", "split the fleet, or upgrade its driver."
-        )
+        raise none_is_clear(tried)
     terminal.answer |= report.to_json()
     for finding in report.findings:
         terminal.say(f"# Warning on {', '.join(finding.targets)}: {finding.message}")

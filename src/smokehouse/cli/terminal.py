@@ -14,9 +14,10 @@ from rich.console import Console
 from rich.text import Text
 
 from smokehouse.errors import SmokehouseError
-from smokehouse.progress import Progress, human_size
+from smokehouse.progress import SYMBOLS, Progress, human_size
 
-MARKS = {"pass": ("✓", "green"), "fail": ("✗", "red"), "not-run": ("-", "yellow")}
+_COLOURS = {"pass": "green", "fail": "red", "not-run": "yellow"}
+MARKS = {outcome: (SYMBOLS[outcome], colour) for outcome, colour in _COLOURS.items()}
 _QUIET_SECONDS = 30  # the longest that a log goes without a sign of life
 
 

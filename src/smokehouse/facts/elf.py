@@ -15,13 +15,24 @@ from smokehouse.facts.model import Damaged, Library
 SYMBOL = struct.Struct("<IBBHQQ")  # name, info, other, section, value, size
 MAX_NAME = 2**16
 SYSTEM_VERSION = re.compile(r"(GLIBC|GLIBCXX|CXXABI|GCC|G?OMP|ZLIB)_")
+FOREIGN = "is built for"
+
+_MAGIC, _HEADER_BYTES = b"\x7fELF", 64
+_64_BITS, _SHARED_OBJECT, _X86_64 = 2, 3, 62
+_PROCESSORS = {3: "32-bit x86", 21: "POWER", 22: "IBM Z", 40: "32-bit ARM", 183: "aarch64"}
+_OTHER_SYSTEMS = {
+    b"\xcf\xfa\xed\xfe": "macOS",
+    b"\xca\xfe\xba\xbe": "macOS",
+    b"MZ\x90\0": "Windows",
+}
+# A wheel cannot hold a link, so libfoo.so may be a linker script, or the name of libfoo.so.1.
+_FOR_THE_LINKER = re.compile(rb"\b(INPUT|GROUP) ?\(|GNU ld script|\A[\w./+-]+\.so[.\d]*\s*\Z")
 _DYNAMIC, _DYNSYM, _VERNEED, _VERSYM = 6, 11, 0x6FFFFFFE, 0x6FFFFFFF
 _DT_NEEDED, _DT_SONAME = 1, 14
 _LOCAL, _GLOBAL = 0, 1
 _DEEP = 2**24
 _LIBRARY_NAME = re.compile(rb"\0([\w.+-]{1,99}\.so(?:\.\d+)*)(?=\0)")
 _REGISTERS_OPS = re.compile(r"_ZN5torch7Library|(aoti_)?torch_library_(def|impl)")
-_CPU_KERNELS = re.compile(r"vllm/_C(_AVX\d+)?\.")
 # No note in an ELF file gives its ISA. These are the EVEX forms of vmovups, vmovaps and vmovdq*
 # on zmm registers, which any AVX-512 code is full of.
 _AVX512_MOVE = re.compile(
@@ -51,10 +62,27 @@ class Section(NamedTuple):
 
 
 def is_shared_library(file: Unpacking) -> bool:
-    if file.size < 4 or file.read(0, 4) != b"\x7fELF":
-        return False
-    header = file.read(0, 64)
-    return header[4:6] == b"\2\1" and struct.unpack_from("<HH", header, 16) == (3, 62)  # x86-64
+    return file.size >= _HEADER_BYTES and file.read(0, 4) == _MAGIC
+
+
+def defect_of(file: Unpacking) -> str | None:
+    """Why a file that is named as a library would not load on x86-64 Linux."""
+    if not file.size:
+        return "is empty"
+    start = file.read(0, min(file.size, 512))
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file that it points to"
+    if _FOR_THE_LINKER.search(start):
+        return None
+    if start[:4] in _OTHER_SYSTEMS:
+        return f"{FOREIGN} {_OTHER_SYSTEMS[start[:4]]}"
+    if not is_shared_library(file):
+        return "is not a shared library"
+    byte_order = "<" if start[5] == 1 else ">"
+    kind, processor = struct.unpack_from(f"{byte_order}HH", start, 16)
+    if processor != _X86_64 or start[4] != _64_BITS:
+        return f"{FOREIGN} {_PROCESSORS.get(processor, 'another processor')}, not for x86-64"
+    return None if kind == _SHARED_OBJECT else "is not a shared library"
 
 
 def string_at(strings: bytes, at: int) -> str:
@@ -117,7 +145,9 @@ def registers_ops(library: Library) -> bool:
     return any(map(_REGISTERS_OPS.match, library.imports))
 
 
-def read_library(path: str, file: Unpacking, with_kernels: bool, with_ops: bool) -> Library:
+def read_library(
+    path: str, file: Unpacking, with_kernels: bool, with_ops: bool, with_isa: bool
+) -> Library:
     start, count, names_index = struct.unpack("<Q12xHH", file.read(40, 24))
     rows = struct.iter_unpack("<II16xQQI20x", file.read_far(start, count * 64))
     sections = [Section(*row) for row in rows]
@@ -149,7 +179,7 @@ def read_library(path: str, file: Unpacking, with_kernels: bool, with_ops: bool)
     library = library_from(path, tables)
     if with_ops and registers_ops(library) and (constants := by_name.get(".rodata")):
         body["words"] = "\n".join(sorted({w[1].decode() for w in _matches(_WORD, file, constants)}))
-    if _CPU_KERNELS.match(path) and ".nv_fatbin" not in by_name and (code := by_name.get(".text")):
+    if with_isa and ".nv_fatbin" not in by_name and (code := by_name.get(".text")):
         body["avx512_moves"] = sum(1 for _ in _matches(_AVX512_MOVE, file, code, overlap=0))
     return library.model_copy(update=body)
 

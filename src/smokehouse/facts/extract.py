@@ -1,6 +1,5 @@
 """From a wheel's bytes to its facts."""
 
-import math
 import re
 import tomllib
 from contextlib import closing
@@ -11,76 +10,84 @@ from zipfile import ZipInfo
 
 from smokehouse.facts import elf
 from smokehouse.facts.archive import Unpacking, inflated, members_of, text_of
-from smokehouse.facts.model import Damaged, Facts, Library, Module
+from smokehouse.facts.model import Damaged, Facts, Library, Module, Reading, Stamp
 from smokehouse.facts.python_source import read_provider, read_user
+from smokehouse.probes.installed import module_name
 
 _READING = tomllib.loads((files("smokehouse.facts") / "reading.toml").read_text(encoding="utf-8"))
-_STAMPED = re.compile("|".join(f"(?:{rule['file']})" for rule in _READING["stamps"]))
+_STAMPS = tuple(
+    Stamp(name, rule["file"], pattern)
+    for rule in _READING["stamps"]
+    for name, pattern in rule.items()
+    if name != "file"
+)
 _LIBRARY = re.compile(r"\.so(\.\d\w*)*$")
 _ASSEMBLER = re.compile(r"triton/.+/(ptxas[^/]*)")
 _CUDA_RELEASE = re.compile(rb"Cuda compilation tools, release (\d+\.\d+),")
+_OTHER_PLATFORM = re.compile(
+    r"aarch64|arm|darwin|macos|i[36]86|x86(?![-_]64)|ppc|s390|riscv|loong|mips", re.I
+)
 
 
 def installed_path(member: str) -> str:
     return re.sub(r"^[^/]+\.data/(?:pure|plat)lib/", "", member)
 
 
-def module_name(path: str) -> str:
-    folder, _, file = path.rpartition("/")
-    return (
-        f"{folder}/{file.partition('.')[0]}".strip("/").replace("/", ".").removesuffix(".__init__")
-    )
-
-
-def extract(package: str, wheel: Any, size: int, verified: bool) -> Facts:
+def extract(package: str, reading: Reading, wheel: Any, size: int, verified: bool) -> Facts:
     members = members_of(wheel, size)
+    wanted_stamps = (*_STAMPS, *reading.stamps)
+    stamped = re.compile("|".join(f"(?:{stamp.file})" for stamp in wanted_stamps))
     requires: list[str] | None = None
     libraries: list[Library] = []
     modules: dict[str, Module] = {}
     stamps: dict[str, str] = {}
-    deepest = _READING["provider-depth"] if package in _READING["providers"] else -1
-    if package in _READING["users"]:
-        deepest = math.inf
     for member in members:
         path = installed_path(member.filename)
-        is_source = path.endswith(".py") and path.count("/") <= deepest
         if _LIBRARY.search(path):
-            libraries += filter(None, [_library(package, path, wheel, member)])
+            libraries += filter(None, [_library(package, reading, path, wheel, member)])
         elif re.fullmatch(r"[^/]+\.dist-info/METADATA", path):
             requires = HeaderParser().parsestr(text_of(wheel, member)).get_all("Requires-Dist", [])
         elif assembler := _ASSEMBLER.fullmatch(path):
             stamps[assembler[1]] = _cuda_release(wheel, member)
-        elif is_source or _STAMPED.fullmatch(path):
-            text = text_of(wheel, member)
-            stamps |= _stamps(path, text)
-            if is_source and package in _READING["users"]:
-                modules[module_name(path)] = read_user(
-                    text, path.rpartition("/")[0].replace("/", ".")
-                )
-            elif is_source:
-                modules[module_name(path)] = read_provider(text)
+        else:
+            if stamped.fullmatch(path):
+                stamps |= _stamps(wanted_stamps, path, text_of(wheel, member))
+            if _is_read(path, reading):
+                modules[module_name(path)] = _module(reading, path, text_of(wheel, member))
     if requires is None:
         raise Damaged("it has no METADATA")
+    installed = (member for member in members if ".dist-info/" not in member.filename)
     return Facts(
         verified=verified,
         requires=tuple(map(str, requires)),
-        files={
-            installed_path(m.filename): m.CRC for m in members if ".dist-info/" not in m.filename
-        },
-        libraries=tuple(libraries),
+        files={installed_path(member.filename): member.CRC for member in installed},
+        libraries=_without_other_platforms(libraries),
         modules=modules,
         stamps=stamps,
     )
 
 
-def _stamps(path: str, text: str) -> dict[str, str]:
-    return {
-        name: found[1]
-        for rule in _READING["stamps"]
-        if re.fullmatch(rule["file"], path)
-        for name, pattern in rule.items()
-        if name != "file" and (found := re.search(pattern, text))
-    }
+def _is_read(path: str, reading: Reading) -> bool:
+    if reading.python == "none" or not path.endswith(".py"):
+        return False
+    return reading.python == "uses" or path.count("/") <= _READING["provider-depth"]
+
+
+def _module(reading: Reading, path: str, text: str) -> Module:
+    if reading.python == "definitions":
+        return read_provider(text)
+    module = read_user(text, path.rpartition("/")[0].replace("/", "."))
+    if reading.label and (found := re.search(reading.label, text)):
+        return module.model_copy(update={"label": found[1]})
+    return module
+
+
+def _stamps(wanted: tuple[Stamp, ...], path: str, text: str) -> dict[str, str]:
+    stamps = {}
+    for name, file, pattern in wanted:
+        if re.fullmatch(file, path) and (found := re.search(pattern, text)):
+            stamps[name] = found[1]
+    return stamps
 
 
 def _cuda_release(wheel: Any, program: ZipInfo) -> str:
@@ -93,12 +100,32 @@ def _cuda_release(wheel: Any, program: ZipInfo) -> str:
     return ""
 
 
-def _library(package: str, path: str, wheel: Any, member: ZipInfo) -> Library | None:
+def _library(
+    package: str, reading: Reading, path: str, wheel: Any, member: ZipInfo
+) -> Library | None:
     with closing(Unpacking(wheel, member)) as file:
         try:
+            if defect := elf.defect_of(file):
+                return Library(path=path, defect=defect)
             if not elf.is_shared_library(file):
                 return None
-            with_kernels = not package.startswith(_READING["vendor"])
-            return elf.read_library(path, file, with_kernels, with_ops=package != "torch")
+            return elf.read_library(
+                path,
+                file,
+                with_kernels=not package.startswith(_READING["vendor"]),
+                with_ops=package != "torch",
+                with_isa=module_name(path) in reading.isa_of,
+            )
         except Damaged as damage:
             raise Damaged(str(damage) if path in str(damage) else f"{path}: {damage}") from None
+
+
+def _without_other_platforms(libraries: list[Library]) -> tuple[Library, ...]:
+    """Ray's debugger ships a library for each platform, under names that say which."""
+    if all(library.defect for library in libraries):
+        return tuple(libraries)
+    return tuple(
+        library
+        for library in libraries
+        if not (library.defect.startswith(elf.FOREIGN) and _OTHER_PLATFORM.search(library.path))
+    )

@@ -1,11 +1,9 @@
 """The facts of a stack's wheels: from the cache, the store, or by range request."""
 
-import functools
-import hashlib
 import itertools
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
@@ -16,10 +14,11 @@ from pydantic import ValidationError
 
 from smokehouse.errors import Broken, SmokehouseError, Unavailable
 from smokehouse.facts.extract import extract
-from smokehouse.facts.model import Damaged, Facts
+from smokehouse.facts.model import Damaged, Facts, Reading
 from smokehouse.facts.ranges import NoRanges, RemoteFile
-from smokehouse.files import cache_folder, write_text
+from smokehouse.files import cache_folder, checksum_of, code_version, write_text
 from smokehouse.progress import Progress
+from smokehouse.verbose import cache_hit
 from smokehouse.wheels.index import Catalog, local_path
 from smokehouse.wheels.store import fetch, stored_path
 from smokehouse.wheels.wheel import Wheel
@@ -29,57 +28,60 @@ _WORTH_PROCESSES = 10**8
 _SMALL = 2**19  # fetched whole, which is one request and can be verified
 
 
-@functools.cache
-def _reader_version() -> str:
-    """Any change to the code that reads wheels makes its cached facts stale."""
-    sources = sorted(path for path in Path(__file__).parent.iterdir() if path.is_file())
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+Outcome = Facts | SmokehouseError  # a wheel's facts, or why it could not be read
 
 
-def _cache_path(wheel: Wheel) -> Path:
-    return cache_folder() / "facts" / _reader_version() / f"{wheel.sha256}.json"
+def _cache_path(wheel: Wheel, reading: Reading) -> Path:
+    reader = code_version("facts/*.py", "facts/*.toml", "probes/installed.py")[:12]
+    return cache_folder() / "facts" / reader / f"{wheel.sha256}-{checksum_of(reading)[:12]}.json"
 
 
-def _cached(wheel: Wheel) -> Facts | None:
+def _cached(wheel: Wheel, reading: Reading) -> Facts | None:
     """Unverified facts give way once the wheel itself is here."""
     with suppress(FileNotFoundError, ValidationError):
-        facts = Facts.model_validate_json(_cache_path(wheel).read_bytes())
+        facts = Facts.model_validate_json(_cache_path(wheel, reading).read_bytes())
         if facts.verified or not stored_path(wheel).exists():
+            cache_hit(f"the facts of {wheel.file}")
             return facts
     return None
 
 
 def gather(
-    wheels: Sequence[Wheel], catalog: Catalog, progress: Progress
-) -> dict[str, Facts | SmokehouseError]:
-    """By package: its facts, or why it could not be read."""
-    found: dict[str, Facts | SmokehouseError] = {w.name: f for w in wheels if (f := _cached(w))}
-    unread = sorted((w for w in wheels if w.name not in found), key=lambda wheel: -wheel.size)
+    readings: Mapping[Wheel, Reading], catalog: Catalog, progress: Progress
+) -> dict[str, Outcome]:
+    """By package."""
+    found: dict[str, Outcome] = {}
+    unread = {}
+    for wheel in sorted(readings, key=lambda wheel: -wheel.size):
+        if facts := _cached(wheel, readings[wheel]):
+            found[wheel.name] = facts
+        else:
+            unread[wheel] = readings[wheel]
     if not unread:
         return found
-
     total = sum(wheel.size for wheel in unread)
     with progress.step(f"Reading {len(unread)} wheels", total) as advance:
         for wheel, outcome in zip(unread, _read_all(unread, catalog, total), strict=True):
-            found[wheel.name] = (
-                outcome
-                if isinstance(outcome, SmokehouseError)
-                else Facts.model_validate_json(outcome)
-            )
+            if isinstance(outcome, SmokehouseError):
+                found[wheel.name] = outcome
+            else:
+                found[wheel.name] = Facts.model_validate_json(outcome)
             advance(wheel.size)
     return found
 
 
-def _read_all(wheels: list[Wheel], catalog: Catalog, total: int) -> Iterator[str | SmokehouseError]:
+def _read_all(
+    readings: Mapping[Wheel, Reading], catalog: Catalog, total: int
+) -> Iterator[str | SmokehouseError]:
     """Threads fight over the GIL between downloading and parsing, and take twice as long."""
     if total < _WORTH_PROCESSES or sys.platform != "linux":
         with ThreadPoolExecutor(_WORKERS) as threads:
-            yield from threads.map(_attempt, wheels, itertools.repeat(catalog))
+            yield from threads.map(_attempt, readings, readings.values(), itertools.repeat(catalog))
         return
     # Forked, since a spawned worker would run the script of whoever calls us again.
     with ProcessPoolExecutor(_WORKERS, get_context("fork"), _adopt, (catalog,)) as processes:
         try:
-            yield from processes.map(_attempt_in_worker, wheels)
+            yield from processes.map(_attempt_in_worker, readings, readings.values())
         except BrokenProcessPool:
             raise Unavailable(
                 "a process that read wheels was killed.", "free some memory."
@@ -96,29 +98,29 @@ def _adopt(catalog: Catalog) -> None:
     _workers_catalog.append(catalog)
 
 
-def _attempt_in_worker(wheel: Wheel) -> str | SmokehouseError:
-    return _attempt(wheel, _workers_catalog[0])
+def _attempt_in_worker(wheel: Wheel, reading: Reading) -> str | SmokehouseError:
+    return _attempt(wheel, reading, _workers_catalog[0])
 
 
-def _attempt(wheel: Wheel, catalog: Catalog) -> str | SmokehouseError:
+def _attempt(wheel: Wheel, reading: Reading, catalog: Catalog) -> str | SmokehouseError:
     """The facts as JSON, which is also what is cached."""
     try:
-        text = _read(wheel, catalog).model_dump_json(exclude_defaults=True)
+        text = _read(wheel, reading, catalog).model_dump_json(exclude_defaults=True)
     except Damaged as damage:
         fix = "get the wheel again; if it is still damaged, pin another build."
         return Unavailable(f"{wheel.file} is damaged: {damage}.", fix)
     except (Broken, Unavailable) as error:
         return error
-    write_text(_cache_path(wheel), text)
+    write_text(_cache_path(wheel, reading), text)
     return text
 
 
-def _read(wheel: Wheel, catalog: Catalog) -> Facts:
+def _read(wheel: Wheel, reading: Reading, catalog: Catalog) -> Facts:
     if wheel.size > _SMALL and not stored_path(wheel).exists():
         url = next(catalog.addresses(wheel), None)
         if url and not local_path(url):
             with suppress(NoRanges):
                 remote = RemoteFile(catalog.session, url, wheel.size)
-                return extract(wheel.name, remote, wheel.size, verified=False)
+                return extract(wheel.name, reading, remote, wheel.size, verified=False)
     with fetch(wheel, catalog).open("rb") as file:
-        return extract(wheel.name, file, wheel.size, verified=True)
+        return extract(wheel.name, reading, file, wheel.size, verified=True)

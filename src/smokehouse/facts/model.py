@@ -9,6 +9,23 @@ class Damaged(Exception):
     """The bytes are not what their format says, or are past our limits."""
 
 
+class Stamp(NamedTuple):
+    """A fact that is the first group of the first match in a file. Both are patterns."""
+
+    name: str
+    file: str
+    pattern: str
+
+
+class Reading(NamedTuple):
+    """What is read of one package beyond its libraries. Reading all Python would slow an audit."""
+
+    python: Literal["none", "definitions", "uses"] = "none"
+    stamps: tuple[Stamp, ...] = ()
+    label: str = ""  # a pattern that is looked for in each module whose uses are read
+    isa_of: tuple[str, ...] = ()  # the extension modules whose instruction set is told
+
+
 class Code(NamedTuple):
     """One build of a CUDA source file."""
 
@@ -23,16 +40,22 @@ class Units(NamedTuple):
     codes: tuple[Code, ...]
     number: int
 
+    @property
+    def breadth(self) -> int:
+        return len({code.architecture for code in self.codes})
+
 
 class Library(Frozen):
     path: str
-    soname: str
-    needed: tuple[str, ...]
-    versions: tuple[str, ...]  # of other libraries' symbols, such as GLIBC_2.34
-    imports: dict[str, str]  # symbol: the library that its version names, or ""; none of glibc's
-    exports: str  # one a line: there are many, and few libraries are ever asked for theirs
+    soname: str = ""
+    needed: tuple[str, ...] = ()
+    versions: tuple[str, ...] = ()  # of other libraries' symbols, such as GLIBC_2.34
+    # Each symbol that is not glibc's, with the library that its version names, or "".
+    imports: dict[str, str] = {}  # noqa: RUF012 - pydantic copies it
+    exports: str = ""  # one a line: there are many, and few libraries are ever asked for theirs
     units: tuple[Units, ...] = ()
-    avx512_moves: int = 0  # counted in the libraries of a CPU build of vLLM alone
+    defect: str = ""  # why no loader would take it, such as "is empty"
+    avx512_moves: int = 0  # counted only where the reading asks for it
     words: str = ""  # one a line: the names among its strings, if it registers torch ops
 
     @property
@@ -52,6 +75,7 @@ class Import(NamedTuple):
 class Module(Frozen):
     names: str = ""  # one a line, and more than it really defines
     is_dynamic: bool = False  # it may give names that its text does not show
+    label: str = ""  # what the reading's `label` found in it
     imports: tuple[Import, ...] = ()
     ops: dict[str, When] = {}  # noqa: RUF012 - pydantic copies it
 

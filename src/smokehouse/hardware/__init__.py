@@ -1,4 +1,4 @@
-"""What is known of targets, backends and base systems. The facts are in the TOML files."""
+"""What is known of targets, CUDA and base systems. The facts are in the TOML files."""
 
 import tomllib
 from importlib.resources import files

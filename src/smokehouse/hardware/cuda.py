@@ -24,8 +24,11 @@ def is_older(driver: str, needed: str) -> bool:
 
 def _at_least(rows: dict[str, str], key: int) -> str:
     """The first row at or after `key`. Past the table, the next driver branch is a lower bound."""
-    later = [driver for row, driver in rows.items() if int(row) >= key]
-    return later[0] if later else str(numbers([*rows.values()][-1])[0] + 1)
+    for row, driver in rows.items():
+        if int(row) >= key:
+            return driver
+    newest_branch = max(numbers(driver)[0] for driver in rows.values())
+    return str(newest_branch + 1)
 
 
 def driver_for_runtime(major: int) -> str:
@@ -39,6 +42,18 @@ def driver_for_ptx(isa: int) -> str:
 def driver_for_capability(capability: int) -> str | None:
     toolkit = _CUDA["first-toolkit"].get(str(capability))
     return next((driver for cuda, driver in _CUDA["ptx"].values() if cuda == toolkit), None)
+
+
+def as_number(toolkit: str) -> int:
+    """13.0 as the driver reports it: 13000."""
+    major, minor = numbers(toolkit)[:2]
+    return 1000 * major + 10 * minor
+
+
+def toolkit_of_driver(driver: str) -> str | None:
+    """The newest CUDA in the table that a driver runs."""
+    known = [toolkit for toolkit, first in PTX_TOOLKITS.values() if not is_older(driver, first)]
+    return max(known, key=numbers, default=None)
 
 
 def toolkit_knows(version: str, capability: int) -> bool:

@@ -26,12 +26,14 @@ def numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)))
 
 
-def _release_of(base: str) -> str | None:
+def release_of(base: str) -> str | None:
+    """The Debian release that an image's name gives."""
     return next((release for release in _SYSTEMS["releases"] if release in base), None)
 
 
 def glibc_of(base: str) -> str:
-    return str(_SYSTEMS["releases"][_release_of(base) or _SYSTEMS["assumed"]]["glibc"])
+    """For resolving. A guess is safe there, since the audit does not rely on it."""
+    return str(_SYSTEMS["releases"][release_of(base) or _SYSTEMS["assumed"]]["glibc"])
 
 
 def python_of(base: str) -> str | None:
@@ -40,8 +42,22 @@ def python_of(base: str) -> str | None:
     return found[1] if found else None
 
 
+def why_unbuildable(base: str, python: str) -> str | None:
+    """What a base's name shows to be wrong with it. The system stage needs Debian and Python."""
+    name_and_tag = base.partition("@")[0].rpartition("/")[2]
+    if other := re.search(_SYSTEMS["other-distributions"], name_and_tag):
+        return f"is {other[0]}, and the build needs Debian 12 or later"
+    if old := re.search(_SYSTEMS["too-old"], name_and_tag):
+        return f"is Debian {old[0]}, whose apt cannot find the snapshot that the build needs"
+    if re.fullmatch(r"(docker\.io/)?(library/)?debian(:.*)?", base.partition("@")[0]):
+        return "has no Python"
+    if (has := python_of(base)) not in (None, python):
+        return f"has Python {has}, and the stack is locked for {python}"
+    return None
+
+
 def profile_of(base: str, apt: Iterable[str], is_customised: bool) -> System:
-    release = _release_of(base)
+    release = release_of(base)
     versions = _SYSTEMS["releases"].get(release, {})
     brought = [_SYSTEMS["apt"].get(package.partition("=")[0]) for package in apt]
     is_official = bool(release and re.search(r"(^|/)python:[\d.]+-slim-", base))

@@ -1,19 +1,22 @@
 """Build one stack from the verified store, for the engine, a layout or a registry."""
 
 import gc
-import hashlib
 import re
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from smokehouse import __version__
 from smokehouse.audit.findings import Report
-from smokehouse.errors import BadInput
-from smokehouse.files import scratch_folder
-from smokehouse.image.context import current_context
+from smokehouse.engines.vllm.audit import audit_image
+from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable
+from smokehouse.files import checksum_of, scratch_folder
+from smokehouse.hardware.targets import Target
 from smokehouse.image.disk import check_disk_for_dockerfile, check_disk_for_splice
 from smokehouse.image.dockerfile import INSTALL
-from smokehouse.image.request import Builder, Options, Order, base_identity, request_for
+from smokehouse.image.request import Builder, Options, Order, request_for
+from smokehouse.image.source import built_wheel
 from smokehouse.image.splice.assemble import Splice, obstacle
 from smokehouse.image.splice.layers import missing_of
 from smokehouse.lock.lockfile import Lock
@@ -25,11 +28,11 @@ from smokehouse.oci.loading import load
 from smokehouse.oci.registry import Repository
 from smokehouse.progress import Progress
 from smokehouse.reference import parse_reference
+from smokehouse.results import now
 from smokehouse.results.audit_rung import audits_of
 from smokehouse.results.builds import Build, builds_of, save_build
-from smokehouse.wheels.index import Catalog
+from smokehouse.verbose import cache_hit
 from smokehouse.wheels.store import fetch_all
-from smokehouse.wheels.wheel import Wheel
 
 
 def local_name(stack: Stack) -> str:
@@ -40,34 +43,66 @@ def staging_tag(stack: Stack, digest: str) -> str:
     return f"staging-{stack.name}-{digest.removeprefix('sha256:')[:12]}"
 
 
-def build_image(
-    catalog: Catalog,
-    lock: Lock,
-    built: Wheel | None,
-    report: Report,
-    engine: Engine,
-    options: Options,
-    progress: Progress,
-) -> Build:
-    """`built` is the wheel that the lock's source gave, if it has one."""
-    stack = catalog.stack
-    context = current_context(stack, lock)
+class NotClear(SmokehouseError):
+    """The audit stands in the way of a build."""
+
+    def __init__(self, stack: Stack, report: Report) -> None:
+        self.report = report
+        if report.verdict == "broken":
+            self.exit_code = Broken.exit_code
+            message = f"{stack.name} fails its audit, and was not built."
+        else:
+            self.exit_code = Unavailable.exit_code
+            message = f"{stack.name} could not be audited, and was not built."
+        super().__init__(message, "mend or waive the findings.")
+
+
+def audit_order(order: Order, targets: Sequence[Target], progress: Progress) -> Report:
+    entries = order.lock.installed(order.built)
+    return audit_image(order.stack, entries, targets, order.catalog, progress)
+
+
+def build_if_clear(order: Order, progress: Progress) -> Build:
+    """The image is one for all targets, so all are audited, whichever were selected."""
+    order = replace(order, built=built_wheel(order, progress))
+    report = audit_order(order, order.stack.targets, progress)
+    if report.verdict == "clear":
+        report = verified_audit(order, report, progress)
+    if report.verdict != "clear":
+        raise NotClear(order.stack, report)
+    return build_image(order, report, progress)
+
+
+def verified_audit(order: Order, report: Report, progress: Progress) -> Report:
+    """A quick audit reads parts of wheels, which no hash covers. A release needs the whole."""
+    if report.verified:
+        return report
+    _check_disk(order, order.options.builder or "splice")
+    fetch_all(order.lock.wheels, order.catalog, progress)
+    return audit_order(order, [Target(cell.target) for cell in report.cells], progress)
+
+
+def build_image(order: Order, report: Report, progress: Progress) -> Build:
+    stack, lock, options = order.stack, order.lock, order.options
     builder = _builder(stack, lock, options, progress)
-    rendered = context.checksum()
+    rendered = order.context.checksum()
     shaping = (__version__, rendered, options.overrides, builder)
-    base = base_identity(lock, options, engine)
-    inputs = hashlib.sha256(repr((shaping, base, built)).encode()).hexdigest()
-    if options.loads and not options.no_cache:
-        for earlier in builds_of(stack):
-            is_same = earlier.inputs == inputs
-            if is_same and (image_id := engine.id_of(earlier.digest, earlier.config_digest)):
-                engine.tag(image_id, local_name(stack))
-                return earlier
+    inputs = checksum_of(shaping, order.base_identity(), order.built)
+    audits = audits_of(stack, lock, report)
+    if earlier := _still_in_engine(order, inputs):
+        if any(earlier.audits.get(target) != audit for target, audit in audits.items()):
+            earlier = earlier.model_copy(update={"audits": earlier.audits | audits, "time": now()})
+            save_build(stack, earlier)
+        return earlier
+    _check_disk(order, builder)
     started = time.monotonic()
     with scratch_folder() as work:
-        make = _by_splice if builder == "splice" else _by_dockerfile
-        image = make(Order(context, catalog, lock, built, engine, options), work, progress)
-        pushed = _deliver(image, stack, engine, options, progress)
+        if builder == "splice":
+            gc.collect()  # The audit's facts are held by cycles, and take as much as the splice.
+            image = Splice(order).build(work / "layout", progress)
+        else:
+            image = _by_dockerfile(order, work, progress)
+        pushed = _deliver(image, stack, order.engine, options, progress)
         os_release, os_packages = _os_of(image)
         build = Build(
             stack=stack.name,
@@ -76,21 +111,35 @@ def build_image(
             size=image.size,
             inputs=inputs,
             lock=lock.checksum,
-            base=options.base or lock.base,
+            base=order.base,
             apt_snapshot=lock.apt_snapshot if options.uses_snapshot else None,
             overrides=options.overrides,
             os_packages=os_packages,
             os_release=os_release,
             context=rendered,
-            audits=audits_of(stack, lock, report),
+            audits=audits,
             builder=builder,
-            built=built,
+            built=order.built,
             repository=options.repository,
             pushed_bytes=pushed,
             seconds=round(time.monotonic() - started, 1),
         )
     save_build(stack, build)
     return build
+
+
+def _still_in_engine(order: Order, inputs: str) -> Build | None:
+    """An earlier build of the same inputs. It gets the stack's local name back."""
+    if not order.options.loads or order.options.no_cache:
+        return None
+    for earlier in builds_of(order.stack):
+        if earlier.inputs != inputs:
+            continue
+        if image_id := order.engine.id_of(earlier.digest, earlier.config_digest):
+            cache_hit(f"the image {earlier.digest}")
+            order.engine.tag(image_id, local_name(order.stack))
+            return earlier
+    return None
 
 
 def _builder(stack: Stack, lock: Lock, options: Options, progress: Progress) -> Builder:
@@ -102,26 +151,25 @@ def _builder(stack: Stack, lock: Lock, options: Options, progress: Progress) -> 
     return "dockerfile"
 
 
-def _by_splice(order: Order, work: Path, progress: Progress) -> Image:
-    gc.collect()  # The audit's facts are held by cycles, and take as much as the splice.
-    splice = Splice(order)
-    if order.options.check_disk:
-        missing = missing_of(splice.layers, order.options.no_cache)
-        uncached = [wheel for layer in missing for wheel in layer.wheels]
-        check_disk_for_splice(order.lock, uncached, order.engine.data_folder, order.options.loads)
-    return splice.build(work / "layout", progress)
+def _check_disk(order: Order, builder: Builder) -> None:
+    options = order.options
+    if not options.check_disk:
+        return
+    if builder == "dockerfile":
+        check_disk_for_dockerfile(order.lock, order.engine.data_folder, options.loads)
+        return
+    missing = missing_of(Splice(order).layers, options.no_cache)
+    uncached = [wheel for layer in missing for wheel in layer.wheels]
+    check_disk_for_splice(order.lock, uncached, order.engine.data_folder, options.loads)
 
 
 def _by_dockerfile(order: Order, work: Path, progress: Progress) -> Image:
-    lock, options = order.lock, order.options
+    lock = order.lock
     buildkit.check_builder(order.engine)
-    if options.check_disk:
-        check_disk_for_dockerfile(lock, order.engine.data_folder, options.loads)
     wheels = list(dict.fromkeys(filter(None, (*lock.wheels, lock.installer, order.built))))
     fetch_all(wheels, order.catalog, progress)
     with progress.step(f"Building {lock.stack}"):
-        request = request_for(work, order.context, order.catalog, options, wheels=wheels)
-        return buildkit.build(request, work / "layout")
+        return buildkit.build(request_for(work, order, wheels=wheels), work / "layout")
 
 
 def _deliver(

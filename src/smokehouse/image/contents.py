@@ -74,10 +74,11 @@ def _around(small: list[list[Entry]], lock: Lock) -> list[list[Entry]]:
 
 def built_layers(lock: Lock, built: Wheel | None) -> list[list[Wheel]]:
     """In the order of installing, which decides whose file wins where two wheels have one."""
-    return [
-        [wheel for entry in layer if (wheel := entry if isinstance(entry, Wheel) else built)]
-        for layer in _around(_groups(lock), lock)
-    ]
+    wheels = {entry.name: entry for entry in lock.installed(built) if isinstance(entry, Wheel)}
+    layers = []
+    for entries in _around(_groups(lock), lock):
+        layers.append([wheels[entry.name] for entry in entries if entry.name in wheels])
+    return layers
 
 
 def steps(lock: Lock) -> list[list[Entry]]:
@@ -85,16 +86,12 @@ def steps(lock: Lock) -> list[list[Entry]]:
     return _around([[wheel for group in _groups(lock) for wheel in group]], lock)
 
 
-def vllm_version(lock: Lock) -> str:
-    return vllm.version if (vllm := lock.package("vllm")) else ""
-
-
 def labels(stack: Stack, lock: Lock) -> dict[str, str]:
     """Less the two that name the base, which is a build argument."""
     return {
         "org.opencontainers.image.title": stack.name,
         "org.opencontainers.image.description": "vLLM's OpenAI-compatible server",
-        "org.opencontainers.image.version": vllm_version(lock),
+        "org.opencontainers.image.version": lock.vllm_version,
         "io.smokehouse.stack": stack.name,
         "io.smokehouse.targets": ",".join(target.name for target in stack.targets),
         "io.smokehouse.lock": f"sha256:{lock.checksum}",

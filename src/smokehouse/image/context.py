@@ -3,23 +3,24 @@
 import hashlib
 import json
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
+from smokehouse.engines.vllm import source as recipe
+from smokehouse.engines.vllm.start import ENTRYPOINT_SCRIPTS, entrypoint_texts, start_settings
 from smokehouse.errors import BadInput
 from smokehouse.files import replacing, sha256_of, write_text
 from smokehouse.image import contents
 from smokehouse.image.dockerfile import render_dockerfile
-from smokehouse.image.start import start_settings
 from smokehouse.lock.lockfile import Lock, patches_of
-from smokehouse.matrix.stack import Stack
+from smokehouse.matrix.stack import Matrix, Stack
 from smokehouse.wheels.wheel import Download, Source, Wheel
 
 SCRIPTS = Path(str(files("smokehouse.image") / "scripts"))
-ENTRYPOINT_SCRIPTS = ("entrypoint.py", "preflight.py", "machine.py", "fallback.py")
 SYSTEM_FILES = (*ENTRYPOINT_SCRIPTS, "apt-install.sh", "cuda-home.sh")
-_SOURCE_SCRIPTS = ("build-cpu-wheel.sh", "onednn.cmake", "vllm.cmake")
+_SOURCE_SCRIPTS = {path.name: path for path in recipe.SCRIPTS}
 # Ours to delete when they are no longer needed. Anything else there is the user's.
 _OPTIONAL = (
     *("downloads/*.txt", "local/*.whl", "small-wheels.txt", "cuda-home.sh", "fetch_sdist.py"),
@@ -87,7 +88,7 @@ def _script(name: str) -> str:
 
 def source_texts(stack: Stack, source: Source) -> dict[str, str]:
     """The files that the source's stage reads."""
-    texts = {f"source/{name}": _script(name) for name in _SOURCE_SCRIPTS}
+    texts = {f"source/{name}": path.read_text("utf-8") for name, path in _SOURCE_SCRIPTS.items()}
     texts |= {f"source/patches/{name}": patch.text for name, patch in patches_of(stack).items()}
     pins = (f"{w.name}=={w.version} --hash=sha256:{w.sha256}\n" for w in source.build)
     texts["source/requirements.txt"] = "".join(pins)
@@ -95,32 +96,41 @@ def source_texts(stack: Stack, source: Source) -> dict[str, str]:
 
 
 def context_of(stack: Stack, lock: Lock) -> Context:
-    scripts = ["apt-install.sh", "bytecode.py", "install_wheels.py", *ENTRYPOINT_SCRIPTS]
-    scripts += ["cuda-home.sh"] if contents.toolkit(lock) else []
-    scripts += ["fetch_sdist.py"] if lock.source else []
-    texts = {name: _script(name) for name in scripts}
-    texts |= source_texts(stack, lock.source) if lock.source else {}
+    scripts = ["apt-install.sh", "bytecode.py", "install_wheels.py"]
+    if contents.toolkit(lock):
+        scripts.append("cuda-home.sh")
+    texts = {name: _script(name) for name in scripts} | entrypoint_texts(lock)
     texts["Dockerfile"] = render_dockerfile(stack, lock)
     texts["lock.json"] = lock.to_json()
     texts["start.json"] = json.dumps(start_settings(stack, lock), indent=2) + "\n"
     for step in contents.steps(lock):
         if len(step) > 1:
             texts["small-wheels.txt"] = "".join(f"{install_argument(wheel)}\n" for wheel in step)
-    installer = lock.installer
-    texts["downloads/installer.txt"] = _requirement(installer, None)
-    local_wheels = {}
-    wanted = [("downloads", wheel) for wheel in lock.wheels]
-    wanted += [("source-downloads", wheel) for wheel in lock.source.build] if lock.source else []
-    for folder, wheel in wanted:
-        pin, index = stack.pin(wheel.name), stack.index_of(wheel.name)
-        pin = pin if pin and pin.file == wheel.file else None
+    texts["downloads/installer.txt"] = _requirement(lock.installer, None)
+    context = Context(stack.folder, texts, {})
+    _add_downloads(context, "downloads", lock.wheels, stack)
+    if lock.source:
+        texts["fetch_sdist.py"] = _script("fetch_sdist.py")
+        texts |= source_texts(stack, lock.source)
+        _add_downloads(context, "source-downloads", lock.source.build, stack)
+    return context
+
+
+def _add_downloads(context: Context, folder: str, wheels: Sequence[Wheel], stack: Stack) -> None:
+    """A list for each index, so that `docker build` can fetch the wheels by itself."""
+    for wheel in wheels:
+        pin = stack.pin(wheel.name)
+        if pin and pin.file != wheel.file:
+            pin = None  # The source's build may need another version than the image.
         if pin and pin.path:
-            local_wheels[f"local/{wheel.file}"] = pin.path
+            context.local_wheels[f"local/{wheel.file}"] = pin.path
             continue
-        name = f"{folder}/{f'index-{index}' if index else 'default'}.txt"
-        header = f"--index-url {stack.indexes[index].url}\n" if index else ""
-        texts[name] = texts.get(name, header) + _requirement(wheel, pin.url if pin else None)
-    return Context(stack.folder, texts, local_wheels)
+        name, header = f"{folder}/default.txt", ""
+        if index := stack.index_of(wheel.name):
+            name = f"{folder}/index-{index}.txt"
+            header = f"--index-url {stack.indexes[index].url}\n"
+        context.texts.setdefault(name, header)
+        context.texts[name] += _requirement(wheel, pin.url if pin else None)
 
 
 def _requirement(wheel: Wheel, url: str | None) -> str:
@@ -138,3 +148,9 @@ def current_context(stack: Stack, lock: Lock) -> Context:
             stack.folder,
         )
     return context
+
+
+def stray_folders(matrix: Matrix) -> list[Path]:
+    """Those under images/ that have a lock, and belong to no stack."""
+    locked = {lock.parent for lock in matrix.file.parent.glob("images/*/lock.json")}
+    return sorted(locked - {stack.folder for stack in matrix.stacks})

@@ -63,7 +63,7 @@ def render_dockerfile(stack: Stack, lock: Lock) -> str:
         text = template.render(
             stack=stack,
             lock=lock,
-            vllm=contents.vllm_version(lock),
+            vllm=lock.vllm_version,
             prefix=contents.PREFIX,
             snapshot=_snapshot(lock),
             apt=contents.apt_packages(stack),

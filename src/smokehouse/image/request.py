@@ -5,13 +5,15 @@ import secrets
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from smokehouse.errors import redact
 from smokehouse.files import link_or_copy, write_text
-from smokehouse.image.context import Context
+from smokehouse.image.context import Context, current_context
 from smokehouse.lock.lockfile import Lock
+from smokehouse.matrix.stack import Stack
 from smokehouse.oci import buildkit
 from smokehouse.oci.engine import Engine
 from smokehouse.reference import parse_reference
@@ -54,18 +56,25 @@ class Options:
 class Order:
     """What a builder is given."""
 
-    context: Context
-    catalog: Catalog
+    stack: Stack
     lock: Lock
-    built: Wheel | None  # what the lock's source gave
+    catalog: Catalog
     engine: Engine
     options: Options
+    built: Wheel | None = None  # what the lock's source gave
 
+    @cached_property
+    def context(self) -> Context:
+        return current_context(self.stack, self.lock)
 
-def base_identity(lock: Lock, options: Options, engine: Engine) -> str:
-    """For cache keys. A tag may have moved, so one that the engine lacks matches nothing."""
-    base = options.base or lock.base
-    return parse_reference(base).digest or engine.image_id(base) or secrets.token_hex()
+    @property
+    def base(self) -> str:
+        return self.options.base or self.lock.base
+
+    def base_identity(self) -> str:
+        """For cache keys. A tag may have moved, so one that the engine lacks matches nothing."""
+        digest = parse_reference(self.base).digest
+        return digest or self.engine.image_id(self.base) or secrets.token_hex()
 
 
 def apt_source(mirror: str) -> str:
@@ -73,11 +82,9 @@ def apt_source(mirror: str) -> str:
     return "mirror-" + hashlib.sha256(mirror.encode()).hexdigest()[:12]
 
 
-def request_for(
-    work: Path, context: Context, catalog: Catalog, options: Options, **stages: Iterable[Download]
-) -> buildkit.Request:
+def request_for(work: Path, order: Order, **stages: Iterable[Download]) -> buildkit.Request:
     """Each of `stages` is replaced by a folder of those files from the store."""
-    folder = work / "context"
+    context, options, folder = order.context, order.options, work / "context"
     for name, text in context.texts.items():
         write_text(folder / name, text)
     for name, path in context.own_files().items():
@@ -94,7 +101,7 @@ def request_for(
         secret_files["apt-mirror"] = work / "apt-mirror"
         write_text(work / "apt-mirror", options.apt_mirror)
         if "https:" in address:
-            secret_files["ca"] = catalog.sources.authorities
+            secret_files["ca"] = order.catalog.sources.authorities
     folders = {stage: work / stage for stage in stages}
     return buildkit.Request(
         folder, folders, arguments, secret_files, options.network, options.no_cache

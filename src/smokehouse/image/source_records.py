@@ -1,30 +1,26 @@
 """Which wheel a source entry gave on this machine. Finding it takes no engine."""
 
-import hashlib
 import os
 from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from smokehouse.files import cache_folder, sha256_of
+from smokehouse.files import cache_folder, checksum_of, sha256_of
 from smokehouse.image.context import source_texts
 from smokehouse.image.dockerfile import render_source_stage
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.results.builds import builds_of
+from smokehouse.verbose import cache_hit
 from smokehouse.wheels.store import stored_path
 from smokehouse.wheels.wheel import Source, Wheel
 
 
-def key_of(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-
-
 def records_of(stack: Stack, lock: Lock, source: Source) -> Path:
     """One folder for a recipe, with a record for each system that it was built on."""
-    recipe = key_of(render_source_stage(lock, source), sorted(source_texts(stack, source).items()))
-    return cache_folder() / "built" / recipe
+    texts = sorted(source_texts(stack, source).items())
+    return cache_folder() / "built" / checksum_of(render_source_stage(lock, source), texts)[:32]
 
 
 def recorded(record: Path) -> Wheel | None:
@@ -33,6 +29,7 @@ def recorded(record: Path) -> Wheel | None:
         if sha256_of(stored_path(wheel)) == wheel.sha256:
             for used in (record, stored_path(wheel).parent):
                 os.utime(used)  # `cache prune` goes by the last use
+            cache_hit(f"{wheel.file}, built from source")
             return wheel
     return None
 

@@ -1,6 +1,11 @@
-"""What moved between two locks."""
+"""What moved between two locks, and what a user should know of the new one."""
 
+from collections.abc import Iterator
+
+from smokehouse.hardware.systems import python_of
 from smokehouse.lock.lockfile import Lock
+from smokehouse.lock.update import Upgrade
+from smokehouse.matrix.stack import Stack
 
 
 def changes(old: Lock, new: Lock) -> list[str]:
@@ -25,3 +30,26 @@ def changes(old: Lock, new: Lock) -> list[str]:
         elif before[name] != after[name]:
             lines.append(f"{name} {after[name].version} is now built another way")
     return lines
+
+
+def remarks(stack: Stack, old: Lock | None, new: Lock, upgrade: Upgrade) -> Iterator[str]:
+    if (has := python_of(stack.base)) not in (None, stack.python):
+        yield (
+            f"{stack.where('base')}: the base has Python {has}, and {stack.name} is locked for "
+            f'{stack.python}, so its image will not build. Write `python: "{has}"`, or name a base '
+            f"with {stack.python}."
+        )
+    for name in sorted(upgrade.packages):
+        if old and old.package(name) == new.package(name):
+            yield (
+                f"{name} is the newest that fits its pin and the rest of the lock. "
+                "If it must move together with another package, name both."
+            )
+    if upgrade.everything and old and new.as_of and old.packages == new.packages:
+        yield f"The wheels are the newest of {new.as_of}. For later ones, move `as-of`."
+    for wheel in new.packages:
+        if ".dev" in wheel.version and not stack.pin(wheel.name) and new != old:
+            yield (
+                f"{wheel.name} {wheel.version} is a development release that nothing in the "
+                "matrix asks for. uv takes one when no real release fits; pin it to see why."
+            )

@@ -6,6 +6,7 @@ from packaging.specifiers import SpecifierSet
 
 from smokehouse.lock.explain import undated
 from smokehouse.matrix.pins import Pin
+from smokehouse.matrix.stack import Stack
 from smokehouse.wheels.index import Catalog
 
 
@@ -13,15 +14,14 @@ def today() -> date:
     return datetime.now(UTC).date()
 
 
-def day_after_newest_pin(catalog: Catalog) -> date | None:
+def day_after_newest_pin(stack: Stack, catalog: Catalog) -> date | None:
     """None if no pin has a date: local, URL and named-index packages are exempt."""
-    pins = (*catalog.stack.pins, *catalog.stack.overrides)
-    days = [day for pin in pins if (day := release_day(pin, catalog))]
+    pins = (*stack.pins, *stack.overrides)
+    days = [day for pin in pins if (day := release_day(pin, stack, catalog))]
     return max(days) + timedelta(days=1) if days else None
 
 
-def release_day(pin: Pin, catalog: Catalog) -> date | None:
-    stack = catalog.stack
+def release_day(pin: Pin, stack: Stack, catalog: Catalog) -> date | None:
     if pin.file or not pin.version or stack.index_of(pin.name):
         return None
     in_folder = any(str(offer.version) == pin.version for offer in catalog.in_folders(pin.name))

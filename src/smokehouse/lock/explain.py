@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from smokehouse.errors import Broken, SmokehouseError, Unavailable, tail
-from smokehouse.lock.uv import DEADLINE, Question, Unresolved
+from smokehouse.lock.uv import DEADLINE, ResolverInput, Unresolved
 from smokehouse.matrix.pins import PIN_KEYS
 from smokehouse.matrix.stack import Stack
 from smokehouse.wheels.index import Catalog
@@ -42,8 +42,10 @@ def _reasoning(output: str) -> str:
     return tail("\n".join(line.strip() for line in text.splitlines()), 6)
 
 
-def explain(failure: Unresolved, question: Question, catalog: Catalog) -> SmokehouseError:
-    output, stack = failure.output, catalog.stack
+def explain(
+    failure: Unresolved, wanted: ResolverInput, stack: Stack, catalog: Catalog
+) -> SmokehouseError:
+    output = failure.output
     if failure.timed_out:
         return Unavailable(
             f"uv found no answer for {stack.name} in {DEADLINE} s.",
@@ -57,25 +59,25 @@ def explain(failure: Unresolved, question: Question, catalog: Catalog) -> Smokeh
         return Unavailable(
             f"uv could not resolve {stack.name}:\n{tail(output)}", network_fix(output)
         )
-    for name in without_wheel(failure)[:1] if not catalog.sources.offline else ():
-        catalog.on_indexes(name)  # Raises if the index refuses us, which uv reports as absence.
-    cause, fix, package = _diagnosis(failure, question, stack)
+    if (lacking := without_wheel(failure)) and not catalog.sources.offline:
+        catalog.on_indexes(lacking[0])  # Raises if the index refuses us, which uv calls absence.
+    cause, fix, package = _diagnosis(failure, wanted, stack)
     message = f"{stack.name} cannot be locked: {cause}\n{_reasoning(output)}"
     return Broken(message, fix, stack.where(package))
 
 
-def _diagnosis(failure: Unresolved, question: Question, stack: Stack) -> tuple[str, str, str]:
+def _diagnosis(failure: Unresolved, wanted: ResolverInput, stack: Stack) -> tuple[str, str, str]:
     """The cause, the fix, and the key or package whose line is to blame."""
     output = failure.output
     late = re.search(rf"`{_NAME}` was filtered by `exclude-newer`.*published at ([\d-]+)", output)
     if late and stack.pin(late[1]):
-        cause = f"{stack.pin(late[1])} was uploaded on {late[2]}, after {question.as_of}."
+        cause = f"{stack.pin(late[1])} was uploaded on {late[2]}, after {wanted.as_of}."
         return cause, f"set `as-of` to {late[2]} or later.", "as-of"
     if re.search(r"requested Python version|(requires|depends on) Python ?[<>=~]", output):
         return f"a package does not support Python {stack.python}.", "change `python`.", "python"
     for name in without_wheel(failure)[:1]:
         lacks = "has no wheel" if _names(_NO_WHEEL, output) else "has no such release"
-        system = f"for Python {stack.python} and glibc {question.glibc} on x86-64"
+        system = f"for Python {stack.python} and glibc {wanted.glibc} on x86-64"
         if pin := stack.pin(name):
             fix = "correct the pin or `python`, or name its wheel or its index in the stack."
             return f"{pin} {lacks} {system}.", fix, name

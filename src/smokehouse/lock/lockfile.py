@@ -11,6 +11,7 @@ from pydantic import Discriminator, Field, Tag, field_validator
 
 from smokehouse.errors import BadInput
 from smokehouse.files import sha256_of
+from smokehouse.hardware.systems import numbers
 from smokehouse.matrix.pins import Pin
 from smokehouse.matrix.stack import Stack
 from smokehouse.reference import parse_reference
@@ -21,9 +22,9 @@ MAX_PATCH_BYTES = 2**23
 
 
 def _kind(entry: Any) -> str:
-    return str(
-        entry.get("kind", "wheel") if isinstance(entry, dict) else getattr(entry, "kind", "")
-    )
+    if isinstance(entry, dict):
+        return str(entry.get("kind", "wheel"))
+    return str(getattr(entry, "kind", ""))
 
 
 Entry = Annotated[
@@ -58,6 +59,19 @@ class Lock(Stored):
     def wheels(self) -> tuple[Wheel, ...]:
         """The packages that need no building."""
         return tuple(entry for entry in self.packages if isinstance(entry, Wheel))
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(entry.name for entry in self.packages)
+
+    @property
+    def vllm_version(self) -> str:
+        return vllm.version if (vllm := self.package("vllm")) else ""
+
+    def cuda_major(self, claimed: str | None) -> int:
+        """What the stack claims, or else that of the locked runtime. It is 0 with neither."""
+        runtimes = (e.version for e in self.packages if e.name.startswith("nvidia-cuda-runtime"))
+        return numbers(claimed or max(runtimes, key=numbers, default="0"))[0]
 
     def installed(self, built: Wheel | None) -> tuple[Entry, ...]:
         """The packages, with the wheel that the source gave in its place."""

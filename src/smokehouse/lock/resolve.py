@@ -1,4 +1,4 @@
-"""From a question to one exact wheel for each package."""
+"""From what is wanted to one exact wheel for each package."""
 
 import tomllib
 from collections.abc import Set
@@ -14,8 +14,9 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_wheel_filename
 
 from smokehouse.errors import Broken
-from smokehouse.lock.uv import Question, ask_uv
+from smokehouse.lock.uv import ResolverInput, ask_uv
 from smokehouse.matrix.pins import Pin
+from smokehouse.matrix.stack import Stack
 from smokehouse.wheels.index import Catalog, local_path
 from smokehouse.wheels.session import PARALLEL, unreachable
 from smokehouse.wheels.store import measure
@@ -27,61 +28,63 @@ _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
 def resolve(
-    question: Question, catalog: Catalog, keep: Set[str] = frozenset()
+    wanted: ResolverInput, stack: Stack, catalog: Catalog, keep: Set[str] = frozenset()
 ) -> tuple[Wheel, ...]:
     """Among the wheels of one version, one whose sha256 is in `keep` wins over a better fit."""
-    ranks = tag_ranks(question)
-    overrides = tuple(_on_its_index(pin, ranks, catalog) for pin in question.overrides)
-    question = replace(question, overrides=overrides)
-    packages = ask_uv(question, catalog)
-    while (amended := _amend(question, packages, catalog)) != question:
-        question = amended
-        packages = ask_uv(question, catalog)
+    ranks = tag_ranks(wanted)
+    overrides = tuple(_on_its_index(pin, ranks, stack, catalog) for pin in wanted.overrides)
+    wanted = replace(wanted, overrides=overrides)
+    packages = ask_uv(wanted, catalog)
+    while (amended := _amend(wanted, packages, stack)) != wanted:
+        wanted = amended
+        packages = ask_uv(wanted, catalog)
     with ThreadPoolExecutor(PARALLEL) as pool:
-        wheels = pool.map(lambda package: _best_wheel(package, ranks, keep, catalog), packages)
+        wheels = pool.map(
+            lambda package: _best_wheel(package, ranks, keep, stack, catalog), packages
+        )
         return tuple(sorted(wheels, key=lambda wheel: wheel.name))
 
 
-def _on_its_index(override: Pin, ranks: dict[tags.Tag, int], catalog: Catalog) -> Pin:
+def _on_its_index(override: Pin, ranks: dict[tags.Tag, int], stack: Stack, catalog: Catalog) -> Pin:
     """uv forgets a package's index when it is overridden, so the override names the very file."""
-    index = catalog.stack.index_of(override.name)
+    index = stack.index_of(override.name)
     if not index or override.file:
         return override
     fitting = [offer for offer in catalog.on_indexes(override.name) if rank_of(offer.file, ranks)]
     allowed = set(SpecifierSet(override.specifier).filter(offer.version for offer in fitting))
     if not allowed:
         message = f"the index {index} has no wheel of {override} for this Python."
-        raise Broken(message, "correct the override.", catalog.stack.where("overrides"))
+        raise Broken(message, "correct the override.", stack.where("overrides"))
     newest = (offer for offer in fitting if offer.version == max(allowed))
     return replace(override, url=max(newest, key=lambda offer: rank_of(offer.file, ranks)).url)
 
 
-def _amend(question: Question, packages: list[dict[str, Any]], catalog: Catalog) -> Question:
+def _amend(wanted: ResolverInput, packages: list[dict[str, Any]], stack: Stack) -> ResolverInput:
     """Add what is used but not declared, and refuse a CPU build that a folder slipped in."""
     versions = {package["name"]: package.get("version", "") for package in packages}
-    present = {*versions, *question.omit, *(pin.name for pin in question.requirements)}
+    present = {*versions, *wanted.omit, *(pin.name for pin in wanted.requirements)}
     needed = {need for name in versions for need in KNOWN["undeclared"].get(name, [])} - present
     strays = [
         f"{name}!={version}"
         for name, version in versions.items()
-        if catalog.stack.is_gpu and version.endswith("+cpu")
-        if not catalog.stack.index_of(name) and "+cpu" not in str(catalog.stack.pin(name))
+        if stack.is_gpu and version.endswith("+cpu")
+        if not stack.index_of(name) and "+cpu" not in str(stack.pin(name))
     ]
     return replace(
-        question,
-        requirements=(*question.requirements, *map(Pin, sorted(needed))),
-        constraints=tuple(dict.fromkeys((*question.constraints, *strays))),
+        wanted,
+        requirements=(*wanted.requirements, *map(Pin, sorted(needed))),
+        constraints=tuple(dict.fromkeys((*wanted.constraints, *strays))),
     )
 
 
-def tag_ranks(question: Question) -> dict[tags.Tag, int]:
+def tag_ranks(wanted: ResolverInput) -> dict[tags.Tag, int]:
     """Higher is better, in the order that an installer on the target would use."""
     platforms = []
-    for minor in range(int(question.glibc.split(".")[1]), 4, -1):
+    for minor in range(int(wanted.glibc.split(".")[1]), 4, -1):
         platforms += [f"manylinux_2_{minor}", *filter(None, [_OLD_NAMES.get(minor)])]
     platforms = [f"{platform}_x86_64" for platform in (*platforms, "linux")]
-    python = tuple(map(int, question.python.split(".")))
-    interpreter = "cp" + question.python.replace(".", "")
+    python = tuple(map(int, wanted.python.split(".")))
+    interpreter = "cp" + wanted.python.replace(".", "")
     ordered = [
         *tags.cpython_tags(python, [interpreter], platforms),
         *tags.compatible_tags(python, interpreter, platforms),
@@ -98,16 +101,20 @@ def _file_name(entry: dict[str, Any]) -> str:
 
 
 def _best_wheel(
-    package: dict[str, Any], ranks: dict[tags.Tag, int], keep: Set[str], catalog: Catalog
+    package: dict[str, Any],
+    ranks: dict[tags.Tag, int],
+    keep: Set[str],
+    stack: Stack,
+    catalog: Catalog,
 ) -> Wheel:
     entries = [package["archive"]] if "archive" in package else package.get("wheels", [])
     by_file = {_file_name(entry): entry for entry in entries}
     fitting = [file for file in by_file if file.endswith(".whl") and rank_of(file, ranks)]
     if not fitting:
         raise Broken(
-            f"{package['name']} has no wheel for Python {catalog.stack.python} on x86-64 Linux.",
+            f"{package['name']} has no wheel for Python {stack.python} on x86-64 Linux.",
             "pin a wheel that was built for it, or change `python`.",
-            catalog.stack.where(package["name"]),
+            stack.where(package["name"]),
         )
     kept = [file for file in fitting if by_file[file].get("hashes", {}).get("sha256") in keep]
     file = max(

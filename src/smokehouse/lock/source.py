@@ -11,18 +11,18 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
+from smokehouse.engines.vllm import source as recipe
 from smokehouse.errors import BadInput, Broken
 from smokehouse.files import sha256_of
 from smokehouse.lock.lockfile import patches_of
-from smokehouse.lock.resolve import KNOWN, resolve
-from smokehouse.lock.uv import Question
+from smokehouse.lock.resolve import resolve
+from smokehouse.lock.uv import ResolverInput
 from smokehouse.matrix.pins import Invalid, Pin, marker_holds, parse_requirement
 from smokehouse.matrix.stack import Stack
 from smokehouse.wheels.index import Catalog, Offer
 from smokehouse.wheels.store import measure, stored_file
 from smokehouse.wheels.wheel import SDIST_SUFFIX, Source, Wheel
 
-_RECIPE = KNOWN["cpu-build"]
 _MAX_TEXT_BYTES = 2**20
 _USE_A_WHEEL = "pin another vLLM, or the address of a +cpu wheel."
 
@@ -35,20 +35,23 @@ class Sdist:
     texts: Mapping[str, str]  # its lists of requirements, and its CMake file for CPUs
 
 
-def sdist_for(catalog: Catalog, as_of: date | None, old: Source | None) -> Sdist | None:
+def _offered_sdists(stack: Stack, catalog: Catalog, as_of: date | None) -> list[Offer]:
     """The default index has only CUDA wheels, so a plain version means the sdist on a CPU."""
-    stack, pin = catalog.stack, catalog.stack.pin("vllm")
+    pin = stack.pin("vllm")
     if not pin or stack.is_gpu or pin.file or "+" in pin.specifier or stack.index_of("vllm"):
-        offers = []
-    else:
-        offers = catalog.in_folders("vllm", SDIST_SUFFIX) + catalog.on_indexes("vllm", SDIST_SUFFIX)
-        allowed = set(SpecifierSet(pin.specifier).filter(offer.version for offer in offers))
-        offers = [
-            offer
-            for offer in offers
-            if offer.version in allowed and (pin.version or _was_out(offer, as_of))
-        ]
-    if not offers:
+        return []
+    offers = catalog.in_folders("vllm", SDIST_SUFFIX) + catalog.on_indexes("vllm", SDIST_SUFFIX)
+    allowed = set(SpecifierSet(pin.specifier).filter(offer.version for offer in offers))
+    fitting = [offer for offer in offers if offer.version in allowed]
+    if pin.version:
+        return fitting
+    return [offer for offer in fitting if _was_out(offer, as_of)]
+
+
+def sdist_for(
+    stack: Stack, catalog: Catalog, as_of: date | None, old: Source | None
+) -> Sdist | None:
+    if not (offers := _offered_sdists(stack, catalog, as_of)):
         if stack.source.patches or stack.source.env:
             message = f"{stack.name} has `source`, but is not built from an sdist."
             fix = "that takes CPU targets, and a plain version of vLLM whose sdist is on the index."
@@ -74,12 +77,12 @@ def _texts(path: Path) -> dict[str, str]:
         with tarfile.open(path, "r|gz") as archive:
             for member in archive:
                 name = member.name.partition("/")[2]
-                is_wanted = re.fullmatch(r"requirements/.*\.txt", name) or name == _RECIPE["cmake"]
+                is_wanted = recipe.is_needed_for_locking(name)
                 if is_wanted and member.isfile() and (stream := archive.extractfile(member)):
                     texts[name] = stream.read(_MAX_TEXT_BYTES).decode("utf-8-sig", "replace")
     except (tarfile.TarError, EOFError, zlib.error) as error:
         raise Broken(f"{path.name} is damaged: {error}.", _USE_A_WHEEL) from None
-    if "_C_AVX2" not in texts.get(_RECIPE["cmake"], ""):
+    if not recipe.builds_for_any_cpu(texts):
         raise Broken(f"{path.name} builds only for the CPU that compiles it.", _USE_A_WHEEL)
     return texts
 
@@ -111,27 +114,27 @@ def _requirements(sdist: Sdist, names: list[str], stack: Stack) -> list[Pin]:
     return [pin for pin in pins if not pin.file]
 
 
-def at_run_time(question: Question, sdist: Sdist, stack: Stack) -> Question:
+def at_run_time(wanted: ResolverInput, sdist: Sdist, stack: Stack) -> ResolverInput:
     """The sdist's own metadata lists the CUDA dependencies, so its list for CPUs stands in."""
-    own = (pin for pin in question.requirements if pin.name != "vllm")
-    needed = _requirements(sdist, _RECIPE["requirements"], stack)
-    constraints = tuple(text for text in question.constraints if not text.startswith("vllm="))
-    return replace(question, requirements=(*own, *needed), constraints=constraints)
+    own = (pin for pin in wanted.requirements if pin.name != "vllm")
+    needed = _requirements(sdist, recipe.REQUIREMENTS, stack)
+    constraints = tuple(text for text in wanted.constraints if not text.startswith("vllm="))
+    return replace(wanted, requirements=(*own, *needed), constraints=constraints)
 
 
 def source_entry(
-    question: Question,
+    wanted: ResolverInput,
     sdist: Sdist,
+    stack: Stack,
     catalog: Catalog,
     wheels: tuple[Wheel, ...],
     old: Source | None,
 ) -> Source:
-    stack = catalog.stack
     held = old.build if old else ()
-    needed = _requirements(sdist, _RECIPE["build-requirements"], stack)
+    needed = _requirements(sdist, recipe.BUILD_REQUIREMENTS, stack)
     torch = [wheel for wheel in wheels if wheel.name == "torch"]
-    question = replace(
-        question,
+    wanted = replace(
+        wanted,
         requirements=(*needed, *(pin for pin in stack.pins if pin.name == "torch")),
         constraints=tuple(f"torch=={wheel.version}" for wheel in torch),
         preferred={wheel.name: wheel.version for wheel in held},
@@ -143,8 +146,8 @@ def source_entry(
         file=sdist.offer.file,
         sha256=sdist.sha256,
         size=sdist.size,
-        apt=tuple(_RECIPE["apt"]),
-        env={**stack.source.env, "VLLM_TARGET_DEVICE": "cpu", "VLLM_VERSION_OVERRIDE": version},
+        apt=recipe.BUILD_APT,
+        env={**stack.source.env, **recipe.build_variables(version)},
         patches={name: patch.sha256 for name, patch in patches_of(stack).items()},
-        build=resolve(question, catalog, keep={wheel.sha256 for wheel in (*held, *torch)}),
+        build=resolve(wanted, stack, catalog, keep={wheel.sha256 for wheel in (*held, *torch)}),
     )

@@ -1,16 +1,20 @@
 """Make a stack's lock from the one before it, moving only what was asked to move."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 
-from smokehouse.errors import Broken, Unavailable
+from packaging.utils import canonicalize_name
+
+from smokehouse.errors import BadInput, Broken, Unavailable, suggest
 from smokehouse.hardware.systems import glibc_of
 from smokehouse.lock.dates import day_after_newest_pin, today, uploaded_after
 from smokehouse.lock.explain import explain
 from smokehouse.lock.lockfile import Entry, Lock, inputs_of
 from smokehouse.lock.resolve import INSTALLER, resolve
 from smokehouse.lock.source import at_run_time, sdist_for, source_entry
-from smokehouse.lock.uv import Question, Unresolved
+from smokehouse.lock.uv import ResolverInput, Unresolved
+from smokehouse.matrix.pins import PIN_KEYS
 from smokehouse.matrix.stack import Stack
 from smokehouse.oci.registry import Repository
 from smokehouse.reference import parse_reference
@@ -25,30 +29,38 @@ class Upgrade:
     system: bool = False
 
 
-def question_for(stack: Stack, as_of: date | None, glibc: str) -> Question:
-    return Question(stack.python, glibc, stack.pins, as_of, stack.overrides, tuple(stack.omit))
+def upgrades_for(locks: Sequence[Lock | None], asked: Upgrade) -> list[Upgrade]:
+    """For each lock, what was asked less the packages that it lacks. Some lock must have each."""
+    names = frozenset(PIN_KEYS.get(name, name) for name in map(canonicalize_name, asked.packages))
+    held = [lock.names if lock else frozenset() for lock in locks]
+    locked = frozenset().union(*held)
+    if unknown := min(names - locked, default=None):
+        fix = suggest(unknown, locked) if locked else "lock without --upgrade-package first."
+        raise BadInput(f"no selected lock has {unknown}.", fix)
+    return [replace(asked, packages=names & own) for own in held]
 
 
-def updated_lock(catalog: Catalog, old: Lock | None, upgrade: Upgrade) -> Lock:
-    stack = catalog.stack
+def updated_lock(stack: Stack, catalog: Catalog, old: Lock | None, upgrade: Upgrade) -> Lock:
     inputs = inputs_of(stack)
     before = old.inputs if old else {}
     changed = {key for key in {*inputs, *before} if inputs.get(key) != before.get(key)}
     moves_system = upgrade.everything or upgrade.system
     base = old.base if old and "base" not in changed and not moves_system else _by_digest(stack)
-    as_of = _as_of(catalog, old, bool(changed - {"base"}), upgrade.everything)
-    question = question_for(stack, as_of, glibc_of(stack.base))
-    if old and old.platform != question.platform:
+    as_of = _as_of(stack, catalog, old, bool(changed - {"base"}), upgrade.everything)
+    wanted = ResolverInput(
+        stack.python, glibc_of(stack.base), stack.pins, as_of, stack.overrides, tuple(stack.omit)
+    )
+    if old and old.platform != wanted.platform:
         changed.add("platform")
     if old and not (changed - {"base"} or upgrade.everything or upgrade.packages):
         packages, past_date = old.packages, old.past_date
     else:
-        packages, past_date = _packages(question, catalog, old, changed - {"base"}, upgrade)
+        packages, past_date = _packages(wanted, stack, catalog, old, changed - {"base"}, upgrade)
     return Lock(
         stack=stack.name,
         inputs=inputs,
         python=stack.python,
-        platform=question.platform,
+        platform=wanted.platform,
         as_of=as_of,
         past_date=past_date,
         base=base,
@@ -69,14 +81,16 @@ def _by_digest(stack: Stack) -> str:
         raise Unavailable(error.message, fix, stack.where("base")) from None
 
 
-def _as_of(catalog: Catalog, old: Lock | None, changed: bool, upgrading: bool) -> date | None:
-    written = catalog.stack.as_of
+def _as_of(
+    stack: Stack, catalog: Catalog, old: Lock | None, changed: bool, upgrading: bool
+) -> date | None:
+    written = stack.as_of
     if written != "auto":
         return None if written == "none" else written
     if old and not (changed or upgrading):
         return old.as_of
     kept = old.as_of if old and not upgrading else None
-    return day_after_newest_pin(catalog) or kept or today()
+    return day_after_newest_pin(stack, catalog) or kept or today()
 
 
 def _snapshot(as_of: date | None, old: Lock | None) -> date:
@@ -88,48 +102,55 @@ def _snapshot(as_of: date | None, old: Lock | None) -> date:
 
 
 def _packages(
-    question: Question, catalog: Catalog, old: Lock | None, changed: set[str], upgrade: Upgrade
+    wanted: ResolverInput,
+    stack: Stack,
+    catalog: Catalog,
+    old: Lock | None,
+    changed: set[str],
+    upgrade: Upgrade,
 ) -> tuple[tuple[Entry, ...], dict[str, date]]:
     # To move the date is to ask for what that date gives.
-    is_fresh = upgrade.everything or ("as-of" in changed and question.as_of is not None)
-    held = (
-        [w for w in old.packages if w.name not in upgrade.packages] if old and not is_fresh else []
-    )
+    is_fresh = upgrade.everything or ("as-of" in changed and wanted.as_of is not None)
+    held = []
+    if old and not is_fresh:
+        held = [entry for entry in old.packages if entry.name not in upgrade.packages]
     later = {**(old.past_date if old else {}), **dict.fromkeys(upgrade.packages, today())}
-    later = {name: day for name, day in later.items() if question.as_of and day > question.as_of}
+    later = {name: day for name, day in later.items() if wanted.as_of and day > wanted.as_of}
     versions = {wheel.name: wheel.version for wheel in held}
     exact = tuple(f"{name}=={version}" for name, version in versions.items() if not changed)
-    question = replace(question, preferred=versions, constraints=exact, later=later)
+    wanted = replace(wanted, preferred=versions, constraints=exact, later=later)
     try:
-        packages = _resolve(question, catalog, held)
+        packages = _resolve(wanted, stack, catalog, held)
     except Unresolved as failure:
-        raise explain(failure, question, catalog) from None
-    _refuse_changed_bytes(held if "indexes" not in changed else [], packages, catalog)
+        raise explain(failure, wanted, stack, catalog) from None
+    _refuse_changed_bytes(held if "indexes" not in changed else [], packages, stack)
     past_date = {
         wheel.name: later[wheel.name]
         for wheel in packages
-        if wheel.name in later and question.as_of
-        if uploaded_after(question.as_of, wheel.name, wheel.file, catalog)
+        if wheel.name in later and wanted.as_of
+        if uploaded_after(wanted.as_of, wheel.name, wheel.file, catalog)
     }
     return packages, past_date
 
 
-def _resolve(question: Question, catalog: Catalog, held: list[Entry]) -> tuple[Entry, ...]:
+def _resolve(
+    wanted: ResolverInput, stack: Stack, catalog: Catalog, held: list[Entry]
+) -> tuple[Entry, ...]:
     keep = {entry.sha256 for entry in held}
     old = next((entry for entry in held if isinstance(entry, Source)), None)
-    if not (sdist := sdist_for(catalog, question.as_of, old)):
-        return resolve(question, catalog, keep)
-    wheels = resolve(at_run_time(question, sdist, catalog.stack), catalog, keep)
+    if not (sdist := sdist_for(stack, catalog, wanted.as_of, old)):
+        return resolve(wanted, stack, catalog, keep)
+    wheels = resolve(at_run_time(wanted, sdist, stack), stack, catalog, keep)
     entries: list[Entry] = [wheel for wheel in wheels if wheel.name != "vllm"]
-    entries.append(source_entry(question, sdist, catalog, wheels, old))
+    entries.append(source_entry(wanted, sdist, stack, catalog, wheels, old))
     return tuple(sorted(entries, key=lambda entry: entry.name))
 
 
-def _refuse_changed_bytes(held: list[Entry], packages: tuple[Entry, ...], catalog: Catalog) -> None:
+def _refuse_changed_bytes(held: list[Entry], packages: tuple[Entry, ...], stack: Stack) -> None:
     """A file on an index never changes, so one that did is not followed without being asked."""
     hashes = {wheel.file: wheel.sha256 for wheel in held}
     for wheel in packages:
-        pin = catalog.stack.pin(wheel.name)
+        pin = stack.pin(wheel.name)
         if hashes.get(wheel.file, wheel.sha256) != wheel.sha256 and not (pin and pin.file):
             raise Broken(
                 f"{wheel.file} now has other bytes than the locked ones.",

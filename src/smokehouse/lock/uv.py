@@ -18,14 +18,14 @@ from smokehouse.files import cache_folder, scratch_folder
 from smokehouse.matrix.pins import Pin
 from smokehouse.wheels.index import Catalog, local_path
 
-DEADLINE = (
-    180  # seconds; a sound resolution takes a few, a hopeless one backtracks for many minutes
-)
+# In seconds. A sound resolution takes a few, and a hopeless one backtracks for many minutes.
+DEADLINE = 180
+_UV_GLIBCS = (17, 28, *range(31, 41))
 _ACCESS = re.compile(r"UV_(INDEX_\w+_(USERNAME|PASSWORD)|HTTP_\w+|CREDENTIALS_DIR)")
 
 
 @dataclass(frozen=True)
-class Question:
+class ResolverInput:
     python: str
     glibc: str
     requirements: tuple[Pin, ...]
@@ -40,7 +40,7 @@ class Question:
     def platform(self) -> str:
         """The newest platform that uv has a name for and the glibc satisfies."""
         minor = int(self.glibc.split(".")[1])
-        return f"manylinux_2_{min(minor, 40) if minor >= 31 else 28 if minor >= 28 else 17}"
+        return f"manylinux_2_{max(known for known in _UV_GLIBCS if known <= max(minor, 17))}"
 
 
 class Unresolved(Exception):
@@ -49,13 +49,13 @@ class Unresolved(Exception):
         self.output, self.timed_out = output, timed_out
 
 
-def ask_uv(question: Question, catalog: Catalog) -> list[dict[str, Any]]:
+def ask_uv(wanted: ResolverInput, catalog: Catalog) -> list[dict[str, Any]]:
     """The packages of the resolution, as pylock.toml lists them."""
     with scratch_folder() as folder:
-        _write_inputs(folder, question, catalog)
+        _write_inputs(folder, wanted, catalog)
         try:
             done = subprocess.run(
-                [find_uv_bin(), "pip", "compile", *_arguments(question, catalog)],
+                [find_uv_bin(), "pip", "compile", *_arguments(wanted, catalog)],
                 cwd=folder,
                 env=_environment(catalog),
                 stdin=subprocess.DEVNULL,
@@ -79,15 +79,10 @@ def _quoted(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)  # JSON's strings and lists are also TOML's
 
 
-def _write_inputs(folder: Path, question: Question, catalog: Catalog) -> None:
-    direct = {pin.name for pin in (*question.requirements, *question.overrides) if pin.file}
-    tied = {
-        package: name
-        for name, index in catalog.stack.indexes.items()
-        for package in index.packages
-        if package not in direct
-    }
-    dependencies = [*(pin.requirement() for pin in question.requirements), *tied]
+def _write_inputs(folder: Path, wanted: ResolverInput, catalog: Catalog) -> None:
+    direct = {pin.name for pin in (*wanted.requirements, *wanted.overrides) if pin.file}
+    tied = {package: index for package, index in catalog.tied.items() if package not in direct}
+    dependencies = [*(pin.requirement() for pin in wanted.requirements), *tied]
     project = ["[project]", 'name = "this-stack"', 'version = "0"']
     project += [f"dependencies = {_quoted(dependencies)}", "[tool.uv.sources]"]
     project += [f"{_quoted(p)} = {{ index = {_quoted(name)} }}" for p, name in tied.items()]
@@ -96,13 +91,13 @@ def _write_inputs(folder: Path, question: Question, catalog: Catalog) -> None:
         project.append("explicit = true")
     preferred = ", ".join(
         f"{{ name = {_quoted(name)}, version = {_quoted(version)} }}"
-        for name, version in question.preferred.items()
+        for name, version in wanted.preferred.items()
     )
     files = {
         "pyproject.toml": "\n".join(project),
-        "overrides.txt": "\n".join(pin.requirement() for pin in question.overrides),
-        "constraints.txt": "\n".join(question.constraints),
-        "omit.txt": "\n".join(question.omit),
+        "overrides.txt": "\n".join(pin.requirement() for pin in wanted.overrides),
+        "constraints.txt": "\n".join(wanted.constraints),
+        "omit.txt": "\n".join(wanted.omit),
         # uv keeps the versions that it finds in its output file.
         "pylock.toml": f'lock-version = "1.0"\ncreated-by = "uv"\npackages = [{preferred}]',
     }
@@ -114,20 +109,20 @@ def _end_of(day: date) -> str:
     return f"{day + timedelta(days=1)}T00:00:00Z"  # uv would read a bare date in the host's zone
 
 
-def _arguments(question: Question, catalog: Catalog) -> list[str]:
+def _arguments(wanted: ResolverInput, catalog: Catalog) -> list[str]:
     arguments = ["pyproject.toml", "--output-file=pylock.toml", "--no-config", "--no-build"]
     arguments += [
         "--overrides=overrides.txt",
         "--constraints=constraints.txt",
         "--excludes=omit.txt",
     ]
-    arguments += [f"--python={sys.executable}", f"--python-version={question.python}"]
-    arguments += [f"--python-platform=x86_64-{question.platform}", "--no-python-downloads"]
+    arguments += [f"--python={sys.executable}", f"--python-version={wanted.python}"]
+    arguments += [f"--python-platform=x86_64-{wanted.platform}", "--no-python-downloads"]
     arguments += [f"--cache-dir={cache_folder() / 'uv'}", "--color=never", "--no-progress"]
-    if question.as_of:
-        arguments.append(f"--exclude-newer={_end_of(question.as_of)}")
-        dates = {name: _end_of(day) for name, day in question.later.items()}
-        dates |= {p: "false" for index in catalog.stack.indexes.values() for p in index.packages}
+    if wanted.as_of:
+        arguments.append(f"--exclude-newer={_end_of(wanted.as_of)}")
+        dates = {name: _end_of(day) for name, day in wanted.later.items()}
+        dates |= dict.fromkeys(catalog.tied, "false")
         arguments += [f"--exclude-newer-package={name}={day}" for name, day in dates.items()]
     sources = catalog.sources
     arguments += [f"--allow-insecure-host={host}" for host in sources.insecure_hosts]

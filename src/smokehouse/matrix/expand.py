@@ -9,13 +9,13 @@ from datetime import date
 from pathlib import Path
 from typing import Any, Literal
 
+from smokehouse.engines.vllm.backends import BACKEND_VARIABLE, BACKENDS, find_backend
 from smokehouse.errors import BadInput, suggest
-from smokehouse.hardware.backends import find_backend
 from smokehouse.hardware.targets import Target
 from smokehouse.matrix.document import Node, fold_key
 from smokehouse.matrix.pins import PIN_KEYS, Invalid, Pin, parse_pin, parse_requirement
 from smokehouse.matrix.schema import Settings
-from smokehouse.matrix.stack import BACKEND_VARIABLE, Stack
+from smokehouse.matrix.stack import Stack
 from smokehouse.reference import parse_reference
 
 MAX_STACKS = 1000
@@ -175,7 +175,8 @@ class Entry:
         }
         if forced := self.settings.env.get(BACKEND_VARIABLE):
             if not (known := find_backend(forced)):
-                fix = "name FLASH_ATTN, FLASHINFER, XFORMERS or TRITON_ATTN, or set it at run time."
+                names = ", ".join(backend.spellings[0] for backend in BACKENDS.values())
+                fix = f"name one of {names}, or set it at run time."
                 raise self.refuse("env", f"no probe can test the backend {forced}.", fix)
             promises[known.name] = targets
         return promises

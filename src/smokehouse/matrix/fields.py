@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from packaging.utils import InvalidName, canonicalize_name
 from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
 
+from smokehouse.engines.vllm.backends import BACKENDS, find_backend
 from smokehouse.errors import redact, suggest
-from smokehouse.hardware.backends import BACKENDS, find_backend
 from smokehouse.hardware.targets import SPELLINGS, find_target
 from smokehouse.matrix.pins import Invalid, public_address
 
@@ -29,6 +29,8 @@ RULE_NAMES = (
     "device",
     "backend",
     "isa",
+    "layout",
+    "base",
 )
 RUNG_NAMES = ("audit", "import", "compile", "forward")
 FEATURES = ("soft-capping",)

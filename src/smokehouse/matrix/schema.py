@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from smokehouse.hardware.backends import find_backend
+from smokehouse.engines.vllm.backends import find_backend
 from smokehouse.hardware.targets import find_target
 from smokehouse.matrix import fields as f
 from smokehouse.matrix.document import fold_key

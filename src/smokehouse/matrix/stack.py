@@ -1,17 +1,18 @@
 """Stacks and cells: the matrix once its defaults are applied and its lists multiplied out."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
 from typing import Literal
 
-from smokehouse.hardware.backends import find_backend
+from smokehouse.engines.vllm.source import RUN_TIME_APT
+from smokehouse.errors import BadInput
 from smokehouse.hardware.targets import Target
 from smokehouse.matrix.pins import Pin
 from smokehouse.matrix.schema import FailureWaiver, Index, Model, SourceBuild, Waiver
-
-BACKEND_VARIABLE = "VLLM_ATTENTION_BACKEND"
+from smokehouse.reference import parse_reference
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,7 @@ class Stack:
     @property
     def own_apt(self) -> tuple[str, ...]:
         """What vLLM needs of Debian on this kind of device."""
-        return () if self.is_gpu else ("libnuma1", "openssl")
-
-    @property
-    def forced_backend(self) -> str | None:
-        backend = find_backend(self.env.get(BACKEND_VARIABLE, ""))
-        return backend.name if backend else None
+        return () if self.is_gpu else RUN_TIME_APT
 
     def where(self, key: str = "") -> str:
         line = self.lines.get(key) or self.lines.get("")
@@ -69,6 +65,9 @@ class Stack:
 
     def index_of(self, package: str) -> str | None:
         return next((n for n, index in self.indexes.items() if package in index.packages), None)
+
+    def model_folder(self, name: str) -> Path:
+        return self.matrix_file.parent / Path(self.models[name].path).expanduser()
 
     def on(self, targets: tuple[Target, ...]) -> "Stack":
         return replace(self, targets=targets)
@@ -82,3 +81,15 @@ class Matrix:
     file: Path
     registry: str | None
     stacks: tuple[Stack, ...]
+
+    def repository(self) -> str:
+        """Where images are pushed."""
+        repository = os.environ.get("SMOKEHOUSE_REGISTRY") or self.registry
+        fix = "write `registry: host/team/name` in the matrix, or set SMOKEHOUSE_REGISTRY."
+        if not repository:
+            raise BadInput("this needs a registry.", fix, self.file)
+        try:
+            parse_reference(f"{repository}:tag")
+        except ValueError:
+            raise BadInput(f"`{repository}` is not a repository.", fix) from None
+        return repository

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from packaging.version import Version
 
+from smokehouse.audit.findings import Verdict, verdict_after
 from smokehouse.errors import Broken, Unavailable
 from smokehouse.files import scratch_folder
 from smokehouse.image.context import context_of
@@ -23,7 +23,6 @@ from smokehouse.smoke.climb import Climber
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import Sources
 
-Verdict = Literal["clear", "broken", "unknown"]
 _VERDICTS: dict[str, Verdict] = {"pass": "clear", "fail": "broken", "not-run": "unknown"}
 
 
@@ -38,16 +37,27 @@ class Forecast:
 
     @property
     def title(self) -> str:
-        newest = f"with the newest vLLM{f', {self.vllm}' if self.vllm else ''}"
-        return f"{self.stack} {newest if self.is_newest else 'as of today'}"
+        if not self.is_newest:
+            return f"{self.stack} as of today"
+        return ", ".join(filter(None, (f"{self.stack} with the newest vLLM", self.vllm)))
 
 
-def furthest_ahead(locked: Iterable[tuple[Stack, Lock]]) -> tuple[Stack, Lock]:
+def trials(locked: list[tuple[Stack, Lock]], only: str | None) -> list[tuple[Stack, Lock, bool]]:
+    """Each stack as of today, then one with the newest vLLM, which the flag tells apart."""
+    chosen = []
+    if only != "newest":
+        chosen += [(stack, lock, False) for stack, lock in locked]
+    if only != "today" and locked:
+        chosen.append((*_furthest_ahead(locked), True))
+    return chosen
+
+
+def _furthest_ahead(locked: Iterable[tuple[Stack, Lock]]) -> tuple[Stack, Lock]:
     """The stack that the newest vLLM would succeed."""
 
     def rank(pair: tuple[Stack, Lock]) -> tuple[bool, Version]:
-        vllm = pair[1].package("vllm")
-        return pair[0].is_gpu, Version(vllm.version if vllm else "0")
+        stack, lock = pair
+        return stack.is_gpu, Version(lock.vllm_version or "0")
 
     return max(locked, key=rank)
 
@@ -94,28 +104,24 @@ def forecast(
         )
         try:
             trial = _unpinned(trial, sources) if is_newest else trial
-            catalog = Catalog(trial, sources)
             with progress.step(f"Resolving {stack.name}"):
-                new = updated_lock(catalog, None, Upgrade())
+                new = updated_lock(trial, Catalog(trial, sources), None, Upgrade())
             context_of(trial, new).write()
             # A source build takes an engine. Anything else is quicker in a virtual environment.
-            climber = Climber(
-                Engine() if new.source else None, options, None, None, progress, highest="import"
-            )
-            cells = climber.climb(catalog, new, trial.targets)
+            engine = Engine() if new.source else None
+            climber = Climber(engine, sources, options, progress, highest="import")
+            cells = climber.climb(trial, new, trial.targets)
         except (Broken, Unavailable) as error:
-            verdict: Verdict = "broken" if isinstance(error, Broken) else "unknown"
-            return Forecast(stack.name, None, is_newest, verdict, [], [error.message])
+            return Forecast(stack.name, None, is_newest, verdict_after(error), [], [error.message])
     outcome = combined(cell.reached("import") for cell in cells)
     causes: dict[str, list[str]] = {}
     for cell in cells:
         for check in cell.checks:
             if check.rung in ("audit", "import") and check.outcome == outcome != "pass":
                 causes.setdefault(f"{check.name}: {check.detail}", []).append(cell.target)
-    vllm = new.package("vllm")
     return Forecast(
         stack.name,
-        vllm.version if vllm else None,
+        new.vllm_version or None,
         is_newest,
         _VERDICTS[outcome],
         changes(lock, lock.model_copy(update={"packages": new.packages})),

@@ -1,6 +1,7 @@
 """The few calls of the distribution API that we need, with the user's Docker credentials."""
 
 import hashlib
+import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -36,6 +37,14 @@ class Manifest(NamedTuple):
     @property
     def digest(self) -> str:
         return f"sha256:{hashlib.sha256(self.data).hexdigest()}"
+
+
+class Identity(NamedTuple):
+    """The digests by which an engine may know one image."""
+
+    digest: str
+    config_digest: str
+    listed_in: str  # the list that it was found in, or else its own digest
 
 
 class Repository:
@@ -106,6 +115,21 @@ class Repository:
         if "config" not in manifest:
             raise BadInput(f"{digest} is a list of images.", "name the digest of the amd64 image.")
         return self._parsed(self._call("GET", f"blobs/{manifest['config']['digest']}"))
+
+    def image_at(self, name: str) -> Identity | None:
+        """The x86-64 Linux image that a tag or a digest names, alone or in a list of images."""
+        if not (named := self.manifest(name)):
+            return None
+        try:
+            document, digest = json.loads(named.data), named.digest
+            for entry in document.get("manifests", []):
+                if entry.get("platform", {}).get("architecture") == "amd64":
+                    image = self.manifest(digest := entry["digest"])
+                    document = json.loads(image.data) if image else {}
+                    break
+            return Identity(digest, document["config"]["digest"], named.digest)
+        except (ValueError, KeyError):
+            return None
 
     def push(self, image: Image, tag: str, advance: Callable[[int], None]) -> int:
         """Returns how many bytes the registry lacked."""

@@ -1,6 +1,6 @@
 """Run each probe of a plan in its own process, under its deadline. Print one line a result.
 
-python -m smokehouse_probes PLAN SCRATCH
+python -m smokehouse.probes PLAN SCRATCH
 """
 
 from __future__ import annotations
@@ -15,16 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from . import driver_stub
+from .model_files import checksum
 from .protocol import HEADER, MARKER, is_wanted
 from .supervise import run_probe
 
-OFFLINE = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "HF_HUB_OFFLINE": "1",
-    "FLASHINFER_NO_DOWNLOAD": "1",
-}
+OFFLINE = dict.fromkeys(("DO_NOT_TRACK", "HF_HUB_OFFLINE", "FLASHINFER_NO_DOWNLOAD"), "1")
 
 
 @functools.cache
@@ -48,6 +43,24 @@ def environment_for(rung: str, found: dict[str, Any], scratch: Path) -> dict[str
     return environment
 
 
+def _result_of(
+    probe: dict[str, Any], found: dict[str, Any], environment: dict[str, str], scratch: Path
+) -> dict[str, Any]:
+    """With what the result depends on beyond the image: the probe's revision, and its model."""
+    about = {"revision": probe["revision"]}
+    if model := probe["expect"].get("model"):
+        try:  # Before the deadline starts, since a large model takes minutes.
+            about["model"] = {"path": model["path"], "contents": checksum(Path(model["folder"]))}
+        except OSError as error:
+            detail = (
+                f"needs the model at {model['folder']}, readable by any user ({error.strerror}). "
+                f"{model['hint']}"
+            )
+            return {"outcome": "not-run", "detail": detail, "log": "", "seconds": 0}
+    job = {"module": probe["module"], "expect": {**found, **probe["expect"]}}
+    return run_probe(job, probe["deadline"], environment, scratch) | about
+
+
 def main(plan_file: str, scratch_folder: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A hang is ended with SIGABRT.
@@ -61,9 +74,8 @@ def main(plan_file: str, scratch_folder: str) -> None:
         waiting = [name for name, found in targets.items() if is_wanted(probe, found)]
         while waiting:
             found = targets[waiting[0]]
-            job = {"module": probe["module"], "expect": {**found, **probe["expect"]}}
-            environment = environment_for(probe["rung"], found, scratch)
-            result = run_probe(job, probe["deadline"], environment, scratch)
+            environment = environment_for(probe["rung"], found, scratch) | plan["environment"]
+            result = _result_of(probe, found, environment, scratch)
             # A probe that never asked which GPU it is on has answered for all of them.
             count = 1 if result.pop("per_target", False) or is_forward else len(waiting)
             answered, waiting = waiting[:count], waiting[count:]

@@ -20,7 +20,7 @@ _CROWDED = re.compile(r"CUDA.{0,20}out of memory|Free memory on device|No space 
 
 def answer_for(job: dict[str, Any]) -> dict[str, Any]:
     try:
-        seen = importlib.import_module(f"{__package__}.{job['module']}").run(job["expect"])
+        seen = importlib.import_module(job["module"]).run(job["expect"])
         return {"outcome": "pass", **(Seen(seen) if isinstance(seen, str) else seen)._asdict()}
     except NotRun as reason:
         return {"outcome": "not-run", "detail": str(reason)}

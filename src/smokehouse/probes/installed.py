@@ -26,8 +26,8 @@ def require(module: str, package: str) -> ModuleType:
         raise explain(error, f"importing {module}", package) from error
 
 
-def first_module(*names: str, package: str = "vllm") -> ModuleType | None:
-    """Import the first that exists. vLLM moves its modules from release to release."""
+def first_module(*names: str, package: str) -> ModuleType | None:
+    """Import the first that exists. Packages move their modules from release to release."""
     spec = importlib.util.find_spec(package)
     root = Path(spec.origin).parents[1] if spec and spec.origin else None
     for name in names if root else ():
@@ -55,10 +55,10 @@ def sources_mentioning(package: str, word: str) -> Iterator[tuple[str, bytes]]:
 
 
 def module_name(file: str) -> str:
+    """From a path in a wheel, of a source file or of an extension."""
     folder, _, leaf = file.rpartition("/")
-    return (
-        f"{folder}/{leaf.partition('.')[0]}".strip("/").replace("/", ".").removesuffix(".__init__")
-    )
+    dotted = f"{folder}/{leaf.partition('.')[0]}".strip("/").replace("/", ".")
+    return dotted.removesuffix(".__init__")
 
 
 def libraries_of(package: str) -> dict[str, Path]:

@@ -45,14 +45,22 @@ def _innermost(stack: str) -> str:
     return "".join(f"\n  {f}:{line} in {name}" for f, line, name in frames[:_FRAMES_SHOWN])
 
 
+def lacking_for(target: str) -> str | None:
+    """What this machine's CPU lacks that a CPU target's hosts have."""
+    has = machine.cpu_target()
+    if target == "cpu-avx512" and has != target:
+        return "AVX-512"
+    return "AVX2" if target == "cpu-avx2" and not has else None
+
+
 def unanswered(status: int, activity: str, target: str) -> dict[str, str]:
     if status == -signal.SIGKILL:
         detail = f"killed from outside while {activity}, most likely for lack of memory."
         return {"outcome": "not-run", "detail": detail}
     fix = "pin another build of the package that was being loaded."
     if status == -signal.SIGILL:
-        if target == "cpu-avx512" and machine.cpu_target() != target:
-            return {"outcome": "not-run", "detail": f"{activity} needs a CPU with AVX-512."}
+        if lacking := lacking_for(target):
+            return {"outcome": "not-run", "detail": f"{activity} needs a CPU with {lacking}."}
         fix = "use a build for this machine's CPU; this one has instructions that it lacks."
     detail = f"{death(status)}{'' if status < 0 else ' and no result'} while {activity}."
     return {"outcome": "fail", "detail": detail, "fix": fix}

@@ -6,7 +6,7 @@ from typing import Any
 
 from smokehouse.oci.layout import MANIFEST_TYPE
 from smokehouse.oci.registry import Manifest, Repository
-from smokehouse.release.gate import Case
+from smokehouse.release.gate import Candidate
 from smokehouse.release.sbom import sbom_of
 from smokehouse.results.builds import Build
 
@@ -14,16 +14,16 @@ EVIDENCE_TYPE = "application/vnd.smokehouse.evidence.v1+json"
 SBOM_TYPE = "application/vnd.cyclonedx+json"
 
 
-def _evidence(case: Case, build: Build, tag: str) -> dict[str, Any]:
-    cells = (cell for cell in case.cells if cell.image and cell.image.digest == build.digest)
+def _evidence(candidate: Candidate, build: Build, tag: str) -> dict[str, Any]:
+    cells = (cell for cell in candidate.cells if cell.image and cell.image.digest == build.digest)
     return {
         "format": 1,
-        "stack": case.stack.name,
+        "stack": candidate.stack.name,
         "tag": tag,
         "digest": build.digest,
-        "notes": list(case.notes()),
+        "notes": list(candidate.notes()),
         "targets": {
-            s.target.name: {"required": s.required, "proven": s.proven} for s in case.standings
+            s.target.name: {"required": s.required, "proven": s.proven} for s in candidate.targets
         },
         "build": build.model_dump(mode="json", exclude_none=True),
         "cells": [cell.model_dump(mode="json", exclude_none=True) for cell in cells],
@@ -31,7 +31,7 @@ def _evidence(case: Case, build: Build, tag: str) -> dict[str, Any]:
 
 
 def pushed_artifact(
-    registry: Repository, case: Case, build: Build, image: Manifest, tag: str
+    registry: Repository, candidate: Candidate, build: Build, image: Manifest, tag: str
 ) -> Manifest:
     """Its files are pushed; the manifest is the caller's to tag."""
 
@@ -48,8 +48,8 @@ def pushed_artifact(
         "artifactType": EVIDENCE_TYPE,
         "config": pushed("application/vnd.oci.empty.v1+json", {}),
         "layers": [
-            pushed(SBOM_TYPE, sbom_of(case.lock, build), "sbom.cdx.json"),
-            pushed(EVIDENCE_TYPE, _evidence(case, build, tag), "evidence.json"),
+            pushed(SBOM_TYPE, sbom_of(candidate.lock, build), "sbom.cdx.json"),
+            pushed(EVIDENCE_TYPE, _evidence(candidate, build, tag), "evidence.json"),
         ],
         "subject": {"mediaType": image.media_type, "digest": image.digest, "size": len(image.data)},
     }

@@ -8,10 +8,10 @@ from xml.etree import ElementTree
 
 import jinja2
 
+from smokehouse.progress import SYMBOLS
 from smokehouse.release.grid import Grid, Row, Square
 from smokehouse.results import now
 
-MARKS = {"pass": "✓", "fail": "✗", "not-run": "-"}
 SUMMARY_BYTES = 1_000_000  # GitHub drops a job's summary that is over 1 MiB.
 _UNPRINTABLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f\ufffe\uffff]")
 
@@ -59,7 +59,7 @@ def as_markdown(grid: Grid) -> str:
         if not square:
             return ""
         lines = [
-            f"{MARKS[square.outcome]} **{square.label}**",
+            f"{SYMBOLS[square.outcome]} **{square.label}**",
             *map(markdown_text, facts_of(square)),
         ]
         return "<br>".join(lines)
@@ -125,4 +125,4 @@ def as_html(grid: Grid) -> str:
     )
     environment.filters |= {"plain": plain, "facts": facts_of, "status": status_of}
     template = (files("smokehouse") / "templates/report.html.j2").read_text(encoding="utf-8")
-    return environment.from_string(template).render(grid=grid, marks=MARKS, time=now())
+    return environment.from_string(template).render(grid=grid, marks=SYMBOLS, time=now())

@@ -9,22 +9,25 @@ from smokehouse.image.context import context_of
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.reference import parse_reference
-from smokehouse.release.standing import Sighting, Standing, standing_of
+from smokehouse.release.evidence import CheckRun, TargetEvidence, evidence_on
 from smokehouse.results.builds import Build, builds_of
 from smokehouse.results.cells import Cell, cells_of
 
 
 @dataclass(frozen=True)
-class Case:
+class Candidate:
+    """A stack's newest image, with all that is known for and against it."""
+
     stack: Stack
     lock: Lock
     build: Build | None  # the newest of what the matrix and the lock now render to
+    all_builds: list[Build]
     cells: list[Cell]  # every result of the stack
-    standings: list[Standing]
+    targets: list[TargetEvidence]
 
     @property
     def is_broken(self) -> bool:
-        return any(standing.blocking for standing in self.standings)
+        return any(evidence.blocking for evidence in self.targets)
 
     def reasons(self) -> Iterator[str]:
         """Against a release. With none, it may go."""
@@ -36,8 +39,9 @@ class Case:
             return
         if not parse_reference(self.build.base).digest:
             yield f"its base, {self.build.base}, is not named by digest. Build it on one that is."
-        for standing in self.standings:
-            yield from _against(standing, self.build.digest)
+        for evidence in self.targets:
+            for reason in _against(evidence, self.build.digest):
+                yield f"{evidence.target}: {reason}"
 
     def notes(self) -> Iterator[str]:
         """All that makes this release less than the default."""
@@ -50,65 +54,85 @@ class Case:
         for waiver in self.stack.waivers:
             finding = f"the audit's `{waiver.rule}` on {waiver.package}"
             yield f"{finding} is waived until {waiver.until}: {waiver.reason}"
-        for standing in self.standings:
-            yield from (f"{standing.target}: {note}" for note in _notes(self.stack, standing))
+        for evidence in self.targets:
+            for note in _notes(self.stack, evidence):
+                yield f"{evidence.target}: {note}"
 
 
-def case_of(stack: Stack, lock: Lock) -> Case:
+def candidate_of(stack: Stack, lock: Lock) -> Candidate:
     rendered = context_of(stack, lock).checksum()
-    build = next((each for each in builds_of(stack) if each.context == rendered), None)
-    cells = cells_of(stack)
-    by_target: dict[Target, list[Cell]] = {target: [] for target in stack.targets}
-    for cell in cells:
-        by_target.get(Target(cell.target), []).append(cell)
-    standings = [standing_of(stack, lock, target, build, own) for target, own in by_target.items()]
-    return Case(stack, lock, build, cells, standings)
+    builds, cells = builds_of(stack), cells_of(stack)
+    build = next((each for each in builds if each.context == rendered), None)
+    targets = []
+    for target in stack.targets:
+        own = [cell for cell in cells if cell.target == target.name]
+        targets.append(evidence_on(stack, lock, target, build, builds, own))
+    return Candidate(stack, lock, build, builds, cells, targets)
 
 
-def cause_of(failure: Sighting) -> str:
-    where = (
-        f" on {failure.cell.machine or 'a cluster'}, {failure.cell.time:%Y-%m-%d}"
-        if failure.cell
-        else ""
-    )
-    return f"{failure.check.name} failed{where}: {failure.check.detail}"
+def describe_failure(failure: CheckRun) -> str:
+    check, cell = failure.check, failure.cell
+    if not cell:
+        return f"{check.name} failed: {check.detail}"
+    machine = cell.machine or "a cluster"
+    return f"{check.name} failed on {machine}, {cell.time:%Y-%m-%d}: {check.detail}"
 
 
-def want_of(standing: Standing) -> str:
-    first = standing.missing[0]
-    unheard = "".join(f" Results {why} do not count." for why in standing.discounted)
-    return f"{first.name}: {first.detail}{unheard}"
+def describe_missing(evidence: TargetEvidence) -> str:
+    first = evidence.missing[0]
+    discounted = "".join(f" Results {why} do not count." for why in evidence.discounted)
+    return f"{first.name}: {first.detail}{discounted}"
 
 
-def _against(standing: Standing, digest: str) -> Iterator[str]:
-    target = standing.target
-    for failure in {each.check.name: each for each in standing.blocking}.values():
-        waiver = f"digest: {digest[7:19]}, check: {failure.check.name}, targets: [{target}]"
-        advice = (
-            f" If that was no fault of the image, add to `waive-failures`: {{{waiver}, reason: …}}."
-        )
-        yield f"{target}: {cause_of(failure)}{advice if failure.check.rung != 'audit' else ''}"
-    if standing.missing and not standing.blocking:
-        lower = (
-            f" Or lower it: `require: {{{target}: {standing.proven}}}`." if standing.proven else ""
-        )
-        yield (
-            f"{target}: {standing.required} is required, and {standing.proven or 'nothing'} is "
-            f"proven. {want_of(standing)}{lower}"
-        )
+def describe_holds(evidence: TargetEvidence) -> Iterator[str]:
+    described = {}
+    for failure in evidence.holding:
+        if failure.cell and (image := failure.cell.image):
+            described[image.id, failure.check.name] = (
+                f"{describe_failure(failure)} That was in {image.reference}, whose digest is "
+                "unknown, so it may be this image. If it is another, "
+                f"{_how_to_waive(image.id, failure, evidence.target)}"
+            )
+    yield from described.values()
 
 
-def _notes(stack: Stack, standing: Standing) -> Iterator[str]:
-    if standing.required != "forward" and standing.proven != "forward":
-        yield f"the matrix requires only {standing.required}, so it has not run on this hardware."
-    for check, reason in {f.check.name: f.waived for f in standing.failures if f.waived}.items():
+def _how_to_waive(digest: str, failure: CheckRun, target: Target) -> str:
+    waiver = f"digest: {digest[7:19]}, check: {failure.check.name}, targets: [{target}], reason: …"
+    return f"add to `waive-failures`: {{{waiver}}}."
+
+
+def _against(evidence: TargetEvidence, digest: str) -> Iterator[str]:
+    target = evidence.target
+    for failure in {each.check.name: each for each in evidence.blocking}.values():
+        reason = describe_failure(failure)
+        if failure.check.rung != "audit":
+            reason += (
+                f" If that was no fault of the image, {_how_to_waive(digest, failure, target)}"
+            )
+        yield reason
+    yield from describe_holds(evidence)
+    if evidence.missing and not evidence.blocking:
+        reason = f"{evidence.required} is required, and {evidence.proven or 'nothing'} is proven. "
+        reason += describe_missing(evidence)
+        if evidence.proven:
+            reason += f" Or lower it: `require: {{{target}: {evidence.proven}}}`."
+        yield reason
+
+
+def _notes(stack: Stack, evidence: TargetEvidence) -> Iterator[str]:
+    if evidence.required != "forward" and evidence.proven != "forward":
+        yield f"the matrix requires only {evidence.required}, so it has not run on this hardware."
+    failures = (*evidence.failures, *evidence.unplaced)
+    for check, reason in {run.check.name: run.waived for run in failures if run.waived}.items():
         yield f"a failure of {check} is waived: {reason}"
-    yield from dict.fromkeys(check.limit for check, *_ in standing.checks if check.limit)
-    allowed = stack.drivers.get(standing.target) or standing.oldest_driver
-    ran = [each.cell for each in standing.checks if each.check.rung == "forward" and each.cell]
-    drivers = {cell.hardware.driver for cell in ran if cell.hardware}
-    for driver in sorted(drivers, key=str) if allowed and standing.target.is_gpu else ():
+    yield from dict.fromkeys(run.check.limit for run in evidence.checks if run.check.limit)
+    yield from evidence.caveats
+    allowed = stack.drivers.get(evidence.target) or evidence.oldest_driver
+    if not (allowed and evidence.target.is_gpu):
+        return
+    ran = [run.cell for run in evidence.checks if run.check.rung == "forward" and run.cell]
+    for driver in sorted({cell.hardware.driver for cell in ran if cell.hardware}, key=str):
         if not driver:
             yield f"the evidence's driver is unknown, and the stack allows {allowed}."
-        elif is_older(str(allowed), driver):
+        elif is_older(allowed, driver):
             yield f"the evidence is from driver {driver}, and the stack allows the older {allowed}."

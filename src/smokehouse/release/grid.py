@@ -1,15 +1,21 @@
 """The report as data: a row for each stack, and a square for each of its targets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from smokehouse.errors import BadInput
 from smokehouse.hardware.targets import TARGETS, Target
 from smokehouse.lock.lockfile import current_lock
 from smokehouse.matrix.stack import Stack
-from smokehouse.release.gate import Case, case_of, cause_of, want_of
-from smokehouse.release.standing import Sighting, Standing, failures_of
-from smokehouse.results.cells import Outcome
+from smokehouse.release.evidence import CheckRun, TargetEvidence, failures_of
+from smokehouse.release.gate import (
+    Candidate,
+    candidate_of,
+    describe_failure,
+    describe_holds,
+    describe_missing,
+)
+from smokehouse.results.cells import Cell, Outcome
 from smokehouse.results.releases import Release, last_release
 
 
@@ -23,7 +29,7 @@ class Square:
     oldest_driver: str | None
     causes: list[str]
     aside: str | None  # what a result that does not count has shown
-    checks: list[Sighting]
+    checks: list[CheckRun]
 
     @property
     def label(self) -> str:
@@ -57,53 +63,63 @@ def grid_of(selection: Sequence[tuple[Stack, Sequence[Target]]]) -> Grid:
 
 def _row(stack: Stack, targets: Sequence[Target]) -> Row:
     try:
-        case, release = case_of(stack, current_lock(stack)), last_release(stack)
+        candidate, release = candidate_of(stack, current_lock(stack)), last_release(stack)
     except BadInput as error:  # One stack's stale lock should not cost the others their report.
         return Row(stack.name, alarms=[f"{error.message} Fix: {error.fix}"])
-    serving = release.serving if release else None
-    alarms = [
-        f"The released image {serving[:19]} now fails on {failure.cell.target}. {cause_of(failure)}"
-        for failure in failures_of(stack, serving, case.cells)
-        if serving and failure.cell and not failure.waived
-    ]
-    if release and release.status == "interrupted":
-        alarms.append(f"Its release was interrupted: {' '.join(release.reasons)}")
-    squares = {s.target.name: _square(case, s) for s in case.standings if s.target in targets}
-    return Row(stack.name, case.build.digest if case.build else None, release, alarms, squares)
+    digest = candidate.build.digest if candidate.build else None
+    alarms = list(_alarms(candidate, release)) if release else []
+    selected = [evidence for evidence in candidate.targets if evidence.target in targets]
+    squares = {evidence.target.name: _square(candidate, evidence) for evidence in selected}
+    return Row(stack.name, digest, release, alarms, squares)
 
 
-def _square(case: Case, standing: Standing) -> Square:
-    outcome, failures, aside = standing.outcome, standing.failures, None
-    failed = {failure.check.name for failure in standing.blocking}
-    checks = [each for each in standing.checks if each.check.name not in failed]
-    # With no image to speak of, the last word is that of a failed build or a virtual environment.
-    own = (
-        c for c in case.cells if c.target == standing.target.name and c.lock == case.lock.checksum
-    )
-    last = max(own, key=lambda cell: cell.time, default=None)
-    if last and not last.image and not any(each.cell for each in standing.checks) and not failures:
-        seen = [Sighting(check, last) for check in last.checks]
-        failures = [each for each in seen if each.check.outcome == "fail"]
-        checks = [each for each in seen if each.check.outcome != "fail"]
-        outcome = "fail" if failures else outcome
+def _alarms(candidate: Candidate, release: Release) -> Iterator[str]:
+    if serving := release.serving:
+        for failure in failures_of(candidate.stack, serving, candidate.all_builds, candidate.cells):
+            if failure.cell and not failure.waived:
+                yield (
+                    f"The released image {serving[:19]} now fails on {failure.cell.target}. "
+                    f"{describe_failure(failure)}"
+                )
+    if release.status == "interrupted":
+        yield f"Its release was interrupted: {' '.join(release.reasons)}"
+
+
+def _last_without_image(candidate: Candidate, evidence: TargetEvidence) -> Cell | None:
+    """Where no image ran, the last word is that of a failed build or a virtual environment."""
+    if evidence.failures or any(run.cell for run in evidence.checks):
+        return None
+    wanted = (evidence.target.name, candidate.lock.checksum)
+    own = [cell for cell in candidate.cells if (cell.target, cell.lock) == wanted]
+    return own[-1] if own and not own[-1].image else None
+
+
+def _square(candidate: Candidate, evidence: TargetEvidence) -> Square:
+    outcome, failures, aside = evidence.outcome, evidence.failures, None
+    failed = {failure.check.name for failure in evidence.blocking}
+    checks = [run for run in evidence.checks if run.check.name not in failed]
+    if last := _last_without_image(candidate, evidence):
+        failures = [CheckRun(check, last) for check in last.checks if check.outcome == "fail"]
+        checks = [CheckRun(check, last) for check in last.checks if check.outcome != "fail"]
+        if failures:
+            outcome = "fail"
         if last.runner == "venv":
             aside = (
                 f"import {last.reached('import')} in a virtual environment, which proves no image"
             )
-    want = (
-        want_of(standing)
-        if case.build and standing.missing
-        else "no image is built from today's matrix."
-    )
-    causes = [cause_of(failure) for failure in failures if not failure.waived]
+    causes = [describe_failure(failure) for failure in failures if not failure.waived]
+    causes += describe_holds(evidence)
+    if evidence.missing and not causes:
+        no_image = "no image is built from today's matrix."
+        causes = [describe_missing(evidence) if candidate.build else no_image]
     return Square(
-        target=standing.target.name,
+        target=evidence.target.name,
         outcome=outcome,
-        required=standing.required,
-        proven=standing.proven,
-        backend=standing.backend,
-        oldest_driver=standing.oldest_driver,
-        causes=causes or ([want] if standing.missing else []),
+        required=evidence.required,
+        proven=evidence.proven,
+        backend=evidence.backend,
+        oldest_driver=evidence.oldest_driver,
+        causes=causes,
         aside=aside,
-        checks=failures + checks,
+        checks=failures + evidence.unplaced + checks,
     )

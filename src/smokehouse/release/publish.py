@@ -5,7 +5,7 @@ stack's tag names has both of the others.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from smokehouse.errors import BadInput, Unavailable, suggest
@@ -14,7 +14,7 @@ from smokehouse.matrix.stack import Stack
 from smokehouse.oci.registry import Manifest, Repository
 from smokehouse.reference import parse_reference
 from smokehouse.release.artifact import pushed_artifact
-from smokehouse.release.gate import Case
+from smokehouse.release.gate import Candidate
 from smokehouse.results.builds import Build
 from smokehouse.results.releases import Release, Status
 
@@ -30,6 +30,15 @@ def _short(digest: str) -> str:
 
 def _with(release: Release, **changes: object) -> Release:
     return release.model_copy(update=changes)
+
+
+def stack_of_release(tag: str, stacks: Sequence[Stack]) -> Stack:
+    found = RELEASE_TAG.fullmatch(tag)
+    for stack in stacks:
+        if found and stack.name == found["stack"]:
+            return stack
+    fix = "name a release's own tag, which is STACK-YYYYMMDD-DIGEST."
+    raise BadInput(f"`{tag}` is no release of a selected stack.", fix)
 
 
 class Publisher:
@@ -51,39 +60,39 @@ class Publisher:
     def _digest_at(self, tag: str) -> str | None:
         return manifest.digest if (manifest := self._registry.manifest(tag)) else None
 
-    def release(self, case: Case) -> Release:
+    def release(self, candidate: Candidate) -> Release:
         release = Release(
-            stack=case.stack.name,
+            stack=candidate.stack.name,
             repository=self.name,
             status="refused",
-            digest=case.build.digest if case.build else None,
-            reasons=tuple(case.reasons()),
-            is_broken=case.is_broken,
-            notes=tuple(case.notes()),
+            digest=candidate.build.digest if candidate.build else None,
+            reasons=tuple(candidate.reasons()),
+            is_broken=candidate.is_broken,
+            notes=tuple(candidate.notes()),
         )
         try:
             release = _with(release, serving=self._digest_at(release.stack))
-            if release.reasons or not case.build:
+            if release.reasons or not candidate.build:
                 return release
-            return self._admit(release, case, case.build)
+            return self._admit(release, candidate, candidate.build)
         except Unavailable as error:
             if release.reasons:
                 return _with(release, reasons=(*release.reasons, error.message))
             return _cut_off(release, error, None, [])
 
-    def _admit(self, release: Release, case: Case, build: Build) -> Release:
+    def _admit(self, release: Release, candidate: Candidate, build: Build) -> Release:
         stack, short = release.stack, _short(build.digest)
         if not (image := self._registry.manifest(build.digest)):
             fix = f"Run `smokehouse build {stack} --push`."
             return _with(release, reasons=(f"{self.name} does not hold {build.digest}. {fix}",))
         tag = self._releases.get((stack, short)) or f"{stack}-{today():%Y%m%d}-{short}"
         tagged = self._digest_at(tag)
-        if reason := self._objection(case, image.digest, tag, tagged, release.serving):
+        if reason := self._objection(candidate, image.digest, tag, tagged, release.serving):
             return _with(release, reasons=(reason,))
         writes: dict[str, Callable[[], Manifest]] = {}
         if not self._digest_at(tag + EVIDENCE):
             writes[tag + EVIDENCE] = lambda: pushed_artifact(
-                self._registry, case, build, image, tag
+                self._registry, candidate, build, image, tag
             )
         if not tagged:
             writes[tag] = lambda: image
@@ -92,11 +101,11 @@ class Publisher:
         return self._write(_with(release, tag=tag), writes, "released")
 
     def _objection(
-        self, case: Case, digest: str, tag: str, tagged: str | None, serving: str | None
+        self, candidate: Candidate, digest: str, tag: str, tagged: str | None, serving: str | None
     ) -> str | None:
         """A record can be edited, so the image itself must say the same."""
         labels = self._registry.config_of(digest).get("config", {}).get("Labels") or {}
-        if labels.get("io.smokehouse.lock") != f"sha256:{case.lock.checksum}":
+        if labels.get("io.smokehouse.lock") != f"sha256:{candidate.lock.checksum}":
             return f"{digest} was not built from this stack's lock."
         if not labels.get("org.opencontainers.image.base.digest", "").startswith("sha256:"):
             return f"the base of {digest} was not named by digest."

@@ -1,12 +1,12 @@
 """The audit's report, as a cell's checks."""
 
-from smokehouse.audit.findings import UNREAD, Report
+from smokehouse.audit.findings import Report
 from smokehouse.hardware.targets import Target
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
-from smokehouse.results.asked import asked_of
 from smokehouse.results.builds import Audited
 from smokehouse.results.cells import Check
+from smokehouse.results.expectations import expectations_checksum
 
 
 def audit_checks(report: Report, target: Target) -> list[Check]:
@@ -20,7 +20,7 @@ def audit_checks(report: Report, target: Target) -> list[Check]:
             fix=finding.fix,
         )
         for finding in findings
-        if finding.severity == "error" or finding.rule == UNREAD
+        if finding.prevents_clear
     ]
     if checks:
         return checks
@@ -36,9 +36,10 @@ def audit_checks(report: Report, target: Target) -> list[Check]:
 def audits_of(stack: Stack, lock: Lock, report: Report) -> dict[str, Audited]:
     return {
         cell.target: Audited(
-            asked=asked_of(stack, lock, Target(cell.target)),
+            asked=expectations_checksum(stack, lock, Target(cell.target)),
             backend=cell.backend,
             oldest_driver=cell.oldest_driver,
+            wheels_verified=report.verified,
             checks=tuple(audit_checks(report, Target(cell.target))),
         )
         for cell in report.cells

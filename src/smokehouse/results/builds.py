@@ -17,6 +17,7 @@ class Audited(Frozen):
     asked: str
     backend: str | None = None
     oldest_driver: str | None = None
+    wheels_verified: bool = False  # whether it read wheels whose hashes were checked
     checks: tuple[Check, ...]
 
 
@@ -40,6 +41,10 @@ class Build(Stored):
     pushed_bytes: int | None = None  # what the registry lacked
     seconds: float
     time: AwareDatetime = Field(default_factory=now)
+
+    @property
+    def digests(self) -> set[str]:
+        return {self.digest, self.config_digest}
 
 
 def save_build(stack: Stack, build: Build) -> None:

@@ -1,6 +1,6 @@
 """The result of smoking one cell."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Literal, get_args
 
 from pydantic import AwareDatetime, Field
@@ -23,7 +23,14 @@ def rungs_of(target: Target) -> tuple[Rung, ...]:
 def combined(outcomes: Iterable[Outcome]) -> Outcome:
     """A pass takes at least one check, and every check."""
     seen = set(outcomes)
-    return "fail" if "fail" in seen else "pass" if seen == {"pass"} else "not-run"
+    if "fail" in seen:
+        return "fail"
+    return "pass" if seen == {"pass"} else "not-run"
+
+
+class ModelFiles(Frozen):
+    path: str  # as the matrix wrote it
+    contents: str  # a checksum of the files that the probe was given
 
 
 class Check(Frozen):
@@ -35,13 +42,19 @@ class Check(Frozen):
     limit: str | None = None  # what the cell cannot do, and was not promised
     seconds: float | None = None
     log: str | None = None
+    revision: int | None = None  # of the probe that ran; None for the first
+    model: ModelFiles | None = None
 
 
 class ImageUnderTest(Frozen):
     reference: str
     id: str  # the engine's name for the bytes that ran
-    digest: str | None = None  # known when a build record has this image
+    digest: str | None = None  # known when a build record or a registry has this image
     config_digest: str | None = None
+
+    def is_one_of(self, digests: Container[str]) -> bool:
+        """An image that was pushed again, or compressed again, keeps its configuration's digest."""
+        return any(own and own in digests for own in (self.digest, self.config_digest, self.id))
 
 
 class Hardware(Frozen):
@@ -74,6 +87,10 @@ class Cell(Stored):
         """Rungs are cumulative."""
         needed = RUNGS[: RUNGS.index(rung) + 1]
         return combined(self.rungs[each] for each in needed if each in self.rungs)
+
+    def outcome(self, required: Rung) -> Outcome:
+        """A failure counts on any rung, and a pass on those that are required."""
+        return "fail" if "fail" in self.rungs.values() else self.reached(required)
 
 
 def save_cell(stack: Stack, cell: Cell) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from smokehouse.engines.vllm.backends import BACKENDS
 from smokehouse.errors import redact, tail
-from smokehouse.hardware.backends import BACKENDS
 from smokehouse.hardware.targets import Target
 from smokehouse.probes.protocol import MARKER, is_wanted
-from smokehouse.results.cells import Check, Outcome
+from smokehouse.results.cells import Check, ModelFiles, Outcome
 from smokehouse.smoke.plan import Plan
 from smokehouse.stored import Frozen
 
@@ -25,6 +25,8 @@ class _Answer(Frozen):
     found: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies it
     seconds: float
     log: str
+    revision: int | None = None
+    model: ModelFiles | None = None
 
 
 @dataclass(frozen=True)

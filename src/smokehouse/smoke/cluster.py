@@ -1,28 +1,29 @@
 """Smoke tests in a cluster: emit a Job for each cell, and collect its log into a result."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import ValidationError
 
-from smokehouse.audit.wheels import audit_image
+from smokehouse.engines.vllm.audit import audit_image
 from smokehouse.errors import BadInput, suggest
 from smokehouse.hardware.targets import Target
 from smokehouse.image.source_records import wheel_in
 from smokehouse.lock.lockfile import Lock, current_lock
+from smokehouse.matrix.select import Selection
 from smokehouse.matrix.stack import Matrix, Stack
 from smokehouse.oci.registry import Repository
 from smokehouse.probes.protocol import HEADER
 from smokehouse.progress import Progress
 from smokehouse.reference import parse_reference
-from smokehouse.results.asked import asked_of
 from smokehouse.results.builds import builds_of
 from smokehouse.results.cells import Cell
+from smokehouse.results.expectations import expectations_checksum
 from smokehouse.smoke.answers import marked, read_answers
 from smokehouse.smoke.job import MODELS_HINT, Header, job_for
-from smokehouse.smoke.plan import plan_for
-from smokehouse.smoke.record import Evidence, image_under_test, setting_in_image
+from smokehouse.smoke.plan import environment_in_image, plan_for
+from smokehouse.smoke.record import Recorder, image_under_test
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import Sources
 
@@ -45,30 +46,36 @@ def image_by_digest(stack: Stack, lock: Lock, named: str | None) -> str:
     )
 
 
-def jobs_for(
-    catalog: Catalog,
-    lock: Lock,
-    targets: Sequence[Target],
-    image: str,
-    deadline: float | None,
-    selector: Mapping[str, str],
-    models_claim: str | None,
-    progress: Progress,
-) -> Iterator[dict[str, Any]]:
-    stack, reference = catalog.stack, parse_reference(image)
-    report = audit_image(
-        catalog, lock.installed(wheel_in(stack, reference.digest)), targets, progress
-    )
-    setting = replace(setting_in_image(stack, report, deadline), models_hint=MODELS_HINT)
-    if stack.template:  # which may have changed the entrypoint
-        config = Repository(reference).config_of(str(reference.digest))["config"]
-        setting = replace(setting, entrypoint=config.get("Entrypoint") or [])
-    for target in targets:
-        asked = asked_of(stack, lock, target)
-        header = Header(stack=stack.name, target=target.name, image=image, asked=asked)
-        yield job_for(
-            header, stack, plan_for(stack, lock, [target], setting), selector, models_claim
-        )
+@dataclass(frozen=True)
+class JobWriter:
+    sources: Sources
+    image: str | None  # None for the last that was pushed
+    deadline: float | None
+    node_selector: Mapping[str, str]
+    models_claim: str | None
+    progress: Progress
+
+    def jobs(self, selection: Selection) -> list[dict[str, Any]]:
+        if self.node_selector and len({each for _, targets in selection for each in targets}) > 1:
+            raise BadInput("--node-selector names one kind of node.", "select one target.")
+        return [job for stack, targets in selection for job in self._jobs_of(stack, targets)]
+
+    def _jobs_of(self, stack: Stack, targets: Sequence[Target]) -> Iterator[dict[str, Any]]:
+        lock = current_lock(stack)
+        image = image_by_digest(stack, lock, self.image)
+        reference = parse_reference(image)
+        entries = lock.installed(wheel_in(stack, reference.digest))
+        report = audit_image(stack, entries, targets, Catalog(stack, self.sources), self.progress)
+        environment = environment_in_image(stack, report, self.deadline)
+        environment = replace(environment, models_hint=MODELS_HINT)
+        if stack.template:  # which may have changed the entrypoint
+            config = Repository(reference).config_of(str(reference.digest))["config"]
+            environment = replace(environment, entrypoint=config.get("Entrypoint") or [])
+        for target in targets:
+            asked = expectations_checksum(stack, lock, target)
+            header = Header(stack=stack.name, target=target.name, image=image, asked=asked)
+            plan = plan_for(stack, lock, [target], environment)
+            yield job_for(header, stack, plan, self.node_selector, self.models_claim)
 
 
 def _runs(log: str, place: str) -> Iterator[tuple[Header, str]]:
@@ -97,15 +104,19 @@ def collect(
                 f"the matrix has no stack {header.stack}.", suggest(header.stack, stacks), place
             )
         lock, target = current_lock(stack), Target(header.target)
-        if target not in stack.targets or header.asked != asked_of(stack, lock, target):
+        if target not in stack.targets or header.asked != expectations_checksum(
+            stack, lock, target
+        ):
             message = (
                 f"{stack.name} on {target} has changed in the matrix or the lock since this Job."
             )
             raise BadInput(message, "emit the Job and run it again.", place)
         digest = header.image.partition("@")[2]
         built = wheel_in(stack, digest)
-        report = audit_image(Catalog(stack, sources), lock.installed(built), [target], progress)
-        plan = plan_for(stack, lock, [target], setting_in_image(stack, report, None))
+        report = audit_image(
+            stack, lock.installed(built), [target], Catalog(stack, sources), progress
+        )
+        plan = plan_for(stack, lock, [target], environment_in_image(stack, report, None))
         image = image_under_test(stack, header.image, digest)
-        evidence = Evidence(stack, lock, report, "container", image, built, in_job=True)
-        yield stack, evidence.save([target], read_answers(plan, output))[0]
+        recorder = Recorder(stack, lock, report, "container", image, built, in_job=True)
+        yield stack, recorder.save([target], read_answers(plan, output))[0]

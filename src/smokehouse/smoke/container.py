@@ -36,7 +36,7 @@ def run_in_containers(
     container = replace(container, user=user, binds=_models(stack) if engine.is_local else {})
     with progress.step(f"Running {stack.name} on this machine's hardware"):
         try:
-            hardware = {"targets": targets, "probes": late}
+            hardware = plan | {"targets": targets, "probes": late}
             if stack.is_gpu:
                 return output + _run_with_gpus(engine, container, hardware, gpus)
             return output + _run(engine, container, hardware)
@@ -55,10 +55,7 @@ def _run_with_gpus(engine: Engine, container: Container, plan: Plan, gpus: list[
 
 
 def _models(stack: Stack) -> dict[str, Path]:
-    paths = {
-        name: stack.matrix_file.parent / Path(m.path).expanduser()
-        for name, m in stack.models.items()
-    }
+    paths = {name: stack.model_folder(name) for name in stack.models}
     return {f"{MODELS}/{name}": path.resolve() for name, path in paths.items() if path.is_dir()}
 
 

@@ -2,57 +2,73 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from smokehouse.audit.findings import Report
+from smokehouse.engines.vllm.audit import system_of
+from smokehouse.engines.vllm.backends import BACKENDS, fallback_rule
+from smokehouse.engines.vllm.layout import BACKEND_MODULES, LAYOUT, LIBRARIES, MODULES, OPS
 from smokehouse.hardware import cuda
-from smokehouse.hardware.backends import BACKENDS
-from smokehouse.hardware.systems import System
+from smokehouse.hardware.systems import System, numbers
 from smokehouse.hardware.targets import Target, usual_product
 from smokehouse.image import contents
-from smokehouse.image.start import fallback
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.results.cells import Rung
+from smokehouse.smoke.revisions import revision_of
 
 # Seconds for a probe. The later rungs wait for compilers, which take minutes on two cores.
 DEADLINES: dict[Rung, float] = {"import": 300, "compile": 900, "forward": 900}
-ARGUMENTS = ("-m", "smokehouse_probes", "plan.json")
+ARGUMENTS = ("-m", "smokehouse.probes", "plan.json")
 FOLDER = "/smokehouse-probes"
 MODELS = "/smokehouse-models"
 ARBITRARY_UID = 54321
+_GENERAL, _OF_VLLM = "smokehouse.probes", "smokehouse.engines.vllm.probes"
 _KERNELS = {
-    "flash-attn": "flash_attention",
-    "flashinfer": "flashinfer_attention",
-    "xformers": "xformers_attention",
-    "triton": "triton_attention",
-    "cpu": "cpu_attention",
+    "flash-attn": f"{_OF_VLLM}.forward.flash_attention",
+    "flashinfer": f"{_GENERAL}.forward.flashinfer_attention",
+    "xformers": f"{_GENERAL}.forward.xformers_attention",
+    "triton": f"{_OF_VLLM}.forward.triton_attention",
+    "cpu": f"{_OF_VLLM}.forward.cpu_attention",
 }
+_SHIPPED = ("probes/**/*.py", "engines/vllm/probes/**/*.py", "engines/vllm/runtime/fallback.py")
 
 Plan = dict[str, Any]
 Probe = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Setting:
+class Environment:
     """Where the probes will run."""
 
     system: System | None  # what the audit assumed of the image; None in a virtual environment
-    backends: Mapping[str, str | None]  # the audit's guess of each target's default
+    # By target, from the audit: its guess of the default backend, and the oldest driver.
+    backends: Mapping[str, str | None] = field(default_factory=dict)
+    oldest_drivers: Mapping[str, str | None] = field(default_factory=dict)
     deadline: float | None = None
     entrypoint: Sequence[str] = contents.ENTRYPOINT
     models_hint: str = ""  # how to bring the stack's own models there
+
+
+def environment_in_image(stack: Stack, report: Report, deadline: float | None) -> Environment:
+    return Environment(
+        system=replace(system_of(stack), libraries=frozenset(report.system_libraries)),
+        backends={cell.target: cell.backend for cell in report.cells},
+        oldest_drivers={cell.target: cell.oldest_driver for cell in report.cells},
+        deadline=deadline,
+    )
 
 
 def dtypes_of(target: Target) -> list[str]:
     """The one that a server would use comes first."""
     if not target.is_gpu:
         return ["bfloat16", "float16", "float32"]
-    return (
-        ["bfloat16", "float16"] if target.capability >= cuda.LOWEST_WITH_BFLOAT16 else ["float16"]
-    )
+    if target.capability >= cuda.LOWEST_WITH_BFLOAT16:
+        return ["bfloat16", "float16"]
+    return ["float16"]
 
 
 def _gemma_dtypes(target: Target) -> list[str]:
@@ -60,23 +76,28 @@ def _gemma_dtypes(target: Target) -> list[str]:
     return [dtype for dtype in dtypes_of(target) if dtype != "float16"] or ["float32"]
 
 
-def plan_for(stack: Stack, lock: Lock, targets: Sequence[Target], setting: Setting) -> Plan:
-    by_rung: dict[Rung, Iterator[Probe]] = {"import": _import_probes(stack, lock, setting.system)}
-    if setting.system:
+def plan_for(stack: Stack, lock: Lock, targets: Sequence[Target], environment: Environment) -> Plan:
+    by_rung: dict[Rung, Iterator[Probe]] = {
+        "import": _import_probes(stack, lock, environment.system)
+    }
+    if environment.system:
         by_rung["compile"] = _compile_probes(stack, lock)
-        by_rung["forward"] = _forward_probes(stack, targets, setting)
+        by_rung["forward"] = _forward_probes(stack, targets, environment)
     return {
-        "targets": {target.name: _known_of(target, stack, lock, setting) for target in targets},
+        "environment": LAYOUT["variables"]["offline"],
+        "targets": {target.name: _known_of(target, stack, lock, environment) for target in targets},
         "probes": [
-            {"rung": rung, "deadline": setting.deadline or DEADLINES[rung], **probe}
+            {"rung": rung, "deadline": environment.deadline or DEADLINES[rung], **probe}
             for rung, probes in by_rung.items()
             for probe in probes
         ],
     }
 
 
-def _known_of(target: Target, stack: Stack, lock: Lock, setting: Setting) -> dict[str, Any]:
+def _known_of(target: Target, stack: Stack, lock: Lock, environment: Environment) -> dict[str, Any]:
     product = usual_product(target)
+    driver = _oldest_driver(target, stack, lock, environment.oldest_drivers.get(target.name))
+    toolkit = cuda.toolkit_of_driver(driver) if driver else None
     return {
         "target": target.name,
         "capability": target.capability,
@@ -84,16 +105,27 @@ def _known_of(target: Target, stack: Stack, lock: Lock, setting: Setting) -> dic
         "device": "cuda" if target.is_gpu else "cpu",
         "dtypes": dtypes_of(target),
         "shared_memory": cuda.shared_memory(target.capability) if target.is_gpu else None,
-        "backend": setting.backends.get(target.name) if target.is_gpu else "cpu",
+        "backend": environment.backends.get(target.name) if target.is_gpu else "cpu",
         "promised": stack.promised_on(target),
         "features": stack.features,
-        "fallback": fallback(lock),
-        "spellings": {name: backend.vllm_names for name, backend in BACKENDS.items()},
+        "fallback": fallback_rule(lock.names),
+        "oldest_driver": driver,
+        "oldest_cuda": cuda.as_number(toolkit) if toolkit else 0,
     }
 
 
+def _oldest_driver(target: Target, stack: Stack, lock: Lock, audited: str | None) -> str | None:
+    """On an older one, a failure is the machine's. One that the matrix promises is never that."""
+    if not audited and (major := lock.cuda_major(stack.cuda)):
+        audited = cuda.driver_for_runtime(major)
+    promised = stack.drivers.get(target)
+    if audited and promised:
+        return min(audited, promised, key=numbers)
+    return audited
+
+
 def _probe(name: str, module: str, **expect: Any) -> Probe:
-    return {"name": name, "module": module, "expect": expect}
+    return {"name": name, "module": module, "revision": revision_of(name), "expect": expect}
 
 
 def _import_probes(stack: Stack, lock: Lock, system: System | None) -> Iterator[Probe]:
@@ -104,7 +136,7 @@ def _import_probes(stack: Stack, lock: Lock, system: System | None) -> Iterator[
 
     yield _probe(
         "versions",
-        "versions",
+        f"{_GENERAL}.versions",
         python=lock.python,
         versions={entry.name: entry.version for entry in lock.packages},
         hashes={entry.name: entry.sha256 for entry in lock.packages},
@@ -114,49 +146,67 @@ def _import_probes(stack: Stack, lock: Lock, system: System | None) -> Iterator[
     if system:
         libraries = sorted(system.libraries)
         yield _probe(
-            "system", "system", glibc=system.glibc, glibcxx=system.glibcxx, libraries=libraries
+            "system",
+            f"{_GENERAL}.system",
+            glibc=system.glibc,
+            glibcxx=system.glibcxx,
+            libraries=libraries,
         )
-    yield _probe("device", "device", cuda=stack.cuda)
-    yield _probe("extensions", "extensions", on_host=not system)
+    yield _probe("device", f"{_OF_VLLM}.device", cuda=stack.cuda)
+    yield _probe("extensions", f"{_OF_VLLM}.extensions", on_host=not system)
     if stack.is_gpu:
-        yield _probe("flash-attn-op", "flash_attention", promised=expected("flash-attn"))
+        yield _probe(
+            "flash-attn-op", f"{_OF_VLLM}.flash_attention", promised=expected("flash-attn")
+        )
     if expected("flashinfer", "flashinfer-python", "flashinfer"):
-        yield _probe("flashinfer-wrappers", "flashinfer_wrappers")
+        yield _probe("flashinfer-wrappers", f"{_OF_VLLM}.flashinfer_wrappers")
     if expected("xformers", "xformers"):
-        yield _probe("xformers-operators", "xformers_operators")
+        yield _probe("xformers-operators", f"{_GENERAL}.xformers_operators")
     if expected("triton"):
-        yield _probe("triton-backend", "triton_backend")
-    yield _probe("server", "server")
+        yield _probe("triton-backend", f"{_OF_VLLM}.triton_backend")
+    yield _probe("server", f"{_OF_VLLM}.server")
 
 
 def _compile_probes(stack: Stack, lock: Lock) -> Iterator[Probe]:
     if stack.is_gpu:
-        yield _probe("selector", "compiling.selector")
-        yield _probe("toolchain", "compiling.toolchain", toolkit=bool(contents.toolkit(lock)))
+        yield _probe("selector", f"{_OF_VLLM}.selector")
+        yield _probe(
+            "toolchain", f"{_GENERAL}.compiling.toolchain", toolkit=bool(contents.toolkit(lock))
+        )
         users = {"with": ["flashinfer", "flashinfer-sampler"]}
-        yield _probe("flashinfer-module", "compiling.flashinfer_module") | users
-        yield _probe("triton-kernel", "compiling.triton_kernel")
+        yield _probe("flashinfer-module", f"{_GENERAL}.compiling.flashinfer_module") | users
+        yield _probe("triton-kernel", f"{_OF_VLLM}.triton_kernel")
 
 
-def _forward_probes(stack: Stack, targets: Sequence[Target], setting: Setting) -> Iterator[Probe]:
-    yield _probe("hardware", "forward.hardware")
+def _forward_probes(
+    stack: Stack, targets: Sequence[Target], environment: Environment
+) -> Iterator[Probe]:
+    yield _probe("hardware", f"{_GENERAL}.forward.hardware")
     for backend, module in _KERNELS.items():
-        yield _probe(f"kernel-{backend}", f"forward.{module}") | {"with": [backend]}
-    serving = {"entrypoint": setting.entrypoint, "uid": ARBITRARY_UID}
+        yield _probe(f"kernel-{backend}", module) | {"with": [backend]}
+    serving = {"entrypoint": environment.entrypoint, "uid": ARBITRARY_UID}
     for target in targets:
         only = {"targets": [target.name]}
         for wanted in (None, *stack.promised_on(target)):
             for kind, dtypes in (("llama", dtypes_of(target)), ("gemma2", _gemma_dtypes(target))):
                 for dtype in dtypes:
                     name = f"{kind}-{wanted or 'default'}-{dtype}"
-                    probe = _probe(name, "forward.model", kind=kind, dtype=dtype, wanted=wanted)
+                    probe = _probe(
+                        name, f"{_OF_VLLM}.forward.model", kind=kind, dtype=dtype, wanted=wanted
+                    )
                     yield probe | only | {"unless_default": wanted}
-        yield _probe("serving", "forward.serving", dtype=dtypes_of(target)[0], **serving) | only
+        yield (
+            _probe("serving", f"{_OF_VLLM}.forward.serving", dtype=dtypes_of(target)[0], **serving)
+            | only
+        )
         for name, model in stack.models.items():
             if target.name in (model.targets or [target.name]):
-                own = model.model_dump(include={"args", "gpus", "prompt", "expect"})
-                own |= {"folder": f"{MODELS}/{name}", "hint": setting.models_hint}
-                yield _probe(f"model-{name}", "forward.serving", model=own, **serving) | only
+                own = model.model_dump(include={"path", "args", "gpus", "prompt", "expect"})
+                own |= {"folder": f"{MODELS}/{name}", "hint": environment.models_hint}
+                yield (
+                    _probe(f"model-{name}", f"{_OF_VLLM}.forward.serving", model=own, **serving)
+                    | only
+                )
 
 
 def longest_run(plan: Plan) -> float:
@@ -168,9 +218,21 @@ def longest_run(plan: Plan) -> float:
 
 
 def probe_files(plan: Plan) -> dict[str, bytes]:
-    root = Path(str(files("smokehouse.probes")))
-    sources = sorted(root.rglob("*.py"))
-    package = {
-        f"smokehouse_probes/{s.relative_to(root).as_posix()}": s.read_bytes() for s in sources
+    """The part of this package that the probes need, with their plan and vLLM's layout."""
+    root = Path(str(files("smokehouse")))
+    packages = ("", "engines/", "engines/vllm/", "engines/vllm/runtime/")
+    shipped = {f"{package}__init__.py": b"" for package in packages}  # Ours import the host's code.
+    for pattern in _SHIPPED:
+        for source in sorted(root.glob(pattern)):
+            shipped[source.relative_to(root).as_posix()] = source.read_bytes()
+    layout = {
+        "modules": MODULES,
+        "backends": BACKEND_MODULES,
+        "libraries": LIBRARIES,
+        "ops": OPS,
+        "spellings": {name: backend.spellings for name, backend in BACKENDS.items()},
+        "variables": LAYOUT["variables"],
     }
-    return package | {"plan.json": json.dumps(plan).encode()}
+    shipped["engines/vllm/probes/layout.json"] = json.dumps(layout).encode()
+    in_package = {f"smokehouse/{name}": content for name, content in shipped.items()}
+    return in_package | {"plan.json": json.dumps(plan).encode()}

@@ -3,15 +3,17 @@
 import os
 import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from smokehouse.audit.findings import Report
-from smokehouse.audit.wheels import system_of
+from smokehouse.audit.findings import UNREAD, Report
+from smokehouse.errors import Unavailable
 from smokehouse.hardware.targets import Target
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
+from smokehouse.oci.registry import Identity, Repository
+from smokehouse.reference import parse_reference
 from smokehouse.results.audit_rung import audits_of
-from smokehouse.results.builds import Audited, builds_of
+from smokehouse.results.builds import Audited, Build, builds_of
 from smokehouse.results.cells import (
     Cell,
     Check,
@@ -23,28 +25,36 @@ from smokehouse.results.cells import (
     save_cell,
 )
 from smokehouse.smoke.answers import Probed
-from smokehouse.smoke.plan import Setting
 from smokehouse.wheels.wheel import Wheel
 
 
-def setting_in_image(stack: Stack, report: Report, deadline: float | None) -> Setting:
-    system = replace(system_of(stack), libraries=frozenset(report.system_libraries))
-    return Setting(system, {cell.target: cell.backend for cell in report.cells}, deadline)
-
-
 def image_under_test(stack: Stack, reference: str, image_id: str) -> ImageUnderTest:
-    """A build's record, if there is one, gives the digests that the engine does not know."""
-    build = next((b for b in builds_of(stack) if image_id in (b.digest, b.config_digest)), None)
-    return ImageUnderTest(
-        reference=reference,
-        id=image_id,
-        digest=build.digest if build else reference.partition("@")[2] or None,
-        config_digest=build.config_digest if build else None,
+    """An engine knows one digest of an image. A build's record or its registry gives the others."""
+    image = ImageUnderTest(
+        reference=reference, id=image_id, digest=parse_reference(reference).digest
     )
+    known: Build | Identity | None
+    known = next((build for build in builds_of(stack) if image_id in build.digests), None)
+    if known := known or _in_registry(image):
+        return image.model_copy(
+            update={"digest": known.digest, "config_digest": known.config_digest}
+        )
+    return image
+
+
+def _in_registry(image: ImageUnderTest) -> Identity | None:
+    reference = parse_reference(image.reference)
+    if not reference.host:
+        return None  # It may be a local name, which is not for Docker Hub to know.
+    try:
+        found = Repository(reference).image_at(reference.digest or reference.tag or "latest")
+    except Unavailable:
+        return None  # The gate holds the stack if this image fails.
+    return found if found and image.id in found else None  # A tag may have moved since the pull.
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Recorder:
     stack: Stack
     lock: Lock
     report: Report
@@ -63,14 +73,17 @@ class Evidence:
     def _audits(self) -> dict[str, Audited]:
         """Where this machine could not read a wheel, the audit that went with the build stands."""
         audits = audits_of(self.stack, self.lock, self.report)
-        builds = builds_of(self.stack) if self.image and self.report.verdict == "unknown" else []
-        for build in (each for each in builds if self.image and each.digest == self.image.digest):
-            audits |= {
-                target: earlier
-                for target, earlier in build.audits.items()
-                if target in audits and earlier.asked == audits[target].asked
-                if combined(check.outcome for check in earlier.checks) == "pass"
-            }
+        doubts = {finding.rule for finding in self.report.findings if finding.prevents_clear}
+        if not (self.image and doubts == {UNREAD}):
+            return audits
+        for build in builds_of(self.stack):
+            if build.digest != self.image.digest:
+                continue
+            for target in audits.keys() & build.audits.keys():
+                earlier = build.audits[target]
+                has_passed = combined(check.outcome for check in earlier.checks) == "pass"
+                if has_passed and earlier.asked == audits[target].asked:
+                    audits[target] = earlier
         return audits
 
     def _cell(self, target: Target, audited: Audited, probed: Probed) -> Cell:
@@ -81,7 +94,9 @@ class Evidence:
             or [Check(rung=rung, name=rung, outcome="not-run", detail=absent)]
             for rung in rungs_of(target)
         }
-        hardware = probed.found.get("hardware")
+        hardware = None
+        if "hardware" in probed.found:
+            hardware = Hardware(**probed.found["hardware"], library=probed.found.get("library"))
         return Cell(
             stack=self.stack.name,
             target=target.name,
@@ -92,13 +107,11 @@ class Evidence:
             asked=audited.asked,
             built_wheel=self.built.sha256 if self.built else None,
             image=self.image,
-            wheels_verified=self.report.verified,
+            wheels_verified=audited.wheels_verified,
             oldest_driver=audited.oldest_driver,
             backend=probed.found.get("backend") or audited.backend,
             also_uses=probed.found.get("also_uses", ()),
-            hardware=Hardware(**hardware, library=probed.found.get("library"))
-            if hardware
-            else None,
+            hardware=hardware,
             rungs={rung: combined(c.outcome for c in checks) for rung, checks in by_rung.items()},
             checks=tuple(check for checks in by_rung.values() for check in checks),
         )

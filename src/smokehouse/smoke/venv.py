@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 
 from uv import find_uv_bin
@@ -21,7 +22,12 @@ from smokehouse.wheels.wheel import Wheel
 
 
 def run_in_venv(
-    catalog: Catalog, lock: Lock, built: Wheel | None, plan: Plan, progress: Progress
+    lock: Lock,
+    built: Wheel | None,
+    env: Mapping[str, str],
+    catalog: Catalog,
+    plan: Plan,
+    progress: Progress,
 ) -> str:
     _check_machine(lock)
     with scratch_folder() as work:
@@ -36,7 +42,7 @@ def run_in_venv(
         (work / "scratch").mkdir()
         # The host's PYTHONPATH, library paths and CUDA toolkit could make a broken stack pass.
         environment = {"PATH": f"{python.parent}:/usr/bin:/bin", "LANG": "C.UTF-8"}
-        environment |= {"CUDA_HOME": str(work / "no-toolkit"), **catalog.stack.env}
+        environment |= {"CUDA_HOME": str(work / "no-toolkit"), **env}
         with (
             progress.step(f"Probing {lock.stack}"),
             subprocess.Popen(

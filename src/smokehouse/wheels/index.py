@@ -1,6 +1,6 @@
 """Find a package's files, in folders and on indexes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -45,9 +45,9 @@ def local_path(url: str) -> Path | None:
 
 def _name_and_version(file: str) -> tuple[str, Version] | None:
     try:
-        return (parse_sdist_filename if file.endswith(SDIST_SUFFIX) else parse_wheel_filename)(
-            file
-        )[:2]
+        if file.endswith(SDIST_SUFFIX):
+            return parse_sdist_filename(file)
+        return parse_wheel_filename(file)[:2]
     except (InvalidWheelFilename, InvalidSdistFilename, InvalidVersion):
         return None
 
@@ -56,14 +56,16 @@ class Catalog:
     """The wheels that one stack can reach from this machine."""
 
     def __init__(self, stack: Stack, sources: Sources) -> None:
-        self.stack, self.sources = stack, sources
+        self.sources = sources
+        # The address of each of the stack's own indexes, and the index that a package is tied to.
+        self.named = {name: sources.named.get(name, own.url) for name, own in stack.indexes.items()}
+        self.tied = {
+            package: name for name, own in stack.indexes.items() for package in own.packages
+        }
+        self.verified: set[str] = set()  # the files of the store that were hashed in this run
+        self._pinned_files = {pin.file: pin for pin in (*stack.pins, *stack.overrides) if pin.file}
         self.resolved: dict[str, str] = {}  # addresses that uv has just found, by file name
         self._pages: dict[str, list[tuple[str, Offer]]] = {}
-
-    @cached_property
-    def named(self) -> Mapping[str, str]:
-        indexes = self.stack.indexes.items()
-        return {name: self.sources.named.get(name, index.url) for name, index in indexes}
 
     @cached_property
     def session(self) -> IndexSession:
@@ -79,8 +81,7 @@ class Catalog:
     def addresses(self, wanted: Download) -> Iterator[str]:
         """Each place that claims to have this file, the nearest first. The hash will decide."""
         name, file = wanted.name, wanted.file
-        pin = self.stack.pin(name)
-        pin = pin if pin and pin.file == file else None  # A build may need another version.
+        pin = self._pinned_files.get(file)
         if pin and pin.path and pin.path.is_file():
             yield pin.path.absolute().as_uri()
         if file in self.resolved:
@@ -94,7 +95,7 @@ class Catalog:
             yield from (offer.url for offer in offers if offer.file == file)
 
     def _by_index(self, package: str, suffix: str) -> Iterator[list[Offer]]:
-        tied = self.stack.index_of(package)
+        tied = self.tied.get(package)
         for index in [self.named[tied]] if tied else self.sources.indexes:
             yield self._offers(f"{index.rstrip('/')}/{package}/", package, suffix)
 

@@ -12,6 +12,7 @@ from smokehouse.errors import Broken, Unavailable
 from smokehouse.files import CHUNK, cache_folder, chunks_of, replacing, scratch_folder, sha256_of
 from smokehouse.parallel import for_each
 from smokehouse.progress import Progress
+from smokehouse.verbose import cache_hit
 from smokehouse.wheels.index import Catalog, local_path
 from smokehouse.wheels.session import PARALLEL, retries, unreachable
 from smokehouse.wheels.wheel import Download
@@ -42,7 +43,9 @@ def fetch(
     wheel: Download, catalog: Catalog, advance: Callable[[int], None] = lambda _: None
 ) -> Path:
     path = stored_path(wheel)
-    if path.is_file() and sha256_of(path) == wheel.sha256:
+    if path.is_file() and (wheel.sha256 in catalog.verified or sha256_of(path) == wheel.sha256):
+        cache_hit(wheel.file)
+        catalog.verified.add(wheel.sha256)
         os.utime(path.parent)  # `cache prune` goes by the last use
         advance(wheel.size)
         return path
@@ -62,6 +65,7 @@ def fetch(
                         "find out why the file changed. If you trust the new one, lock with "
                         f"--upgrade-package {wheel.name}.",
                     )
+            catalog.verified.add(wheel.sha256)
             return path
         except (Broken, Unavailable) as error:
             trouble = error

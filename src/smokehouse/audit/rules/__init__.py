@@ -1,1 +1,1 @@
-"""The rules. Each is a function from a scene to findings."""
+"""The rules that hold for any wheel. Each is a function from a deployment to findings."""

@@ -1,169 +1,140 @@
 """`kernel-arch`, `driver` and `ptx-driver`: whether the stack's GPU code runs on the target."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from smokehouse.audit.findings import Finding, error_if, some
-from smokehouse.audit.linkage import Binary
-from smokehouse.audit.scene import Scene
-from smokehouse.audit.subject import matches
-from smokehouse.facts.model import Units
+from smokehouse.audit.deployment import Deployment
+from smokehouse.audit.findings import Finding, error_if
+from smokehouse.audit.linkage import Binary, ptx_needed
+from smokehouse.errors import first_few
+from smokehouse.facts.model import Code, Units
 from smokehouse.hardware import cuda
 from smokehouse.hardware.systems import numbers
 
-_BROAD = 3  # architectures. A library that is built for fewer is meant for those alone.
 
-
-def general_units(binary: Binary) -> Units:
-    """The kernels that are built for every GPU that the library is meant for.
-
-    Others, for a few architectures alone, are normal. They would make a library seem to support
-    a target on which its everyday kernels cannot load. They may even be the majority, so the
-    general ones are told by reaching down to the oldest GPU, and strays by being few.
-    """
-    groups = binary.library.units
-    total = sum(units.number for units in groups)
-    broad = [units for units in groups if _breadth(units) >= _BROAD and 10 * units.number >= total]
-    if broad:
-        return max(broad, key=lambda units: (-units.codes[0].architecture, units.number))
-    return max(groups, key=lambda units: _breadth(units) * units.number)
-
-
-def _breadth(units: Units) -> int:
-    return len({code.architecture for code in units.codes})
-
-
-def reach(units: Units, capability: int) -> int | None:
-    """0 if machine code runs on the target, else the oldest PTX version that does, else None."""
-    fitting = (
-        c
-        for c in units.codes
-        if cuda.code_runs_on(capability, c.architecture, c.suffix, bool(c.ptx))
-    )
-    return min((code.ptx for code in fitting), default=None)
-
-
-def _with_kernels(scene: Scene) -> Iterator[tuple[Binary, bool]]:
-    """Each library in play that has kernels, and whether the path launches them."""
-    for binary, is_loaded in scene.in_play.items() if scene.target.is_gpu else ():
+def _with_kernels(deployment: Deployment) -> Iterator[tuple[Binary, bool]]:
+    """Each loadable library that has kernels, and whether the default path launches them."""
+    if not deployment.target.is_gpu:
+        return
+    for binary, is_loaded in deployment.loadable.items():
         if binary.library.units:
-            yield binary, is_loaded and _is_launched(scene, binary)
+            yield binary, is_loaded and deployment.launches(binary)
 
 
-def _is_launched(scene: Scene, binary: Binary) -> bool:
-    name = binary.package.name
-    if name == "xformers" and scene.subject.vllm:  # Later ones use torch's attention kernels.
-        return "efficient_attention_forward_cutlass" in binary.library.words.split("\n")
-    if name in ("vllm", "torch"):  # torch also bundles NVIDIA's libraries, each for its own GPUs.
-        return name == "vllm" or binary.library.file == "libtorch_cuda.so"
-    if binary.package in scene.backend_packages:
-        return _breadth(general_units(binary)) > 1 or not _runs_elsewhere(scene, name)
-    return not scene.subject.vllm and not _runs_elsewhere(scene, name)
+def _spelled(code: Code) -> str:
+    return f"sm{code.architecture}{code.suffix}" + (" PTX" if code.ptx else "")
 
 
-def _runs_elsewhere(scene: Scene, package: str) -> bool:
-    others = (binary for binary in scene.main_binaries[package] if binary.library.units)
-    return any(reach(general_units(b), scene.target.capability) is not None for b in others)
-
-
-def kernel_arch(scene: Scene) -> Iterator[Finding]:
-    reported = set()
-    for binary, is_launched in _with_kernels(scene):
-        general, name = general_units(binary), binary.package.name
-        is_of_note = name in scene.subject.named and _breadth(general) >= _BROAD
-        if reach(general, scene.target.capability) is not None or name in reported:
+def kernel_arch(deployment: Deployment) -> Iterator[Finding]:
+    target, reported = deployment.target, set()
+    for binary, is_launched in _with_kernels(deployment):
+        name, codes = binary.package.name, binary.general_units.codes
+        if binary.runs_on(target.capability) or name in reported:
             continue
-        if (
-            is_launched
-            or (is_of_note and name not in ("vllm", "torch"))
-            or matches("common-library", binary.library.path)
-        ):
-            reported.add(name)
-            built = dict.fromkeys(
-                f"sm{c.architecture}{c.suffix}{' PTX' * bool(c.ptx)}" for c in general.codes
-            )
-            direction = (
-                "an earlier"
-                if scene.target.capability < general.codes[0].architecture
-                else "a later"
-            )
-            yield Finding(
-                "kernel-arch",
-                error_if(is_launched),
-                name,
-                f"{binary} has no code that runs on {scene.target}. "
-                f"Its general kernels are built for {', '.join(built)}.",
-                f"pin {direction} {name}, or a build of it for {scene.target}; or drop the target.",
-            )
+        if not (is_launched or deployment.is_commonly_used(binary)):
+            continue
+        reported.add(name)
+        direction = "an earlier" if target.capability < codes[0].architecture else "a later"
+        yield Finding(
+            "kernel-arch",
+            error_if(is_launched),
+            name,
+            f"{binary} has no code that runs on {target}. "
+            f"Its general kernels are built for {', '.join(dict.fromkeys(map(_spelled, codes)))}.",
+            f"pin {direction} {name}, or a build of it for {target}; or drop the target.",
+        )
 
 
-def _runtime_needs(scene: Scene) -> list[tuple[str, str, str]]:
-    """Each floor under the driver: the version, the package to blame, and the reason."""
-    needs = []
-    for binary in scene.required:
+class _DriverFloor(NamedTuple):
+    version: str
+    package: str
+    reason: str
+
+
+def _floor_of_runtime(major: str, package: str, subject: str) -> _DriverFloor:
+    reason = f"{subject} is built for CUDA {major}, which"
+    return _DriverFloor(cuda.driver_for_runtime(int(major)), package, reason)
+
+
+def _driver_floors(deployment: Deployment) -> Iterator[_DriverFloor]:
+    target = deployment.target
+    if not target.is_gpu:
+        return
+    for binary in deployment.required:
         for need in (binary.library.soname, *binary.library.needed):
             if found := re.match(r"libcudart(?:-\w+)?\.so\.(\d+)", need):
-                reason = f"{binary} is built for CUDA {found[1]}, which"
-                needs.append((cuda.driver_for_runtime(int(found[1])), binary.package.name, reason))
-    for package in scene.packages.values():
-        built_for = re.search(r"\+cu(\d\d)\d", package.version)
-        if built_for and not package.facts and package.name in scene.used_packages:
-            reason = f"{package} is built for CUDA {built_for[1]}, which"
-            needs.append((cuda.driver_for_runtime(int(built_for[1])), package.name, reason))
-    if floor := cuda.driver_for_capability(scene.target.capability):
-        needs.append((floor, "driver", str(scene.target)))
-    return needs if scene.target.is_gpu else []
+                yield _floor_of_runtime(found[1], binary.package.name, str(binary))
+    for package in deployment.packages.values():
+        found = re.search(r"\+cu(\d\d)\d", package.version)
+        if found and not package.facts and package.name in deployment.used_packages:
+            subject = f"{package} was not read. By its version number it"
+            yield _floor_of_runtime(found[1], package.name, subject)
+    if version := cuda.driver_for_capability(target.capability):
+        yield _DriverFloor(version, "driver", str(target))
 
 
-def oldest_driver(scene: Scene) -> str | None:
+def oldest_driver(deployment: Deployment) -> str | None:
     """For the default path and the promised backends. Optional kernels may need a later one."""
-    floors = [version for version, _, _ in _runtime_needs(scene)]
-    for binary, is_launched in _with_kernels(scene):
-        if is_launched and (isa := reach(general_units(binary), scene.target.capability)):
-            floors.append(cuda.driver_for_ptx(isa))
-    return max(floors, key=numbers, default=None)
+    versions = [floor.version for floor in _driver_floors(deployment)]
+    for binary, is_launched in _with_kernels(deployment):
+        if is_launched and (isa := ptx_needed(binary.general_units, deployment.target.capability)):
+            versions.append(cuda.driver_for_ptx(isa))
+    return max(versions, key=numbers, default=None)
 
 
-def driver(scene: Scene) -> Iterator[Finding]:
-    if scene.driver and (needs := _runtime_needs(scene)):
-        version, package, reason = max(needs, key=lambda need: numbers(need[0]))
-        if cuda.is_older(scene.driver, version):
-            yield Finding(
-                "driver",
-                "error",
-                package,
-                f"{reason} needs driver {version} or later. The driver is {scene.driver}.",
-                "upgrade the driver, or let `smokehouse suggest` find a stack that fits it.",
-            )
-
-
-def ptx_driver(scene: Scene) -> Iterator[Finding]:
-    capability = scene.target.capability
-    stuck: dict[tuple[str, bool], list[tuple[Binary, int, int]]] = {}
-    for binary, is_launched in _with_kernels(scene) if scene.driver else ():
-        too_new = {
-            units: isa
-            for units in binary.library.units
-            if (isa := reach(units, capability))
-            and cuda.is_older(scene.driver or "", cuda.driver_for_ptx(isa))
-        }
-        if too_new and (is_launched or binary.package.name in (*scene.subject.named, "vllm")):
-            key = binary.package.name, is_launched and general_units(binary) in too_new
-            count = sum(units.number for units in too_new)
-            stuck.setdefault(key, []).append((binary, count, max(too_new.values())))
-    for (name, is_fatal), found in stuck.items():
-        isa = max(isa for _, _, isa in found)
-        parts = [
-            f"{count} of {sum(units.number for units in b.library.units)} in {b.library.path}"
-            for b, count, _ in found
-        ]
+def driver(deployment: Deployment) -> Iterator[Finding]:
+    floor = max(_driver_floors(deployment), key=lambda each: numbers(each.version), default=None)
+    if deployment.driver and floor and cuda.is_older(deployment.driver, floor.version):
         yield Finding(
-            "ptx-driver",
-            error_if(is_fatal),
-            name,
-            f"Kernel files of {scene.packages[name]} reach this GPU only as PTX {isa / 10}, which "
-            f"driver {scene.driver} cannot compile: {some(parts, 6)}."
-            + ("" if is_fatal else " The default path does without them."),
-            f"upgrade the driver to {cuda.driver_for_ptx(isa)} or later"
-            + ("." if is_fatal else ", if you serve quantised, MoE or vision models."),
+            "driver",
+            "error",
+            floor.package,
+            f"{floor.reason} needs driver {floor.version} or later. "
+            f"The driver is {deployment.driver}.",
+            "upgrade the driver, or let `smokehouse suggest` find a stack that fits it.",
         )
+
+
+def _beyond_the_driver(binary: Binary, capability: int, version: str) -> dict[Units, int]:
+    """The units that reach the GPU only as PTX which the driver cannot compile, with its ISA."""
+    too_new = {}
+    for units in binary.library.units:
+        isa = ptx_needed(units, capability)
+        if isa and cuda.is_older(version, cuda.driver_for_ptx(isa)):
+            too_new[units] = isa
+    return too_new
+
+
+def ptx_driver(deployment: Deployment) -> Iterator[Finding]:
+    if not deployment.driver:
+        return
+    affected: dict[tuple[str, bool], dict[Binary, dict[Units, int]]] = defaultdict(dict)
+    for binary, is_launched in _with_kernels(deployment):
+        name = binary.package.name
+        is_named = name in deployment.installation.named or binary.package is deployment.engine
+        too_new = _beyond_the_driver(binary, deployment.target.capability, deployment.driver)
+        if too_new and (is_launched or is_named):
+            is_fatal = is_launched and binary.general_units in too_new
+            affected[name, is_fatal][binary] = too_new
+    for (name, is_fatal), libraries in affected.items():
+        isa = max(max(too_new.values()) for too_new in libraries.values())
+        shares = [_share(binary, too_new) for binary, too_new in libraries.items()]
+        message = (
+            f"Kernel files of {deployment.packages[name]} reach this GPU only as PTX {isa / 10}, "
+            f"which driver {deployment.driver} cannot compile: {first_few(shares, 6)}."
+        )
+        fix = f"upgrade the driver to {cuda.driver_for_ptx(isa)} or later"
+        if is_fatal:
+            yield Finding("ptx-driver", "error", name, message, f"{fix}.")
+        else:
+            message += " The default path does without them."
+            fix += ", if you serve quantised, MoE or vision models."
+            yield Finding("ptx-driver", "warning", name, message, fix)
+
+
+def _share(binary: Binary, too_new: dict[Units, int]) -> str:
+    count = sum(units.number for units in too_new)
+    total = sum(units.number for units in binary.library.units)
+    return f"{count} of {total} in {binary.library.path}"

@@ -3,29 +3,41 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import pycxxfilt
 
-from smokehouse.audit.findings import Finding, error_if, some
+from smokehouse.audit.deployment import Deployment
+from smokehouse.audit.findings import Finding, error_if
 from smokehouse.audit.linkage import Binary
-from smokehouse.audit.scene import Scene
-from smokehouse.audit.subject import Package, matches
+from smokehouse.audit.package import POLICY, Package, matches
+from smokehouse.errors import first_few
 from smokehouse.hardware.systems import apt_package_with, numbers, usual_glibcxx
 
 
-def _one_a_package(
-    scene: Scene, faults_of: Callable[[Binary], list[str]]
-) -> Iterator[tuple[Binary, bool, list[str], str]]:
-    """A package's first faulty library, required ones first; and a remark on its others."""
-    faulty: dict[Package, list[Binary]] = defaultdict(list)
-    for binary in scene.in_play:
+class _Faulty(NamedTuple):
+    binary: Binary
+    is_required: bool
+    faults: list[str]
+    remark: str  # on the package's other faulty libraries, and on whether this one matters
+
+
+def _first_of_each_package(
+    deployment: Deployment, faults_of: Callable[[Binary], list[str]]
+) -> Iterator[_Faulty]:
+    """A package gives one finding. Its required libraries come first."""
+    by_package: dict[Package, list[Binary]] = defaultdict(list)
+    for binary in deployment.loadable:
         if faults_of(binary):
-            faulty[binary.package].append(binary)
-    for first, *others in faulty.values():
-        remark = f" Also affected: {some([b.library.file for b in others])}." if others else ""
-        if not scene.in_play[first]:
+            by_package[binary.package].append(binary)
+    for first, *others in by_package.values():
+        is_required, remark = deployment.loadable[first], ""
+        if others:
+            remark += f" Also affected: {first_few([other.library.file for other in others])}."
+        if not is_required:
             remark += " The default path does not load it."
-        yield first, scene.in_play[first], faults_of(first), remark
+        yield _Faulty(first, is_required, faults_of(first), remark)
 
 
 def demangled(symbol: str) -> str:
@@ -35,99 +47,142 @@ def demangled(symbol: str) -> str:
         return symbol
 
 
-def symbol(scene: Scene) -> Iterator[Finding]:
-    subject, linkage = scene.subject, scene.linkage
-    for binary, is_required, missing, remark in _one_a_package(scene, linkage.missing_symbols):
+def symbol(deployment: Deployment) -> Iterator[Finding]:
+    linkage = deployment.linkage
+    faulty = _first_of_each_package(deployment, linkage.missing_symbols)
+    for binary, is_required, missing, remark in faulty:
         package, example = binary.package, min(missing, key=len)
         owner = linkage.owner(example, binary) or package
         count = "a symbol" if len(missing) == 1 else f"{len(missing)} symbols"
-        message = f"{binary} needs {count} that {owner} lacks, such as {demangled(example)}"
-        message += f" ({example})." if demangled(example) != example else "."
-        declared = next((r for r in package.requires if r.name == owner.name and r.specifier), None)
-        if owner.name == "torch" and _is_other_abi(missing, scene):
-            message += " It was built for the other C++ ABI (_GLIBCXX_USE_CXX11_ABI)."
-        if built_for := package.stamp("built-for-torch") if owner.name == "torch" else None:
-            message += f" It was built for torch {built_for}."
-        fix = subject.pin_advice(package.name) or subject.pin_advice(owner.name)
-        if not fix and declared and not declared.specifier.contains(owner.version, True):
-            fix = f"pin {owner.name}{declared.specifier}, or a {package.name} built for {owner}."
-        fix = fix or f"pin releases of {package.name} and {owner.name} that were built together."
+        if (readable := demangled(example)) != example:
+            example = f"{readable} ({example})"
+        message = f"{binary} needs {count} that {owner} lacks, such as {example}."
+        if owner.name == "torch":
+            if _is_other_abi(missing, linkage.of_package["torch"]):
+                message += " It was built for the other C++ ABI (_GLIBCXX_USE_CXX11_ABI)."
+            if built_for := package.stamp("built-for-torch"):
+                message += f" It was built for torch {built_for}."
+        fix = _fix_for_symbol(deployment, package, owner)
         yield Finding("symbol", error_if(is_required), package.name, message + remark, fix)
 
 
-def _is_other_abi(missing: list[str], scene: Scene) -> bool:
-    c10 = [b for b in scene.linkage.of_package["torch"] if b.library.file == "libc10.so"]
+def _fix_for_symbol(deployment: Deployment, package: Package, owner: Package) -> str:
+    if advice := deployment.pin_advice(package.name) or deployment.pin_advice(owner.name):
+        return advice
+    for declarer, declared in deployment.installation.unmet_requirements:
+        if declarer is package and declared.name == owner.name:
+            return f"pin {owner.name}{declared.specifier}, or a {package.name} built for {owner}."
+    return f"pin releases of {package.name} and {owner.name} that were built together."
+
+
+def _is_other_abi(missing: list[str], of_torch: list[Binary]) -> bool:
+    """The two ABIs mangle std::string differently."""
+    c10 = [binary for binary in of_torch if binary.library.file == "libc10.so"]
     torch_is_new = any("__cxx11" in binary.library.exports for binary in c10)
     marks = r"RKSs|ESs" if torch_is_new else r"__cxx11|B5cxx11"
     return bool(c10) and any(re.search(marks, name) for name in missing)
 
 
-def library(scene: Scene) -> Iterator[Finding]:
-    subject = scene.subject
-    is_whole = not any(re.match("torch$|nvidia-", name) for name in subject.unread)
+def defective_library(deployment: Deployment) -> Iterator[Finding]:
+    def defects(binary: Binary) -> list[str]:
+        return [binary.library.defect] if binary.library.defect else []
 
-    def missing_from(binary: Binary) -> list[str]:
-        missing = scene.linkage.missing_libraries(binary)
-        of_stack = [need for need in missing if matches("stack-library", need)]
-        if subject.system.is_complete or (of_stack and is_whole):
-            return of_stack + [need for need in missing if need not in of_stack]
-        return [need for need in missing if need not in of_stack]
-
-    for binary, is_required, missing, remark in _one_a_package(scene, missing_from):
-        need, name = missing[0], binary.package.name
-        is_of_stack = matches("stack-library", need)
-        stem = need.partition(".so")[0] + ".so"
-        others = {b.library.file for b in scene.required if b.library.file.startswith(stem)}
-        message = f"{binary} needs {some(missing)}, which no wheel gives"
-        message += " and the base lacks." if subject.system.is_complete else "."
-        message += f" The stack has {some(sorted(others))}." if others else ""
-        if is_of_stack:
-            torch = subject.packages.get("torch", "this stack's CUDA")
-            fix = subject.pin_advice(name) or subject.pin_advice("torch")
-            fix = fix or f"pin a build of {name} for {torch}, or add the wheel that has {need}."
-        elif apt := apt_package_with(need):
-            fix = f"install {apt}: `apt: [{apt}]`."
-        else:
-            fix = f"add the Debian package that has {need} to `apt`."
-        # A toolkit on an unknown system could give a CUDA library, but hardly one of another CUDA.
-        is_certain = subject.system.is_complete or (
-            is_of_stack and (bool(others) or "torch" in need or "c10" in need)
-        )
-        yield Finding("library", error_if(is_required and is_certain), name, message + remark, fix)
+    for binary, is_required, (defect,), remark in _first_of_each_package(deployment, defects):
+        name = binary.package.name
+        fix = f"pin a whole build of {name} for x86-64 Linux."
+        yield Finding("library", error_if(is_required), name, f"{binary} {defect}.{remark}", fix)
 
 
-def glibc(scene: Scene) -> Iterator[Finding]:
-    system = scene.subject.system
-    guessed = usual_glibcxx(system.glibc) if system.glibc and not system.glibcxx else None
-    for family, have, is_certain in (
-        ("GLIBC", system.glibc, True),
-        ("GLIBCXX", system.glibcxx or guessed, not guessed),
-    ):
-
-        def too_new(binary: Binary, family: str = family, have: str | None = have) -> list[str]:
-            need = binary.newest_versions.get(family)
-            return [need] if need and have and numbers(need) > numbers(have) else []
-
-        for binary, is_required, needs, remark in _one_a_package(scene, too_new):
+def unfound_library(deployment: Deployment) -> Iterator[Finding]:
+    for name in sorted(deployment.used_packages & POLICY["main-libraries"].keys()):
+        if name in deployment.linkage.of_package and not deployment.known_main_binaries(name):
             yield Finding(
-                "glibc",
-                error_if(is_required and is_certain),
-                binary.package.name,
-                f"{binary} needs {needs[0]}, and the system "
-                f"{'has' if is_certain else 'probably has'} {have}.{remark}",
-                f"use a newer system, or another release of {binary.package.name}.",
+                "layout",
+                "warning",
+                name,
+                f"The audit cannot find the main library of {deployment.packages[name]}, so it "
+                "cannot tell whether the wheel is whole.",
+                f"pin a full build of {name}. If this one is sound, waive the rule `layout`.",
             )
 
 
-def file_clash(scene: Scene) -> Iterator[Finding]:
-    required = {binary.library.path for binary in scene.required}
-    for (first, second), paths in scene.survey.clashes.items():
+def _unmet_needs(deployment: Deployment, binary: Binary) -> list[str]:
+    """The stack's own libraries first. A wheel that was not read may have those."""
+    installation = deployment.installation
+    missing = deployment.linkage.missing_libraries(binary)
+    of_stack = [need for need in missing if matches("stack-library", need)]
+    of_system = [need for need in missing if need not in of_stack]
+    may_be_unread = any(re.match("torch$|nvidia-", name) for name in installation.unread)
+    if may_be_unread and not installation.system.is_complete:
+        return of_system
+    return of_stack + of_system
+
+
+def library(deployment: Deployment) -> Iterator[Finding]:
+    system = deployment.installation.system
+    faulty = _first_of_each_package(deployment, partial(_unmet_needs, deployment))
+    for binary, is_required, missing, remark in faulty:
+        need, name = missing[0], binary.package.name
+        stem = need.partition(".so")[0] + ".so"
+        files = {each.library.file for each in deployment.required}
+        other_versions = sorted(file for file in files if file.startswith(stem) and file != need)
+        message = f"{binary} needs {first_few(missing)}, which no wheel gives"
+        message += " and the base lacks." if system.is_complete else "."
+        if other_versions:
+            message += f" The stack has {first_few(other_versions)}."
+        # A toolkit on an unknown system could give a CUDA library, but hardly one of another CUDA.
+        no_system_has_it = matches("stack-library", need) and (
+            other_versions or "torch" in need or "c10" in need
+        )
+        severity = error_if(is_required and (system.is_complete or no_system_has_it))
+        fix = _fix_for_library(deployment, name, need)
+        yield Finding("library", severity, name, message + remark, fix)
+
+
+def _fix_for_library(deployment: Deployment, package: str, need: str) -> str:
+    if matches("stack-library", need):
+        torch = deployment.packages.get("torch", "this stack's CUDA")
+        advice = deployment.pin_advice(package) or deployment.pin_advice("torch")
+        return advice or f"pin a build of {package} for {torch}, or add the wheel that has {need}."
+    if apt := apt_package_with(need):
+        return f"install {apt}: `apt: [{apt}]`."
+    return f"add the Debian package that has {need} to `apt`."
+
+
+def glibc(deployment: Deployment) -> Iterator[Finding]:
+    system = deployment.installation.system
+    if not system.glibc:
+        return
+    yield from _too_new(deployment, "GLIBC", system.glibc, is_certain=True)
+    if glibcxx := system.glibcxx or usual_glibcxx(system.glibc):
+        yield from _too_new(deployment, "GLIBCXX", glibcxx, is_certain=bool(system.glibcxx))
+
+
+def _too_new(deployment: Deployment, family: str, have: str, is_certain: bool) -> Iterator[Finding]:
+    def needs(binary: Binary) -> list[str]:
+        need = binary.newest_versions.get(family)
+        return [need] if need and numbers(need) > numbers(have) else []
+
+    verb = "has" if is_certain else "probably has"
+    for binary, is_required, (need,), remark in _first_of_each_package(deployment, needs):
+        yield Finding(
+            "glibc",
+            error_if(is_required and is_certain),
+            binary.package.name,
+            f"{binary} needs {need}, and the system {verb} {have}.{remark}",
+            f"use a newer system, or another release of {binary.package.name}.",
+        )
+
+
+def file_clash(deployment: Deployment) -> Iterator[Finding]:
+    required = {binary.library.path for binary in deployment.required}
+    for (first, second), paths in deployment.installation.clashes.items():
         breaking = [path for path in paths if path in required]
         yield Finding(
             "file-clash",
             error_if(breaking),
             second.name,
-            f"{first} and {second} write different bytes to {some(breaking or paths, 2)}. "
+            f"{first} and {second} write different bytes to {first_few(breaking or paths, 2)}. "
             "Whichever is installed last wins.",
             f"keep one of the two: remove its pin, or write `omit: {{{second.name}: why}}`.",
         )

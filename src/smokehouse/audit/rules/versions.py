@@ -1,22 +1,22 @@
 """`requirement` and `companion`: whether the versions belong together."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 
-from smokehouse.audit.findings import Finding, error_if, some
-from smokehouse.audit.scene import Scene
-from smokehouse.matrix.pins import marker_holds
+from smokehouse.audit.deployment import Deployment
+from smokehouse.audit.findings import Finding, error_if
+from smokehouse.audit.package import Package
+from smokehouse.errors import first_few
 
 
-def requirement(scene: Scene) -> Iterator[Finding]:
-    subject = scene.subject
-    against: dict[str, list[tuple[str, str]]] = {}
-    for package, declared in scene.survey.doubtful_requirements:
-        if not marker_holds(str(declared.marker or ""), subject.stack.python):
-            continue
-        if declared.name in subject.packages:
-            against.setdefault(declared.name, []).append((package.name, str(declared.specifier)))
-        elif not subject.is_image:  # A matrix has given its reason for what it omits.
+def requirement(deployment: Deployment) -> Iterator[Finding]:
+    installation = deployment.installation
+    demands: dict[str, list[tuple[Package, str]]] = defaultdict(list)
+    for package, declared in installation.unmet_requirements:
+        if declared.name in installation.packages:
+            demands[declared.name].append((package, str(declared.specifier)))
+        elif not installation.is_image:  # A matrix has given its reason for what it omits.
             yield Finding(
                 "requirement",
                 "warning",
@@ -25,29 +25,31 @@ def requirement(scene: Scene) -> Iterator[Finding]:
                 "It was left out of this check.",
                 f"build a wheel of it for `packages`, or write `omit: {{{declared.name}: why}}`.",
             )
-    for name, demands in against.items():
-        demands.sort(key=lambda demand: demand[0] != "vllm")
-        wants = [
-            f"{subject.packages[who]} requires {name}{specifier}" for who, specifier in demands
-        ]
-        matters = (
-            any(who in scene.used_packages for who, _ in demands) or name in scene.used_packages
-        )
-        yield Finding(
-            "requirement",
-            error_if(matters and not subject.is_image),
-            name,
-            f"{some(wants)}, and the stack has {subject.packages[name].version}"
-            + (" by an override." if subject.is_image else "."),
-            subject.pin_advice(demands[0][0])
-            or f"pin {name}{demands[0][1]}, or move {demands[0][0]} to a release that takes it.",
-        )
+    for name, own in demands.items():
+        yield _other_version(deployment, installation.packages[name], own)
 
 
-def companion(scene: Scene) -> Iterator[Finding]:
-    yield from _flashinfer_parts(scene)
-    yield from _build_tags(scene)
-    torch, claimed = scene.packages.get("torch"), scene.subject.stack.cuda
+def _other_version(
+    deployment: Deployment, installed: Package, demands: list[tuple[Package, str]]
+) -> Finding:
+    name, is_override = installed.name, deployment.installation.is_image
+    demands.sort(key=lambda demand: demand[0] is not deployment.engine)
+    wants = [f"{declarer} requires {name}{specifier}" for declarer, specifier in demands]
+    involved = {name, *(declarer.name for declarer, _ in demands)}
+    message = f"{first_few(wants)}, and the stack has {installed.version}"
+    message += " by an override." if is_override else "."
+    declarer, specifier = demands[0]
+    fix = f"pin {name}{specifier}, or move {declarer.name} to a release that takes it."
+    severity = error_if(involved & deployment.used_packages and not is_override)
+    return Finding(
+        "requirement", severity, name, message, deployment.pin_advice(declarer.name) or fix
+    )
+
+
+def companion(deployment: Deployment) -> Iterator[Finding]:
+    yield from _flashinfer_parts(deployment)
+    yield from _build_tags(deployment)
+    torch, claimed = deployment.packages.get("torch"), deployment.installation.stack.cuda
     if torch and claimed and (linked := torch.stamp("cuda")) not in (None, claimed):
         yield Finding(
             "companion",
@@ -58,45 +60,49 @@ def companion(scene: Scene) -> Iterator[Finding]:
         )
 
 
-def _flashinfer_parts(scene: Scene) -> Iterator[Finding]:
-    flashinfer = scene.subject.package_for("flashinfer")
+def _flashinfer_parts(deployment: Deployment) -> Iterator[Finding]:
+    packages = deployment.packages
+    flashinfer = packages.get("flashinfer-python") or packages.get("flashinfer")
+    if not (flashinfer and flashinfer.version):
+        return
+    version = flashinfer.version.partition("+")[0]
     for name in ("flashinfer-cubin", "flashinfer-jit-cache"):
-        part = scene.packages.get(name)
-        if not (flashinfer and part and flashinfer.version and part.version):
+        part = packages.get(name)
+        if not part or part.version.partition("+")[0] in ("", version):
             continue
-        version = flashinfer.version.partition("+")[0]
-        if part.version.partition("+")[0] != version:
-            # vLLM imports FlashInfer to weigh it as a backend, and catches only ImportError.
-            raises = not flashinfer.facts or flashinfer.stamp("checks-companions")
-            yield Finding(
-                "companion",
-                error_if(raises),
-                name,
-                f"{part} does not match {flashinfer}."
-                + (" flashinfer/jit/env.py raises at import when they differ." if raises else ""),
-                f"pin {name}=={version}, or remove it.",
-            )
+        # vLLM imports FlashInfer to weigh it as a backend, and catches only ImportError.
+        raises = not flashinfer.facts or flashinfer.stamp("checks-companions")
+        message = f"{part} does not match {flashinfer}."
+        if not flashinfer.facts:
+            message += " That was not read, but recent releases raise at import when they differ."
+        elif raises:
+            message += " flashinfer/jit/env.py raises at import when they differ."
+        fix = f"pin {name}=={version}, or remove it."
+        yield Finding("companion", error_if(raises), name, message, fix)
 
 
-def _build_tags(scene: Scene) -> Iterator[Finding]:
+def _build_tags(deployment: Deployment) -> Iterator[Finding]:
     """A local version such as +cu121torch2.2 says what a wheel was built for."""
-    torch = scene.packages.get("torch")
+    torch = deployment.packages.get("torch")
     if not (torch and torch.version):
         return
     torch_cuda = torch.stamp("cuda") or "".join(re.findall(r"\+cu(\d+)", torch.version))
-    have = {"torch": ".".join(torch.version.split(".")[:2]), "CUDA": torch_cuda[:2]}
-    for package in scene.packages.values():
-        local = package.version.partition("+")[2]
-        for kind, pattern in (("torch", r"(?:torch|pt)(\d\.\d+)"), ("CUDA", r"cu(\d\d)")):
-            found = re.search(pattern, local)
-            if found and have[kind] not in ("", found[1]) and package is not torch:
-                is_used = package.name in scene.used_packages or (
-                    package.name == "flashinfer-jit-cache" and "flashinfer" in scene.backends
-                )
+    tags = (
+        ("torch", r"(?:torch|pt)(\d\.\d+)", ".".join(torch.version.split(".")[:2])),
+        ("CUDA", r"cu(\d\d)", torch_cuda[:2]),
+    )
+    for package in deployment.packages.values():
+        local_version = package.version.partition("+")[2]
+        for kind, pattern, ours in tags:
+            found = re.search(pattern, local_version)
+            if found and ours not in ("", found[1]) and package is not torch:
                 yield Finding(
                     "companion",
-                    error_if(is_used),
+                    error_if(
+                        package.name in deployment.used_packages or deployment.loads_late(package)
+                    ),
                     package.name,
-                    f"{package} was built for {kind} {found[1]}, not this stack's {have[kind]}.",
-                    f"pin the build of {package.name} for {kind} {have[kind]}.",
+                    f"By its version number, {package} was built for {kind} {found[1]}, not this "
+                    f"stack's {ours}.",
+                    f"pin the build of {package.name} for {kind} {ours}.",
                 )

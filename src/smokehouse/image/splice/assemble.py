@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from smokehouse.files import scratch_folder
+from smokehouse.files import checksum_of, scratch_folder
 from smokehouse.image import contents
 from smokehouse.image.context import SYSTEM_FILES
 from smokehouse.image.dockerfile import INSTALL, render_dockerfile, stages_of
-from smokehouse.image.request import Order, base_identity, request_for
+from smokehouse.image.request import Order, request_for
 from smokehouse.image.splice import cache
 from smokehouse.image.splice.compiler import Compiler
 from smokehouse.image.splice.layers import WheelLayer, make_layers
@@ -49,31 +49,32 @@ def wheel_layers(lock: Lock, built: Wheel | None, interpreter: str | None) -> li
 
 class Splice:
     def __init__(self, order: Order) -> None:
-        context, catalog, lock = order.context, order.catalog, order.lock
-        self.context, self.catalog, self.lock = context, catalog, lock
-        self.engine, self.options = order.engine, order.options
-        base = base_identity(lock, self.options, self.engine)
+        self.order = order
+        context, base = order.context, order.base_identity()
         system_text = stages_of(context.texts["Dockerfile"]).system
-        # A template may copy any file of the folder, and may change the Python.
-        is_custom = bool(catalog.stack.template)
-        own = context.own_hashes() if is_custom else {}
-        texts = {
-            name: text
-            for name, text in context.texts.items()
-            if name in SYSTEM_FILES or (is_custom and name != "Dockerfile")
-        }
-        mirror = self.options.overrides.get("apt-mirror")
+        texts = {name: text for name, text in context.texts.items() if name in SYSTEM_FILES}
+        own: dict[str, str] = {}
+        interpreter = base
+        if order.stack.template:  # It may copy any file of the folder, and may change the Python.
+            texts = {name: text for name, text in context.texts.items() if name != "Dockerfile"}
+            own = context.own_hashes()
+            interpreter = checksum_of(base, system_text, own)
+        mirror = order.options.overrides.get("apt-mirror")
         self.system_entry = cache.entry_for("system", system_text, texts, own, base, mirror)
-        interpreter = repr((base, system_text, own)) if is_custom else base
-        self.layers = wheel_layers(lock, order.built, interpreter)
+        self.layers = wheel_layers(order.lock, order.built, interpreter)
 
     def build(self, layout: Path, progress: Progress) -> Image:
         system = self.system(progress)
-        workers = self.options.workers or min(os.cpu_count() or 1, MAX_WORKERS)
+        workers = self.order.options.workers or min(os.cpu_count() or 1, MAX_WORKERS)
         in_engine = functools.cache(lambda: self._load(system))
         with closing(Compiler(in_engine, workers)) as compiler:
             make_layers(
-                self.layers, self.catalog, compiler, workers, self.options.no_cache, progress
+                self.layers,
+                self.order.catalog,
+                compiler,
+                workers,
+                self.order.options.no_cache,
+                progress,
             )
         steps = [
             (each.read(), each.blob, f"{INSTALL} {' '.join(wheel.file for wheel in each.wheels)}")
@@ -87,24 +88,26 @@ class Splice:
 
     def system(self, progress: Progress) -> Image:
         def make(folder: Path) -> None:
-            buildkit.check_builder(self.engine)
+            buildkit.check_builder(self.order.engine)
             with scratch_folder() as work, progress.step("Building the system stage"):
-                request = request_for(work, self.context, self.catalog, self.options)
+                request = request_for(work, self.order)
                 buildkit.build(request, folder, "system")
 
-        cache.ensure(self.system_entry, make, self.options.no_cache)
+        cache.ensure(self.system_entry, make, self.order.options.no_cache)
         return Image.only_in(self.system_entry)
 
     def _load(self, system: Image) -> str:
-        known = self.engine.id_of(system.digest, system.config_digest)
-        name = f"smokehouse/system:{self.catalog.stack.name}"
-        return known or load(self.engine, system, name, lambda _: None)
+        known = self.order.engine.id_of(system.digest, system.config_digest)
+        name = f"smokehouse/system:{self.order.stack.name}"
+        return known or load(self.order.engine, system, name, lambda _: None)
 
     def _lock_layer(self, path: Path) -> Layer:
         with path.open("wb") as output:
             writer = LayerWriter(output)
             for name in ("lock.json", "start.json"):
-                writer.add_bytes(f"etc/smokehouse/{name}", 0o644, self.context.texts[name].encode())
+                writer.add_bytes(
+                    f"etc/smokehouse/{name}", 0o644, self.order.context.texts[name].encode()
+                )
             return writer.finish()
 
     def _assemble(self, system: Image, steps: list[tuple[Layer, Path, str]], layout: Path) -> Image:
@@ -123,11 +126,11 @@ class Splice:
         return write_image(layout, config, descriptors, blobs)
 
     def _settings(self, system: dict[str, Any]) -> dict[str, Any]:
-        stack, base = self.catalog.stack, self.options.base or self.lock.base
+        stack, base = self.order.stack, self.order.base
         variables = dict(entry.partition("=")[::2] for entry in system["Env"]) | dict(stack.env)
         labels = {
             **(system.get("Labels") or {}),
-            **contents.labels(stack, self.lock),
+            **contents.labels(stack, self.order.lock),
             "org.opencontainers.image.base.name": base.partition("@")[0],
             "org.opencontainers.image.base.digest": base.rpartition("@")[2],
         }

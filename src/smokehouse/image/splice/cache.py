@@ -4,8 +4,6 @@ An entry is a folder that appears whole, by one rename, or not at all. Its files
 hard links, so the entry records their sizes and times, and one that was written to is made again.
 """
 
-import functools
-import hashlib
 import json
 import os
 import shutil
@@ -15,22 +13,22 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from smokehouse.files import cache_folder, scratch_folder
+from smokehouse.files import cache_folder, checksum_of, code_version, scratch_folder
+from smokehouse.verbose import cache_hit
 
 _STAMP = "stamp.json"
 
 
-@functools.cache
-def _code_version() -> str:
-    package = Path(__file__).parents[2]
-    shaping = ("image/splice/*.py", "image/scripts/bytecode.py", "oci/layer.py", "oci/buildkit.py")
-    paths = sorted(path for pattern in shaping for path in package.glob(pattern))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+_SHAPING_CODE = (
+    "image/splice/*.py",
+    "image/scripts/bytecode.py",
+    "oci/layer.py",
+    "oci/buildkit.py",
+)
 
 
 def entry_for(*inputs: object) -> Path:
-    key = hashlib.sha256(repr((_code_version(), inputs)).encode()).hexdigest()
-    return cache_folder() / "layers" / key[:32]
+    return cache_folder() / "layers" / checksum_of(code_version(*_SHAPING_CODE), inputs)[:32]
 
 
 def _stamp(entry: Path) -> bytes:
@@ -57,4 +55,6 @@ def ensure(entry: Path, make: Callable[[Path], object], anew: bool) -> None:
                 with suppress(FileNotFoundError):
                     shutil.move(entry, work / "outdated")
                 draft.rename(entry)
+        else:
+            cache_hit(f"the layer {entry.name}")
         os.utime(entry)  # `cache prune` goes by the last use

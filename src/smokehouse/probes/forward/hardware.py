@@ -33,6 +33,11 @@ def run(expect: dict[str, Any]) -> Seen:
     if not expect["capability"]:
         return _cpu(expect["target"])
     driver = machine.ask_driver()
+    if 0 < driver.cuda < expect["oldest_cuda"]:
+        raise NotRun(
+            f"needs driver {expect['oldest_driver']} or later, and this machine's runs CUDA up to "
+            f"{driver.cuda_name}."
+        )
     fitting = [gpu for gpu in driver.gpus if gpu.capability == expect["capability"]]
     if not fitting:
         here = f"here is {', '.join(dict.fromkeys(map(str, driver.gpus)))}"

@@ -1,0 +1,167 @@
+"""Pasted text as one environment. All that has one meaning is read, and the rest is named."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+
+from smokehouse.adhoc.pasted.lines import Kind, Line, pins_in_talk, read_line
+from smokehouse.adhoc.pasted.mention import COMPILED, NOT_FROM_AN_INDEX, Mention, joined
+from smokehouse.adhoc.pasted.reports import Reports
+from smokehouse.errors import BadInput
+
+MAX_BYTES = 2**20
+MAX_PINS = 1000
+_ONE_ENVIRONMENT = "keep one environment."
+
+
+@dataclass(frozen=True)
+class Pasted:
+    packages: Sequence[Mention] = ()
+    passed_over: Sequence[Mention] = ()  # named in talk, or overruled by a better source
+    indexes: Sequence[str] = ()
+    settings: dict[str, str] = field(default_factory=dict)
+    gpus: Sequence[str] = ()
+
+
+def read_pasted(text: str, source: str) -> Pasted:
+    if len(text) > MAX_BYTES:
+        raise BadInput(f"larger than {MAX_BYTES >> 20} MiB.", "keep the environment alone.", source)
+    texts = _plain_lines(text)
+    lines = [
+        read_line(own, number, previous, source)
+        for number, (previous, own) in enumerate(zip(["", *texts], texts, strict=False), start=1)
+    ]
+    reports = Reports("\n".join(texts), source)
+    pip_rows = reports.pip_rows()
+    reported = [*(row for rows in pip_rows for row in rows), *reports.headings()]
+    lists, lone = _lists(lines)
+
+    packages = _Packages(source)
+    packages.add([*reported, *(mention for own in lists for mention in own)])
+    # Beside a report, one line such as `vllm==0.5` is more often "it worked with" than a fact.
+    packages.add(lone, may_be_overruled=bool(pip_rows))
+    _add_conda_rows(packages, reports)
+    for rivals in (pip_rows, lists):
+        _refuse_two_environments(rivals, source)
+    for number, (own, line) in enumerate(zip(texts, lines, strict=True), start=1):
+        if line.kind in (Kind.TALK, Kind.SURE):
+            packages.pass_over(pins_in_talk(own, number))
+    if not packages.found:
+        fix = "give the output of `vllm collect-env`, `pip freeze`, `pip list` or `conda list`."
+        raise BadInput("no package and version was found.", fix, source)
+    return Pasted(
+        packages=list(packages.found.values()),
+        passed_over=packages.passed_over,
+        indexes=list(dict.fromkeys(index for line in lines for index in line.indexes)),
+        settings=reports.settings(),
+        gpus=reports.gpus(),
+    )
+
+
+def _plain_lines(text: str) -> list[str]:
+    """Without what terminals, Markdown and web pages add. Each line keeps its number."""
+    text = re.sub(r"\x1b\[[\d;]*m|\\(?=[\[\]_])|\*\*|```\w*|\ufeff", "", text)
+    text = text.translate(str.maketrans("\xa0`“”‘’", "  \"\"''"))  # noqa: RUF001
+    lines: list[str] = []
+    continued: list[str] = []
+    for line in text.splitlines():
+        if line.lstrip("> ").startswith("|"):  # a row of a table
+            line = line.replace("|", " ")
+        line = line.lstrip("> \t").rstrip()
+        continued.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            lines += [" ".join(continued), *["#"] * (len(continued) - 1)]
+            continued = []
+    return [*lines, " ".join(continued).strip()]
+
+
+def _lists(lines: Sequence[Line]) -> tuple[list[list[Mention]], list[Mention]]:
+    """The lists, which talk or a header ends; and the pins that stand alone."""
+    is_a_plain_file = all(line.kind is not Kind.TALK for line in lines)
+    lists, lone = [], []
+    for block in _split(lines, at=(Kind.TALK, Kind.HEADER)):
+        mentions: list[Mention] = []
+        for paragraph in [block] if is_a_plain_file else _split(block, at=(Kind.BLANK,)):
+            if any(line.kind in (Kind.SURE, Kind.HEADER) for line in paragraph):
+                mentions += [mention for line in paragraph for mention in line.mentions]
+        if len(mentions) > 1 or block[0].kind is Kind.HEADER:
+            lists.append(mentions)
+        else:
+            lone += mentions
+    return lists, lone
+
+
+def _split(lines: Sequence[Line], at: tuple[Kind, ...]) -> list[list[Line]]:
+    groups: list[list[Line]] = []
+    for line in lines:
+        if line.kind in at or not groups:
+            groups.append([])
+        groups[-1].append(line)
+    return groups
+
+
+def _refuse_two_environments(lists: Sequence[Sequence[Mention]], source: str) -> None:
+    """Lists that share packages, while each has one of its own, are not of one environment."""
+    first_lines: dict[frozenset[str], int] = {}
+    for mentions in filter(None, lists):
+        first_lines.setdefault(frozenset(each.name for each in mentions), mentions[0].line)
+    if len(first_lines) > MAX_PINS:
+        raise BadInput(f"more than {MAX_PINS} lists.", _ONE_ENVIRONMENT, source)
+    for (first, here), (second, there) in combinations(first_lines.items(), 2):
+        if first & second and first - second and second - first:
+            message = (
+                f"there are two lists that differ: that of line {here} has {min(first - second)}, "
+                f"and that of line {there} has {min(second - first)}."
+            )
+            raise BadInput(message, _ONE_ENVIRONMENT, f"{source}:{there}")
+
+
+class _Packages:
+    def __init__(self, source: str) -> None:
+        self._source = source
+        # By name and marker, since a name may have a line for each platform or Python.
+        self.found: dict[tuple[str, str], Mention] = {}
+        self.passed_over: list[Mention] = []
+
+    def agrees_with(self, mention: Mention) -> bool:
+        known = self.found.get((mention.name, mention.pin.marker))
+        return bool(known and joined(known.pin, mention.pin))
+
+    def pass_over(self, mentions: Iterable[Mention]) -> None:
+        self.passed_over += [mention for mention in mentions if not self.agrees_with(mention)]
+
+    def add(self, mentions: Iterable[Mention], may_be_overruled: bool = False) -> None:
+        settled = set(self.found) if may_be_overruled else set()
+        for mention in mentions:
+            key = mention.name, mention.pin.marker
+            if key in settled and not self.agrees_with(mention):
+                self.passed_over.append(mention)
+            elif key in self.found:
+                self.found[key] = self._joined(self.found[key], mention)
+            else:
+                self.found[key] = mention
+            if len(self.found) > MAX_PINS:
+                raise BadInput(f"more than {MAX_PINS} packages.", _ONE_ENVIRONMENT, self._source)
+
+    def _joined(self, first: Mention, second: Mention) -> Mention:
+        if pin := joined(first.pin, second.pin):
+            decisive = first if pin.specifier == first.pin.specifier else second
+            return replace(decisive, pin=pin, unread=first.unread or second.unread)
+        first, second = sorted((first, second), key=lambda mention: mention.line)
+        message = (
+            f"{first.name} is listed as {first} and as {second}, on lines {first.line} and "
+            f"{second.line}."
+        )
+        raise BadInput(message, _ONE_ENVIRONMENT, f"{self._source}:{second.line}")
+
+
+def _add_conda_rows(packages: _Packages, reports: Reports) -> None:
+    """collect_env may list another conda environment than the one that ran, so pip's rows win."""
+    rows = []
+    for mention, is_of_pip in reports.conda_rows():
+        if is_of_pip:
+            rows.append(mention)
+        elif mention.name in COMPILED:
+            rows.append(replace(mention, unread=NOT_FROM_AN_INDEX))
+    packages.add(rows, may_be_overruled=True)

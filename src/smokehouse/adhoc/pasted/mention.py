@@ -1,0 +1,62 @@
+"""One place where pasted text names a package."""
+
+from dataclasses import dataclass, replace
+
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from smokehouse.matrix.pins import Pin
+
+# Their compiled code is what an audit is about, so another build of one is another package.
+COMPILED = frozenset(
+    {"vllm", "torch", "torchvision", "torchaudio", "triton", "xformers", "flash-attn"}
+    | {"flashinfer", "flashinfer-python", "flashinfer-cubin", "flashinfer-jit-cache"}
+)
+# A line that starts with one of these names a package, however loosely it is written.
+WELL_KNOWN = COMPILED | {"transformers", "numpy"}
+NOT_FROM_AN_INDEX = "was not installed from an index, so its bytes are unknown"
+_OTHER_NAMES = {"pytorch": "torch", "torchtriton": "triton"}  # conda's, and everybody's
+
+
+def package_name(written: str) -> str:
+    name = canonicalize_name(written)
+    return _OTHER_NAMES.get(name, name)
+
+
+@dataclass(frozen=True)
+class Mention:
+    line: int
+    pin: Pin
+    unread: str = ""  # why its bytes cannot be read, as the end of a sentence about it
+
+    @property
+    def name(self) -> str:
+        return self.pin.name
+
+    def __str__(self) -> str:
+        return self.pin.version or self.pin.specifier or "any version"
+
+
+def exactly(line: int, name: str, version: str, unread: str = "") -> Mention:
+    try:
+        return Mention(line, Pin(package_name(name), f"=={Version(version.rstrip('.'))}"), unread)
+    except InvalidVersion:
+        unread = unread or f"has the version `{version[:40]}`, which names no release"
+        return Mention(line, Pin(package_name(name)), unread)
+
+
+def joined(first: Pin, second: Pin) -> Pin | None:
+    """The one pin that meets both, or None if they disagree."""
+    extras = tuple(sorted({*first.extras, *second.extras}))
+    if not (first.version or second.version):
+        both = SpecifierSet(first.specifier) & SpecifierSet(second.specifier)
+        return replace(first, specifier=str(both), extras=extras)
+    if first.file and second.file and first.file != second.file:
+        return None
+    # A wheel says more than a version, and 2.7.1+cu126 more than 2.7.1.
+    for exact, other in sorted([(first, second), (second, first)], key=lambda p: not p[0].file):
+        allowed = f"=={other.version}" if other.file else other.specifier
+        if exact.version and SpecifierSet(allowed).contains(exact.version, prereleases=True):
+            return replace(exact, extras=extras)
+    return None

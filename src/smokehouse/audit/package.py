@@ -1,0 +1,67 @@
+"""One package as the audit sees it, and the policy on what its bytes cannot say."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from smokehouse.facts.model import Facts, Library
+
+POLICY: dict[str, Any] = tomllib.loads((files(__package__) / "policy.toml").read_text("utf-8"))
+
+
+def matches(pattern: str, name: str) -> bool:
+    return bool(re.fullmatch(POLICY[pattern], name))
+
+
+class Unread(NamedTuple):
+    why: str
+    fix: str
+
+
+@dataclass(frozen=True, eq=False)
+class Package:
+    name: str
+    version: str
+    facts: Facts | None  # None if it could not be read
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}".strip()
+
+    @property
+    def files(self) -> Mapping[str, int]:
+        """The CRC of each file, by the path that it is installed to."""
+        return self.facts.files if self.facts else {}
+
+    @property
+    def libraries(self) -> tuple[Library, ...]:
+        return self.facts.libraries if self.facts else ()
+
+    def stamp(self, name: str) -> str | None:
+        return self.facts.stamps.get(name) if self.facts else None
+
+    @cached_property
+    def requires(self) -> list[Requirement]:
+        found = []
+        for text in self.facts.requires if self.facts else ():
+            if "extra ==" in text:
+                continue  # Most are, and parsing them all would slow a warm audit.
+            try:
+                requirement = Requirement(text)
+            except InvalidRequirement:
+                continue  # Old metadata has such slips, and the resolver has had its say.
+            requirement.name = canonicalize_name(requirement.name)
+            found.append(requirement)
+        return found
+
+    @cached_property
+    def is_cuda_build(self) -> bool:
+        needs = (need for library in self.libraries for need in library.needed)
+        linked = any(need.startswith(("libcuda", "libtorch_cuda")) for need in needs)
+        return linked or bool(self.stamp("cuda"))

@@ -1,0 +1,1 @@
+"""What Smokehouse knows of the servers that it proves. There is one: vLLM."""

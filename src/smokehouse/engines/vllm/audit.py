@@ -1,0 +1,109 @@
+"""Audit a vLLM stack: gather its wheels' facts, and apply every rule."""
+
+from collections.abc import Mapping, Sequence
+from datetime import date
+
+from smokehouse.audit.findings import Report
+from smokehouse.audit.installation import Installation
+from smokehouse.audit.package import Package, Unread
+from smokehouse.audit.rules import base, kernels, linking, versions
+from smokehouse.audit.run import apply_rules
+from smokehouse.engines.vllm.rules import backends, calls, isa, layout, toolchain
+from smokehouse.engines.vllm.rules.deployment import VllmDeployment
+from smokehouse.engines.vllm.rules.wheel import VllmWheel, reading_of
+from smokehouse.errors import SmokehouseError
+from smokehouse.facts.gather import gather
+from smokehouse.hardware.systems import System, profile_of
+from smokehouse.hardware.targets import Target
+from smokehouse.lock.dates import today
+from smokehouse.lock.lockfile import Entry
+from smokehouse.matrix.stack import Stack
+from smokehouse.progress import Progress
+from smokehouse.wheels.index import Catalog
+from smokehouse.wheels.wheel import Source, Wheel
+
+# Within a severity, findings keep this order: a cause before what follows from it.
+RULES = (
+    base.base,
+    linking.defective_library,
+    backends.device,
+    backends.backend,
+    isa.isa,
+    kernels.driver,
+    kernels.kernel_arch,
+    linking.symbol,
+    linking.library,
+    linking.glibc,
+    calls.op,
+    calls.absent_module,
+    calls.python_api,
+    versions.companion,
+    linking.file_clash,
+    layout.layout,
+    linking.unfound_library,
+    kernels.ptx_driver,
+    toolchain.flashinfer_toolchain,
+    toolchain.triton_toolchain,
+    versions.requirement,
+)
+
+
+def judge(installation: Installation, targets: Sequence[Target], day: date) -> Report:
+    vllm = installation.packages.get("vllm")
+    wheel = VllmWheel(installation, vllm.facts) if vllm and vllm.facts else None
+    deployments = [VllmDeployment(installation, target, wheel) for target in targets]
+    return apply_rules(RULES, deployments, day)
+
+
+def read_packages(
+    wheels: Sequence[Wheel], catalog: Catalog, progress: Progress
+) -> tuple[dict[str, Package], dict[str, Unread]]:
+    """Every package, and the reason for each that could not be read."""
+    found = gather({wheel: reading_of(wheel.name) for wheel in wheels}, catalog, progress)
+    packages, unread = {}, {}
+    for wheel in wheels:
+        name, outcome = wheel.name, found[wheel.name]
+        if isinstance(outcome, SmokehouseError):
+            why = f"{name} {wheel.version} was not read: {outcome.message}"
+            packages[name], unread[name] = (
+                Package(name, wheel.version, None),
+                Unread(why, outcome.fix),
+            )
+        else:
+            packages[name] = Package(name, wheel.version, outcome)
+    return packages, unread
+
+
+def system_of(stack: Stack) -> System:
+    is_customised = bool(stack.template or stack.env.keys() & {"LD_LIBRARY_PATH", "CUDA_HOME"})
+    return profile_of(stack.base, (*stack.apt, *stack.own_apt), is_customised)
+
+
+def judge_image(
+    stack: Stack,
+    packages: Mapping[str, Package],
+    unread: Mapping[str, Unread],
+    targets: Sequence[Target],
+) -> Report:
+    """The packages as they would be in the stack's image."""
+    installation = Installation(stack, packages, system_of(stack), is_image=True, unread=unread)
+    return judge(installation, targets, today())
+
+
+def audit_image(
+    stack: Stack,
+    entries: Sequence[Entry],
+    targets: Sequence[Target],
+    catalog: Catalog,
+    progress: Progress,
+) -> Report:
+    wheels = [entry for entry in entries if isinstance(entry, Wheel)]
+    packages, unread = read_packages(wheels, catalog, progress)
+    for source in (entry for entry in entries if isinstance(entry, Source)):
+        packages[source.name] = Package(source.name, source.version, None)
+        unread[source.name] = Unread(
+            f"{source.name} {source.version} is audited once it is built, and this machine has "
+            "no wheel of it.",
+            f"run `smokehouse build {stack.name}`.",
+        )
+    return judge_image(stack, packages, unread, targets)

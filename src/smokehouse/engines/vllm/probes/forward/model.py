@@ -1,0 +1,118 @@
+"""A tiny model through `vllm.LLM`, with one backend and one dtype."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from smokehouse.engines.vllm.probes.forward import worker
+from smokehouse.engines.vllm.probes.installed_vllm import (
+    imposed_backend,
+    layout,
+    our_name,
+    spelling_of,
+)
+from smokehouse.probes.forward import tiny_models
+from smokehouse.probes.forward.tiny_models import Completion
+from smokehouse.probes.installed import require
+from smokehouse.probes.outcome import Failed, Seen, doing, root_cause
+
+# Small enough to share a card, and the same for `vllm serve`.
+ENGINE = {"max_model_len": tiny_models.MAX_LENGTH, "max_num_seqs": 8, "skip_tokenizer_init": True}
+ON_GPU = {"gpu_memory_utilization": 0.3}
+CPU_CACHE = {"VLLM_CPU_KVCACHE_SPACE": "1"}  # GiB; the default is most of the machine's memory
+_DELIBERATE = (ValueError, NotImplementedError, RuntimeError, AssertionError)
+_REFUSAL = re.compile(
+    r"not support\w*\b[^.]{0,60}(soft.?cap|float)|(soft.?cap\w*|dtype)[^.]{0,20} not supported",
+    re.I,
+)
+# The selector gives a reason for each backend, and a broken one is no refusal.
+_FAULT = re.compile(r"ImportError|ModuleNotFoundError|undefined symbol")
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether vLLM says that it cannot do what Gemma-2 needs, as against failing while it tries."""
+    text = " ".join(str(error).split())
+    return (
+        isinstance(error, _DELIBERATE) and bool(_REFUSAL.search(text)) and not _FAULT.search(text)
+    )
+
+
+def engine_arguments(vllm: Any, folder: Path, expect: dict[str, Any]) -> dict[str, Any]:
+    arguments = {"model": str(folder), "dtype": expect["dtype"], "enforce_eager": True, **ENGINE}
+    arguments |= ON_GPU if expect["capability"] else {}
+    arguments["worker_extension_cls"] = f"{worker.__name__}.{worker.Witness.__name__}"
+    wanted = spelling_of(expect["wanted"]) if expect["wanted"] else imposed_backend(expect)
+    variable = layout()["variables"]["backend"]
+    if wanted and "attention_backend" in vllm.EngineArgs.__dataclass_fields__:
+        os.environ.pop(variable, None)
+        arguments["attention_backend"] = wanted
+    elif wanted:
+        os.environ[variable] = wanted
+    return arguments
+
+
+def sampling(vllm: Any) -> Any:
+    return vllm.SamplingParams(
+        temperature=0,
+        max_tokens=tiny_models.NEW_TOKENS,
+        logprobs=tiny_models.TOP,
+        ignore_eos=True,
+        detokenize=False,
+    )
+
+
+def _complete(vllm: Any, engine: Any) -> list[Completion]:
+    prompts = tiny_models.prompts()
+    requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+    completions = []
+    for prompt, result in zip(prompts, engine.generate(requests, sampling(vllm), use_tqdm=False)):
+        output = result.outputs[0]
+        top = [{token: each.logprob for token, each in step.items()} for step in output.logprobs]
+        completions.append(Completion(prompt, list(output.token_ids), top))
+    return completions if len(completions) == len(prompts) else []
+
+
+def _confirm_backend(reported: list[str], expect: dict[str, Any]) -> str:
+    ran = " and ".join(map(our_name, reported))
+    # In float32 vLLM's default is another than the one that the selector gave for float16.
+    is_free = expect["capability"] and expect["dtype"] == "float32"
+    wanted = expect["wanted"] or (None if is_free else expect["backend"])
+    if not ran or wanted not in (None, ran):
+        cause = f"{wanted or 'a backend'} was to run, but vLLM ran {ran or 'none that it names'}."
+        raise Failed(cause, "read the log for why vLLM passed over it.")
+    return ran
+
+
+def run(expect: dict[str, Any]) -> Seen:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that errors and stacks are ours
+    os.environ.update({} if expect["capability"] else CPU_CACHE)
+    model, folder = tiny_models.make_model(expect["kind"]), Path(tempfile.mkdtemp())
+    model.write(folder)
+    vllm = require("vllm", "vllm")
+    subject = f"{expect['kind']} in {expect['dtype']}"
+    doing(f"loading {subject}")
+    try:
+        engine = vllm.LLM(**engine_arguments(vllm, folder, expect))
+    except Exception as error:
+        if expect["kind"] != "gemma2" or not is_refusal(root_cause(error)):
+            raise
+        reason = " ".join(str(root_cause(error)).split())[:500]
+        refusal = f"vLLM refuses soft-capping ({subject}, {expect['wanted'] or 'any backend'})"
+        if "soft-capping" in expect["features"]:
+            fix = "take soft-capping out of `features`, or choose another backend."
+            raise Failed(f"{refusal}: {reason}", fix) from error
+        return Seen(f"not promised, and refused: {reason}", limit=f"{refusal}.")
+    doing(f"generating with {subject}")
+    completions = _complete(vllm, engine)
+    report = engine.collective_rpc(worker.Witness.smokehouse_report.__name__)[0]
+    ran = _confirm_backend(report["backends"], expect)
+    if not expect["capability"]:
+        ran += f" ({worker.check_library(report['libraries'], expect['target'])})"
+    on_gpu = bool(expect["capability"])
+    return Seen(
+        tiny_models.judge(f"{subject} on {ran}", model, completions, expect["dtype"], on_gpu)
+    )

@@ -1,0 +1,1 @@
+"""The rules that know vLLM. Each is a function from a deployment to findings."""

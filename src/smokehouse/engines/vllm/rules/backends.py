@@ -1,0 +1,122 @@
+"""`device` and `backend`: whether the path that vLLM takes can work on the target."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from smokehouse.audit.findings import Finding, error_if
+from smokehouse.audit.package import Package
+from smokehouse.engines.vllm.backends import BACKENDS
+from smokehouse.engines.vllm.layout import LAYOUT
+from smokehouse.engines.vllm.rules.deployment import VllmDeployment
+from smokehouse.hardware import cuda
+from smokehouse.hardware.systems import numbers
+
+_HALF_ONLY = ("flash-attn", "flashinfer")
+_TURING = 75
+_ANOTHER = "choose another backend for this target."
+
+
+def _is_cuda_build(package: Package) -> bool | None:
+    """None where neither the bytes nor the version can tell."""
+    if not package.facts:
+        kind = re.search(r"\+(cu\d|cpu|rocm|xpu)", package.version)
+        return kind[1].startswith("cu") if kind else None
+    if not package.is_cuda_build and any(library.defect for library in package.libraries):
+        return None
+    return package.is_cuda_build
+
+
+def device(deployment: VllmDeployment) -> Iterator[Finding]:
+    for name in ("vllm", "torch"):
+        package = deployment.packages.get(name)
+        if not package or _is_cuda_build(package) in (None, deployment.target.is_gpu):
+            continue
+        basis = "" if package.facts else " That goes by its version number, since it was not read."
+        if deployment.target.is_gpu:
+            message = f"{package} links no CUDA library, and the target is a GPU.{basis}"
+            yield Finding("device", "error", name, message, f"pin a CUDA build of {name}.")
+        else:
+            yield Finding(
+                "device",
+                error_if(name == "vllm"),  # A CUDA torch does compute on a CPU.
+                name,
+                f"{package} is a CUDA build, and the target is a CPU.{basis}",
+                f"pin a CPU build of {name}, whose version ends in +cpu.",
+            )
+
+
+class _Obstacle(NamedTuple):
+    package: str
+    cause: str  # what follows "The backend X"
+    fix: str = _ANOTHER
+
+
+def backend(deployment: VllmDeployment) -> Iterator[Finding]:
+    installation, target = deployment.installation, deployment.target
+    for name in deployment.backends:
+        if obstacle := next(_obstacles(deployment, name), None):
+            role = "promised" if name in deployment.promised else "default"
+            message = f"The {role} backend {name} {obstacle.cause}"
+            yield Finding("backend", "error", obstacle.package, message, obstacle.fix)
+    if installation.dtype == "bfloat16" and 0 < target.capability < cuda.LOWEST_WITH_BFLOAT16:
+        message = f"{target} has no bfloat16, which needs sm80 or later."
+        yield Finding("backend", "error", "vllm", message, "serve with `--dtype float16`.")
+
+
+def _obstacles(deployment: VllmDeployment, name: str) -> Iterator[_Obstacle]:
+    """Why a backend cannot work here, the most basic reason first."""
+    wheel, target, package = deployment.wheel, deployment.target, deployment.package_for(name)
+    if not BACKENDS[name].runs_on(target):
+        needed = "a CPU" if name == "cpu" else f"sm{BACKENDS[name].lowest_capability} or later"
+        yield _Obstacle(name, f"cannot run on {target}: it needs {needed}.")
+    if _is_not_in_the_wheel(deployment, name):
+        cause = f"is not among the backends of {wheel}."
+        yield _Obstacle("vllm", cause, f"pin another vLLM, or {_ANOTHER}")
+    if not package and _needs_a_package(deployment, name):
+        wanted = BACKENDS[name].packages[0]
+        cause = f"needs {wanted}, which is not in the stack."
+        yield _Obstacle(wanted, cause, f"add {wanted}, or {_ANOTHER}")
+    is_read = package and package.facts
+    if name == "xformers" and is_read and not deployment.known_main_binaries(name):
+        cause = f"needs xformers/_C.so, which {package} lacks."
+        yield _Obstacle(name, cause, "pin a compiled xformers wheel.")
+    if name == "flashinfer":
+        yield from _flashinfer_obstacles(deployment, package)
+    # Left to itself, vLLM takes another backend for float32.
+    is_promised_half = name in _HALF_ONLY and name in deployment.promised
+    if is_promised_half and deployment.installation.dtype == "float32":
+        fix = "use float16 or bfloat16, or xformers or Triton."
+        yield _Obstacle(name, "has no float32 kernels.", fix)
+
+
+def _is_not_in_the_wheel(deployment: VllmDeployment, name: str) -> bool:
+    """A backend that may only have moved is the `layout` rule's to report."""
+    wheel = deployment.wheel
+    if not wheel or wheel.backend_modules[name] or name in wheel.moved_backends:
+        return False
+    return any(wheel.backend_modules.values())
+
+
+def _needs_a_package(deployment: VllmDeployment, name: str) -> bool:
+    if deployment.engine and not deployment.wheel:
+        return False  # An unread vLLM may bundle it, or depend on it.
+    if name == "flash-attn" and deployment.wheel:
+        return not deployment.wheel.offered.bundles_flash_attention
+    return bool(BACKENDS[name].packages)
+
+
+def _flashinfer_obstacles(
+    deployment: VllmDeployment, package: Package | None
+) -> Iterator[_Obstacle]:
+    wheel, target = deployment.wheel, deployment.target
+    if wheel and target.capability < (floor := wheel.offered.flashinfer_from or 0):
+        yield _Obstacle("vllm", f"is refused on {target} by {wheel}, which needs sm{floor}.")
+    if package and package.version and not package.facts and target.capability == _TURING:
+        first = LAYOUT["packages"]["first-flashinfer-with-sm75"]
+        if numbers(package.version.partition("+")[0]) < numbers(first):
+            cause = (
+                f"hangs on {target}: releases before {first} have no code for it. That goes by "
+                f"the version number of {package}, since its wheel was not read."
+            )
+            yield _Obstacle(package.name, cause, f"pin FlashInfer {first} or later, or {_ANOTHER}")

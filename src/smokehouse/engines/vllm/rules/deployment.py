@@ -1,0 +1,129 @@
+"""vLLM on one target: the backends that it uses there, and all that they load."""
+
+import re
+from functools import cached_property
+
+from smokehouse.audit.deployment import Deployment
+from smokehouse.audit.installation import Installation
+from smokehouse.audit.linkage import Binary
+from smokehouse.audit.package import Package
+from smokehouse.engines.vllm.backends import BACKENDS, PREBUILT_FLASHINFER, expected_backend
+from smokehouse.engines.vllm.layout import LAYOUT, LIBRARIES, roles
+from smokehouse.engines.vllm.rules.wheel import VllmWheel
+from smokehouse.hardware.targets import Target
+from smokehouse.probes.installed import module_name
+
+HOPPER = 90  # where vLLM takes FlashAttention 3
+
+
+class VllmDeployment(Deployment):
+    def __init__(self, installation: Installation, target: Target, wheel: VllmWheel | None) -> None:
+        """`wheel` is None if the stack has no vLLM, or if it could not be read."""
+        super().__init__(installation, target)
+        self.wheel, self.engine = wheel, self.packages.get("vllm")
+        self.promised = installation.stack.promised_on(target)
+        moved = wheel.moved_backends if wheel else {}
+        self.moved_backends = {
+            name: moved[name] for name in moved if BACKENDS[name].runs_on(target)
+        }
+        if wheel and not self.moved_backends:  # Or else we would judge one that vLLM never takes.
+            env = installation.stack.env
+            self.backend = expected_backend(wheel.offered, target, env, installation.is_image)
+        self.backends = sorted({*self.promised, *filter(None, [self.backend])})
+
+    def package_for(self, backend: str) -> Package | None:
+        names = (name for name in BACKENDS[backend].packages if name in self.packages)
+        return self.packages.get(next(names, ""))
+
+    @cached_property
+    def backend_packages(self) -> list[Package]:
+        return list(filter(None, map(self.package_for, self.backends)))
+
+    @cached_property
+    def backend_modules(self) -> list[str]:
+        if not self.wheel:
+            return []
+        modules = [name for each in self.backends for name in self.wheel.backend_modules[each]]
+        if "flash-attn" in self.backends:
+            modules += self.wheel.modules_of("flash-attention")
+        return modules
+
+    @cached_property
+    def loaded_modules(self) -> dict[str, str]:
+        """Those that a server cannot start without, each with a module that imports it."""
+        if not self.wheel:
+            return {}
+        roots = ["vllm", *self.backend_modules]
+        for role in roles("loaded", self.target.is_gpu):
+            roots += self.wheel.modules_of(role)
+        return self.wheel.loaded_by(tuple(roots))
+
+    @cached_property
+    def used_packages(self) -> set[str]:
+        used = {package.name for package in self.backend_packages}
+        if not self.wheel:
+            return used | super().used_packages
+        used.update(["vllm", *LAYOUT["packages"]["always-loaded"]])
+        for name in self.loaded_modules:
+            used.update(self.installation.owners.get(name, ()))
+        return used
+
+    def loads_late(self, package: Package) -> bool:
+        return package.name == PREBUILT_FLASHINFER and "flashinfer" in self.backends
+
+    def launches(self, binary: Binary) -> bool:
+        package = binary.package
+        if package is self.engine:
+            return True
+        if package.name == "xformers" and self.wheel:  # Later ones use torch's attention kernels.
+            return "efficient_attention_forward_cutlass" in binary.library.words.split("\n")
+        if package in self.backend_packages:
+            # FlashInfer has libraries for one architecture each, beside its general ones.
+            return binary.general_units.breadth > 1 or not self.has_other_build(binary)
+        return (package.name == "torch" or not self.wheel) and super().launches(binary)
+
+    def is_commonly_used(self, binary: Binary) -> bool:
+        if self.wheel and binary.package is self.engine:
+            return binary in self.wheel.libraries_of("experts")
+        return super().is_commonly_used(binary)
+
+    def main_binaries_of(self, package: str) -> list[Binary]:
+        if not (self.wheel and package == "vllm"):
+            return super().main_binaries_of(package)
+        if self.cpu_libraries:
+            return list(filter(None, self.cpu_libraries.values()))
+        main = self.wheel.libraries_of("core") or self.entry_points(package)
+        if "flash-attn" in self.backends:
+            return main + self.wheel.libraries_of(self.flash_attention)
+        return main
+
+    @cached_property
+    def flash_attention(self) -> str:
+        """The role of the op and of the library behind vLLM's own FlashAttention here."""
+        third = "flash-attention-3"
+        has_third = self.wheel and self.wheel.libraries_of(third) and self.wheel.ops_of(third)
+        return third if has_third and self.target.capability == HOPPER else "flash-attention-2"
+
+    @cached_property
+    def flashinfer_compiles(self) -> bool:
+        """Whether FlashInfer builds its attention kernels at their first call."""
+        package = self.package_for("flashinfer")
+        if not (package and package.facts) or PREBUILT_FLASHINFER in self.packages:
+            return False
+        has_jit = any(name.startswith("flashinfer.jit") for name in package.facts.modules)
+        paths = " ".join(library.path for library in package.libraries)
+        return has_jit and not re.search(r"batch_(decode|prefill)|_kernels", paths)
+
+    @cached_property
+    def cpu_libraries(self) -> dict[str, Binary | None]:
+        """By module, what the target's hosts load. It is None where the wheel lacks it."""
+        if self.target.is_gpu or not self.wheel or self.wheel.package.is_cuda_build:
+            return {}
+        best = LIBRARIES["cpu"][0]
+        own = self.wheel.package.stamp(self.target.name)  # if vLLM imports one for this target
+        if self.target.name == "cpu-avx2":
+            names = [own or best]
+        else:
+            names = [best, *filter(None, [own])]  # with bfloat16, and without
+        by_module = {module_name(binary.library.path): binary for binary in self.wheel.binaries}
+        return {name: by_module.get(name) for name in names}

@@ -1,0 +1,92 @@
+"""`toolchain`: whether what vLLM compiles at run time can be compiled for the target."""
+
+from collections.abc import Iterator
+
+from smokehouse.audit.findings import Finding, error_if
+from smokehouse.audit.package import Package
+from smokehouse.engines.vllm.backends import PREBUILT_FLASHINFER
+from smokehouse.engines.vllm.rules.deployment import VllmDeployment
+from smokehouse.engines.vllm.rules.wheel import SAMPLER_VARIABLE
+from smokehouse.hardware import cuda
+from smokehouse.hardware.cuda import NVCC
+from smokehouse.hardware.systems import numbers
+
+_FIRST_BLACKWELL = 100
+_PARTS_OF_NVCC = {
+    "nvidia-cuda-runtime": "headers",
+    "nvidia-cuda-crt": "headers",
+    "nvidia-nvvm": "compiler",
+}
+
+
+def triton_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
+    triton, target = deployment.package_for("triton"), deployment.target
+    env = deployment.installation.stack.env
+    brings_its_own = any(name.startswith("TRITON_PTXAS") for name in env)
+    if not (triton and triton.facts and target.is_gpu) or brings_its_own:
+        return
+    # A vLLM that has the Triton backend runs torch.compile by default, with any backend.
+    has_backend = deployment.wheel and deployment.wheel.backend_modules["triton"]
+    is_needed = "triton" in deployment.backends or has_backend
+    release = triton.stamp("ptxas")
+    if target.capability >= _FIRST_BLACKWELL and triton.stamp("ptxas-blackwell") is not None:
+        release = triton.stamp("ptxas-blackwell")
+    own_ptxas = "let TRITON_PTXAS_PATH name a ptxas that does."
+    if release and not cuda.toolkit_knows(release, target.capability):
+        message = f"{triton} cannot compile for {target}: its ptxas is that of CUDA {release}."
+        fix = f"pin a torch whose Triton knows the target, or {own_ptxas}"
+        yield Finding("toolchain", error_if(is_needed), triton.name, message, fix)
+    elif not release and is_needed:
+        message = f"The audit cannot find the CUDA release of the ptxas in {triton}."
+        fix = f"waive the rule `layout` if it knows the target, or {own_ptxas}"
+        yield Finding("layout", "warning", triton.name, message, fix)
+
+
+def _samples_with_flashinfer(deployment: VllmDeployment) -> bool:
+    is_default = deployment.engine and deployment.engine.stamp("flashinfer-sampler")
+    written = deployment.installation.stack.env.get(SAMPLER_VARIABLE)
+    return written != "0" if written else bool(is_default)
+
+
+def flashinfer_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
+    flashinfer = deployment.package_for("flashinfer")
+    if not (flashinfer and deployment.target.is_gpu and deployment.flashinfer_compiles):
+        return
+    attends = "flashinfer" in deployment.backends
+    if not (attends or _samples_with_flashinfer(deployment)):
+        return
+    use = "attention backend" if attends else "sampler"
+    if nvcc := deployment.packages.get(NVCC):
+        yield from _unfit_nvcc(deployment, nvcc, use)
+        return
+    has_no_toolkit = deployment.installation.system.is_complete
+    message = (
+        f"vLLM's {use} here is {flashinfer}, which compiles its kernels at run time, and no wheel "
+        "gives nvcc."
+    )
+    if not has_no_toolkit:
+        message += " The system must have it."
+    way_round = "choose another backend" if attends else f"set {SAMPLER_VARIABLE}=0"
+    fix = f"add {NVCC} (CUDA 13) or {PREBUILT_FLASHINFER}, or {way_round}."
+    yield Finding("toolchain", error_if(attends and has_no_toolkit), flashinfer.name, message, fix)
+
+
+def _unfit_nvcc(deployment: VllmDeployment, nvcc: Package, use: str) -> Iterator[Finding]:
+    # Outside our images nothing points at the wheel's nvcc, and the system's may be the one used.
+    severity = error_if(deployment.installation.is_image)
+    for name, role in _PARTS_OF_NVCC.items():
+        part = deployment.packages.get(name)
+        if part and numbers(part.version)[:2] != numbers(nvcc.version)[:2]:
+            runtime = deployment.packages.get("nvidia-cuda-runtime", nvcc)
+            wanted = ".".join(runtime.version.split(".")[:2])
+            yield Finding(
+                "toolchain",
+                severity,
+                NVCC,
+                f"{nvcc} does not match the {role} of {part}. FlashInfer's {use} cannot compile.",
+                f"pin {NVCC}, nvidia-cuda-crt and nvidia-nvvm to =={wanted}.*.",
+            )
+            break
+    if nvcc.version and not cuda.toolkit_knows(nvcc.version, deployment.target.capability):
+        message = f"{nvcc} cannot compile for {deployment.target}, which FlashInfer's {use} needs."
+        yield Finding("toolchain", severity, NVCC, message, "pin a stack for a CUDA that knows it.")

@@ -1,0 +1,158 @@
+"""A vLLM wheel, read by layout.toml. All here is the same for every target."""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+
+from smokehouse.audit.installation import Installation
+from smokehouse.audit.linkage import Binary
+from smokehouse.audit.python_api import UnmetImport, importable, unmet_imports
+from smokehouse.engines.vllm.backends import BACKENDS, FALLBACK, Offered, find_backend
+from smokehouse.engines.vllm.layout import (
+    BACKEND_MODULES,
+    LAYOUT,
+    LIBRARIES,
+    MODULES,
+    OPS,
+    RELEASES,
+    Release,
+)
+from smokehouse.facts.model import Facts, Reading, Stamp
+from smokehouse.probes.installed import module_name
+
+SAMPLER_VARIABLE: str = LAYOUT["variables"]["flashinfer-sampler"]
+CPU_LIBRARY_ROLES = ("cpu", "cpu-avx512", "cpu-avx2")
+
+
+def _files_of(modules: Iterable[str]) -> str:
+    """A pattern for their paths, as modules or as packages."""
+    paths = "|".join(re.escape(module.replace(".", "/")) for module in modules)
+    return rf"({paths})(/__init__)?\.py"
+
+
+def _stamps() -> tuple[Stamp, ...]:
+    fallback = BACKENDS[FALLBACK].spellings[0]
+    floor = r"(?s)def supports_compute_capability.{0,2000}?>= DeviceCapability\(\s*(\d+, \d+)"
+    sampler = f"{SAMPLER_VARIABLE}: bool = (True)"
+    stamps = [
+        Stamp("flashinfer-from", _files_of(BACKEND_MODULES["flashinfer"]), floor),
+        Stamp("flashinfer-sampler", _files_of(MODULES["settings"]), sampler),
+        Stamp("knows-fallback", _files_of(MODULES["cuda-platform"]), rf"\b({fallback})\b"),
+    ]
+    for role in ("cpu-avx512", "cpu-avx2"):
+        names = "|".join(map(re.escape, LIBRARIES[role]))
+        stamps.append(Stamp(role, _files_of(MODULES["cpu-platform"]), rf"import ({names})\b"))
+    return tuple(stamps)
+
+
+def reading_of(package: str) -> Reading:
+    """What the rules need of a package's Python."""
+    if package == "vllm":
+        return Reading(
+            python="uses",
+            stamps=_stamps(),
+            label=r'def get_name\(.{0,40}:\s+return "([\w-]+)"',  # a backend's own name
+            isa_of=tuple(name for role in CPU_LIBRARY_ROLES for name in LIBRARIES[role]),
+        )
+    if package in LAYOUT["packages"]["api-providers"]:
+        return Reading(python="definitions")
+    return Reading()
+
+
+class VllmWheel:
+    def __init__(self, installation: Installation, facts: Facts) -> None:
+        self.installation, self.package = installation, installation.packages["vllm"]
+        self.modules, self.importable = facts.modules, importable(facts)
+        self.binaries = installation.linkage.of_package["vllm"]
+        self._loaded: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def __str__(self) -> str:
+        return str(self.package)
+
+    def modules_of(self, role: str) -> list[str]:
+        return [name for name in MODULES[role] if name in self.importable]
+
+    def libraries_of(self, role: str) -> list[Binary]:
+        return [b for b in self.binaries if module_name(b.library.path) in LIBRARIES[role]]
+
+    def ops_of(self, role: str) -> list[str]:
+        """Those that the wheel's Python calls."""
+        return [name for name in OPS[role] if name in self.callers]
+
+    @cached_property
+    def callers(self) -> dict[str, str]:
+        """Each op that the wheel's Python names, with one module that does."""
+        return {op: name for name, module in self.modules.items() for op in module.ops}
+
+    @cached_property
+    def backend_modules(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for backend in BACKENDS.values():
+            names = [name for name in BACKEND_MODULES[backend.name] if name in self.modules]
+            found[backend.name] = [name for name in names if self._imports(name, backend.imports)]
+        return found
+
+    def _imports(self, module: str, package: str | None) -> bool:
+        imports = self.modules[module].imports
+        return not package or any(each.module.startswith(package) for each in imports)
+
+    @cached_property
+    def moved_backends(self) -> dict[str, list[str]]:
+        """Each backend that is not where we look, with the modules that answer to its name."""
+        moved: dict[str, list[str]] = {}
+        for name, module in self.modules.items():
+            backend = find_backend(module.label) if module.label else None
+            if backend and not self.backend_modules[backend.name]:
+                moved.setdefault(backend.name, []).append(name)
+        return moved
+
+    @cached_property
+    def releases_reached(self) -> list[Release]:
+        """Up to the newest whose modules the wheel has. A fork's version number may be anything."""
+        count = 1
+        for position, release in enumerate(RELEASES, start=1):
+            by_role = (*release.names["modules"].values(), *release.names["backends"].values())
+            if any(name in self.importable for names in by_role for name in names):
+                count = position
+        return RELEASES[:count]
+
+    @cached_property
+    def offered(self) -> Offered:
+        floor = self.package.stamp("flashinfer-from")  # such as "7, 5"
+        return Offered(
+            modules=self.backend_modules,
+            packages=self.installation.packages,
+            bundles_flash_attention=bool(
+                self.modules_of("flash-attention") or self.ops_of("flash-attention-2")
+            ),
+            flashinfer_from=int(floor.replace(", ", "")) if floor else None,
+            knows_fallback=bool(self.package.stamp("knows-fallback")),
+        )
+
+    @cached_property
+    def unmet_imports(self) -> list[UnmetImport]:
+        return list(unmet_imports(self.installation, "vllm", self.modules))
+
+    def loaded_by(self, roots: tuple[str, ...]) -> dict[str, str]:
+        """Every module, vLLM's or not, that importing the roots imports, each with an importer."""
+        if roots not in self._loaded:
+            loaded: dict[str, str] = {}
+            waiting = [(root, root) for root in roots]
+            while waiting:
+                name, importer = waiting.pop()
+                if name and name not in loaded:
+                    loaded[name] = importer
+                    waiting.append((name.rpartition(".")[0], importer))
+                    waiting += [(imported, name) for imported in self._imported_at_load(name)]
+            self._loaded[roots] = loaded
+        return self._loaded[roots]
+
+    def _imported_at_load(self, name: str) -> list[str]:
+        if name not in self.modules:
+            return []
+        imported = []
+        for each in self.modules[name].imports:
+            if each.when == "load":
+                submodules = (f"{each.module}.{item}" for item in each.names)
+                imported += [each.module, *filter(self.modules.__contains__, submodules)]
+        return imported

@@ -1,0 +1,36 @@
+"""The files that `smokehouse init` writes."""
+
+import json
+from importlib.resources import files
+from pathlib import Path
+
+from smokehouse.errors import BadInput
+from smokehouse.files import write_text
+from smokehouse.matrix.schema import json_schema
+from smokehouse.progress import Progress
+
+
+def _starter(name: str) -> str:
+    return (files("smokehouse") / "templates/starter" / name).read_text(encoding="utf-8")
+
+
+def write_starter(folder: Path, matrix_name: str, progress: Progress) -> list[Path]:
+    """Writes nothing if any of the files is there already."""
+    texts = {
+        folder / matrix_name: _starter("matrix.yaml"),
+        folder / "matrix.schema.json": json.dumps(json_schema(), indent=2) + "\n",
+        folder / "noxfile.py": _starter("noxfile.py"),
+        folder / ".github/workflows/smokehouse.yml": _starter("smokehouse.yml"),
+        folder / ".github/workflows/nightly.yml": _starter("nightly.yml"),
+        folder / ".github/actions/smokehouse/action.yml": _starter("action.yml"),
+    }
+    if taken := [str(path) for path in texts if path.exists()]:
+        fix = "run `smokehouse init` in an empty folder."
+        raise BadInput(f"{', '.join(taken)} would be overwritten; nothing was written.", fix)
+    if (folder / ".gitignore").exists():
+        progress.note("Add /results/ to your .gitignore.")
+    else:
+        texts[folder / ".gitignore"] = "/results/\n/.nox/\n__pycache__/\n"
+    for path, text in texts.items():
+        write_text(path, text)
+    return list(texts)

@@ -1,1 +1,0 @@
-../image/scripts/fallback.py

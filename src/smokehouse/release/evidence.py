@@ -1,0 +1,262 @@
+"""All the evidence for one image on one target, merged.
+
+A failure stands until it is waived, whatever ran later. `not-run` replaces nothing. A rung passes
+only if each check that today's matrix asks for has passed in the image, as today's matrix asks it.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from smokehouse.hardware.systems import System
+from smokehouse.hardware.targets import Target
+from smokehouse.lock.lockfile import Lock
+from smokehouse.matrix.stack import Stack
+from smokehouse.probes.protocol import is_wanted
+from smokehouse.release.models import CurrentModel
+from smokehouse.results.builds import Audited, Build
+from smokehouse.results.cells import RUNGS, Cell, Check, Outcome, Rung, combined, rungs_of
+from smokehouse.results.expectations import expectations_checksum
+from smokehouse.smoke.plan import Environment, plan_for
+from smokehouse.smoke.revisions import is_outdated
+
+_UNVERIFIED = (
+    "it read parts of wheels, whose hashes cannot be checked. `smokehouse build` reads them whole."
+)
+
+
+class CheckRun(NamedTuple):
+    check: Check
+    cell: Cell | None  # None for the audit that went with the build, and for a check never run
+    waived: str | None = None  # the reason
+
+    def as_not_run(self, detail: str) -> "CheckRun":
+        update = {"outcome": "not-run", "detail": detail, "log": None, "fix": None, "limit": None}
+        return self._replace(check=self.check.model_copy(update=update))
+
+
+@dataclass(frozen=True)
+class TargetEvidence:
+    target: Target
+    required: Rung
+    checks: list[CheckRun]  # the best of each that is asked for
+    failures: list[CheckRun]  # every one of this image, the waived among them
+    unplaced: list[CheckRun]  # failures of an image of unknown digest, which may be this one
+    discounted: list[str]  # why other results of this cell do not count
+    caveats: list[str]
+    backend: str | None
+    oldest_driver: str | None
+
+    @property
+    def blocking(self) -> list[CheckRun]:
+        return [failure for failure in self.failures if not failure.waived]
+
+    @property
+    def holding(self) -> list[CheckRun]:
+        return [failure for failure in self.unplaced if not failure.waived]
+
+    def outcome_of(self, rung: Rung) -> Outcome:
+        if any(failure.check.rung == rung for failure in self.blocking):
+            return "fail"
+        return combined(run.check.outcome for run in self.checks if run.check.rung == rung)
+
+    @property
+    def proven(self) -> Rung | None:
+        """The highest rung that passes, with all those below it."""
+        proven = None
+        for rung in rungs_of(self.target):
+            if self.outcome_of(rung) != "pass":
+                break
+            proven = rung
+        return proven
+
+    @property
+    def missing(self) -> list[Check]:
+        needed = RUNGS[: RUNGS.index(self.required) + 1]
+        checks = (run.check for run in self.checks)
+        return [check for check in checks if check.rung in needed and check.outcome != "pass"]
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.blocking:
+            return "fail"
+        return "not-run" if self.missing or self.holding else "pass"
+
+
+def evidence_on(
+    stack: Stack,
+    lock: Lock,
+    target: Target,
+    build: Build | None,
+    all_builds: Sequence[Build],
+    cells: Sequence[Cell],
+) -> TargetEvidence:
+    """`build` is the image that is judged. `cells` are this target's results, the oldest first."""
+    asked = expectations_checksum(stack, lock, target)
+    objections = [_objection(cell, build, asked) for cell in cells]
+    counted = [cell for cell, objection in zip(cells, objections, strict=True) if not objection]
+    audits = _audits_with_builds(build, all_builds, target, asked)
+    models = _models(stack, counted)
+    runs = list(_counted_runs(audits, counted, models))
+    best = _best_of_each(runs)
+
+    # What vLLM's selector said outranks the audit's guess.
+    selector = best.get("selector")
+    selected_in = selector.cell if selector and selector.check.outcome == "pass" else None
+    known: Audited | Cell | None = selected_in
+    if not known and (counted or audits):
+        known = counted[-1] if counted else audits[-1]
+    backend = known.backend if known else None
+    found: dict[str, Any] = {
+        "backend": backend if target.is_gpu else "cpu",
+        "also_uses": selected_in.also_uses if selected_in else (),
+        "hardware": {},
+    }
+    checks = [
+        _as_counted(best.get(name), rung, name)
+        for rung, name in _asked_for(stack, lock, target, found)
+    ]
+    passed = {run.check.name for run in checks if run.check.outcome == "pass"}
+    failures = [run for run in runs if (run.check.rung, run.check.outcome) == ("audit", "fail")]
+    if build:
+        failures += failures_of(stack, build.digest, all_builds, cells)
+    return TargetEvidence(
+        target=target,
+        required=RUNGS[RUNGS.index(stack.required.get(target.name, "forward"))],
+        checks=checks,
+        failures=failures,
+        unplaced=_unplaced_failures(stack, lock, all_builds, cells),
+        discounted=sorted(set(filter(None, objections))),
+        caveats=[model.caveat for name, model in models.items() if name in passed and model.caveat],
+        backend=backend,
+        oldest_driver=known.oldest_driver if known else None,
+    )
+
+
+def _objection(cell: Cell, build: Build | None, asked: str) -> str | None:
+    """Why none of a result's passes counts."""
+    if cell.runner != "container":
+        return "from a virtual environment"
+    if not (cell.image and cell.image.digest):
+        return "for an image of unknown digest"
+    if not build or cell.image.digest != build.digest:
+        return "for another digest"
+    if cell.asked != asked:
+        return "from before the matrix or the lock changed"
+    return None
+
+
+def _audits_with_builds(
+    build: Build | None, all_builds: Sequence[Build], target: Target, asked: str
+) -> list[Audited]:
+    """The oldest first. One image may have been built many times."""
+    same_image = (each for each in reversed(all_builds) if build and each.digest == build.digest)
+    audits = (each.audits.get(target.name) for each in same_image)
+    return [audit for audit in audits if audit and audit.asked == asked]
+
+
+def _models(stack: Stack, cells: Sequence[Cell]) -> dict[str, CurrentModel]:
+    """By the name of its check."""
+    models = {}
+    for name in stack.models:
+        runs = [check for cell in cells for check in cell.checks if check.name == f"model-{name}"]
+        models[f"model-{name}"] = CurrentModel(stack, name, runs)
+    return models
+
+
+def _counted_runs(
+    audits: Sequence[Audited], cells: Sequence[Cell], models: dict[str, CurrentModel]
+) -> Iterator[CheckRun]:
+    """Every check, with each pass that was not earned turned into `not-run` and its reason."""
+    sources: list[Audited | Cell] = [*audits, *cells]
+    for source in sources:
+        cell = source if isinstance(source, Cell) else None
+        for check in source.checks:
+            run = CheckRun(check, cell)
+            if check.outcome == "pass" and (doubt := _doubt(run, source.wheels_verified, models)):
+                run = run.as_not_run(doubt)
+            yield run
+
+
+def _doubt(run: CheckRun, wheels_verified: bool, models: dict[str, CurrentModel]) -> str | None:
+    check = run.check
+    if check.rung == "audit":
+        return None if wheels_verified else _UNVERIFIED
+    if check.rung == "forward" and not (run.cell and run.cell.hardware):
+        return "its pass names no hardware."
+    if is_outdated(check):
+        return "its probe has been made stricter since it passed. Run `smokehouse smoke` again."
+    if check.name in models:
+        return models[check.name].objection(check)
+    return None
+
+
+def _best_of_each(runs: Sequence[CheckRun]) -> dict[str, CheckRun]:
+    """By name: the last pass, or else the last run."""
+    passes = {run.check.name: run for run in runs if run.check.outcome == "pass"}
+    best = {run.check.name: run for run in runs} | passes
+    # An audit that was not clear has no check `audit`, only one for each of its findings.
+    findings = (run for run in reversed(runs) if run.check.rung == "audit")
+    if "audit" not in best and (last := next(findings, None)):
+        best["audit"] = last
+    return best
+
+
+def _as_counted(run: CheckRun | None, rung: Rung, name: str) -> CheckRun:
+    if not run:
+        never_run = Check(
+            rung=rung, name=name, outcome="not-run", detail="no result has this check."
+        )
+        return CheckRun(never_run, None)
+    if run.check.outcome == "fail":  # A waiver lifts the block, but it is no pass.
+        return run.as_not_run("it has failed, and never passed.")
+    return run
+
+
+def _asked_for(
+    stack: Stack, lock: Lock, target: Target, found: dict[str, Any]
+) -> Iterator[tuple[Rung, str]]:
+    yield "audit", "audit"
+    plan = plan_for(stack, lock, [target], Environment(System()))
+    for probe in plan["probes"]:
+        if is_wanted(probe, plan["targets"][target.name] | found):
+            yield probe["rung"], probe["name"]
+
+
+def failures_of(
+    stack: Stack, digest: str, all_builds: Sequence[Build], cells: Sequence[Cell]
+) -> list[CheckRun]:
+    """The failed probes of one image, by whichever of its digests a result knew it."""
+    digests = {digest}.union(*(build.digests for build in all_builds if build.digest == digest))
+    own = (cell for cell in cells if cell.image and cell.image.is_one_of(digests))
+    return [failure for cell in own for failure in _failed_probes(stack, cell, digest)]
+
+
+def _unplaced_failures(
+    stack: Stack, lock: Lock, all_builds: Sequence[Build], cells: Sequence[Cell]
+) -> list[CheckRun]:
+    known = {digest for build in all_builds for digest in build.digests}
+    failures: list[CheckRun] = []
+    for cell in cells:
+        image = cell.image
+        if image and not image.digest and not image.is_one_of(known) and cell.lock == lock.checksum:
+            failures += _failed_probes(stack, cell, image.id)
+    return failures
+
+
+def _failed_probes(stack: Stack, cell: Cell, digest: str) -> Iterator[CheckRun]:
+    """The audit is not among them: it is judged anew whenever the matrix changes."""
+    for check in cell.checks:
+        if check.outcome == "fail" and check.rung != "audit":
+            yield CheckRun(check, cell, _waiver_for(stack, digest, cell.target, check))
+
+
+def _waiver_for(stack: Stack, digest: str, target: str, check: Check) -> str | None:
+    for waiver in stack.failure_waivers:
+        if (
+            digest.removeprefix("sha256:").startswith(waiver.digest)
+            and waiver.check.lower() == check.name.lower()
+            and target in (waiver.targets or [target])
+        ):
+            return waiver.reason
+    return None

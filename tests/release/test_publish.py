@@ -1,0 +1,144 @@
+"""Releases, in a real registry that asks for a password."""
+
+import json
+import os
+
+import pytest
+from cyclonedx.schema import SchemaVersion
+from cyclonedx.validation.json import JsonStrictValidator
+
+from smokehouse.results.cells import Hardware
+
+from fixtures.gate import OTHER, Gate
+from fixtures.registry import PASSWORD
+
+
+@pytest.fixture
+def gate(small, guarded_registry, log_in, monkeypatch):
+    log_in(guarded_registry.door)
+    repository = f"{guarded_registry.door}/team/{os.urandom(4).hex()}"
+    monkeypatch.setenv("SMOKEHOUSE_REGISTRY", repository)
+    guarded_registry.requests_left = None
+    return Gate(small, repository)
+
+
+def test_a_release_has_its_tags_its_bill_and_its_evidence_and_can_run_twice(buildable, gate):
+    gate.really_build()
+    gate.prove("sm75")
+    gate.prove("sm80", hardware=Hardware(name="Card", driver="580.65.06"))
+    assert (gate.release("--dry-run")[1]["status"], gate.tags()) == ("would-release", {})
+    code, release = gate.release()
+    tags = gate.tags()
+    assert (code, release["status"], tags.keys()) == (
+        0,
+        "released",
+        {"small", gate.tag, f"{gate.tag}.evidence"},
+    )
+    assert tags["small"] == tags[gate.tag] == gate.digest
+    assert [note.split()[0] for note in release["notes"]] == ["built", "built", "sm80:"]
+    assert "from driver 580.65.06, and the stack allows the older 525.60.13" in release["notes"][2]
+
+    manifest = json.loads(gate.registry.manifest(f"{gate.tag}.evidence").data)
+    assert manifest["subject"]["digest"] == gate.digest
+    bill, evidence = (
+        gate.registry._call("GET", f"blobs/{layer['digest']}").text for layer in manifest["layers"]
+    )
+    assert JsonStrictValidator(SchemaVersion.V1_6).validate_str(bill) is None
+    purls = " ".join(component["purl"] for component in json.loads(bill)["components"])
+    assert (
+        "pkg:pypi/vllm@1.0 " in purls,
+        "pkg:deb/debian/g%2B%2B@" in purls,
+        "distro=debian-13" in purls,
+    ) == (True,) * 3
+    assert (len(json.loads(evidence)["cells"]), json.loads(evidence)["notes"]) == (
+        2,
+        release["notes"],
+    )
+    assert PASSWORD not in evidence + gate.project.everything_written().decode()
+    assert (gate.release()[1]["status"], gate.tags()) == ("unchanged", tags)
+
+
+def edit(gate, old, new):
+    for path in gate.project.folder.glob("results/small/*.json"):
+        path.write_text(path.read_text().replace(old, new))
+
+
+def test_the_image_itself_must_agree_with_its_record(gate):
+
+    gate.build()
+    first = gate.digest
+    gate.build(packages=["xformers"])  # another lock
+    gate.prove()
+    for path in gate.project.folder.glob("results/small/build-*"):
+        if first in path.read_text():
+            path.unlink()
+    edit(gate, gate.digest, first)
+    gate.refuses("was not built from this stack's lock")
+    edit(gate, first, OTHER)
+    gate.refuses("does not hold")
+    edit(gate, OTHER, gate.digest)
+    gate.registry.put_manifest(gate.tag, gate.registry.manifest(first))
+    gate.refuses("is never moved")
+
+
+def test_a_base_that_is_named_by_a_tag_is_refused(buildable, gate):
+    by_tag = os.environ["SMOKEHOUSE_BASE"].partition("@")[0]
+    gate.really_build(f"--base={by_tag}")
+    gate.prove()
+    gate.refuses("is not named by digest")
+    edit(gate, f'"{by_tag}"', f'"{by_tag}@{OTHER}"')
+    gate.refuses("was not named by digest")
+
+
+def test_a_rollback_stays_until_it_is_undone(gate):
+    gate.build()
+    gate.prove()
+    gate.release()
+    first, first_tag = gate.digest, gate.tag
+    gate.build(env={"NEW": "1"})
+    gate.prove()
+    gate.release()
+    assert gate.release("--to", first_tag, "--dry-run")[1]["status"] == "would-release"
+    assert gate.tags()["small"] == gate.digest
+    assert (gate.release("--to", first_tag)[1]["status"], gate.tags()["small"]) == (
+        "rolled-back",
+        first,
+    )
+    gate.refuses("was rolled back")
+    assert gate.release("--to", first_tag)[1]["status"] == "unchanged"
+
+    unproven = f"small-20200101-{first[7:19]}"
+    gate.registry.put_manifest(unproven, gate.registry.manifest(first))
+    for tag in (
+        unproven,
+        "small",
+        f"staging-small-{first[7:19]}",
+        "small-20200101-" + "0" * 12,
+        "",
+    ):
+        assert gate.project.run("release", "--to", tag).code == 2
+    gate.release("--to", gate.tag)
+    assert (gate.tags()["small"], gate.release()[1]["status"]) == (gate.digest, "unchanged")
+
+
+def test_a_registry_that_dies_at_any_request_leaves_nothing_unreported(gate, guarded_registry):
+    gate.build()
+    gate.prove()
+    seen = set()
+    allowed = 0
+    while True:  # Each try gets one request further, and starts over once a tag was written.
+        guarded_registry.requests_left = allowed
+        code, release = gate.release()
+        guarded_registry.requests_left = None
+        tags = gate.tags()
+        assert "small" not in tags or {gate.tag, f"{gate.tag}.evidence"} <= tags.keys()
+        if code == 0:
+            break
+        assert (code, release["status"]) == (3, "interrupted")
+        assert "Run the same command again" in release["reasons"][1]
+        assert "was interrupted" in gate.project.run("report").out
+        if "small" in tags and "small" not in seen:
+            assert "may or may not have moved" in release["reasons"][1]
+        allowed = 0 if tags.keys() - seen else allowed + 1
+        seen |= tags.keys()
+    assert (code, tags["small"], len(seen)) == (0, gate.digest, 3)
