@@ -42,6 +42,7 @@ def test_only_a_deliberate_refusal_of_gemma_is_a_limit(error, counts):
         ({}, "580.65.06", 13000, True),
         ({}, "570.26", 12040, False),  # for the PTX of its kernels
         ({"cuda": "13.0"}, None, 12080, False),
+        ({"cuda": "13.0"}, "520.61.05", 12080, False),
         ({"driver": "550"}, "570.26", 12040, True),  # The matrix promises this very driver.
     ],
 )

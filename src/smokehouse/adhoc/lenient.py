@@ -88,15 +88,15 @@ def resolve_leniently(
     """Pins are forced; a dependency with no wheel is left out; vLLM wins any other dispute."""
     as_of, later = _dates(pins, stack, catalog)
     named = {pin.name for pin in pins}
+    pinned = tuple(pin for pin in pins if pin.specifier or pin.file)
+    unwanted = (*absent, *LAYOUT["packages"]["without-wheels"])
     wanted = ResolverInput(
         stack.python,
         glibc,
         tuple(pins),
         as_of,
-        overrides=tuple(pin for pin in pins if force and (pin.specifier or pin.file)),
-        omit=tuple(
-            name for name in (*absent, *LAYOUT["packages"]["without-wheels"]) if name not in named
-        ),
+        overrides=pinned if force else (),
+        omit=tuple(name for name in unwanted if name not in named),
         later=later,
     )
     for repairs in range(_MOST_REPAIRS + 1):

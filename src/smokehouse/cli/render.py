@@ -15,11 +15,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
     matrix, selection = selected(options)
     contexts = [context_of(stack, current_lock(stack)) for stack, _ in selection]
-    changed = [
-        str(context.folder / name)
-        for context in contexts
-        for name in (context.drift() if options.check else context.write())
-    ]
+    changed = []
+    for context in contexts:
+        names = context.drift() if options.check else context.write()
+        changed += [str(context.folder / name) for name in names]
     terminal.answer["files"] = changed
     for folder in stray_folders(matrix):
         terminal.note(f"{folder} belongs to no stack of {matrix.file}.")

@@ -31,10 +31,10 @@ _BLOCK_START = re.compile(
         re.escape(bytes(n for n in range(256) if n & 31 in (28, 29))),
     )
 )
-# For four lengths of three bits each, the share of the code space that they take, in 128ths.
-_SHARE = [
-    sum(128 >> n for shift in (0, 3, 6, 9) if (n := four >> shift & 7)) for four in range(4096)
-]
+# The share of the code space that a code of each length takes, in 128ths. Length 0 means no code.
+_SHARE_OF_ONE = (0, 64, 32, 16, 8, 4, 2, 1)
+# The same for four lengths of three bits each, looked up by their twelve bits.
+_SHARE = [sum(four) for four in itertools.product(_SHARE_OF_ONE, repeat=4)]
 # Whole blocks, as (bits, their number), with which a stream is made to start on any bit.
 _EMPTY_BLOCK, _ONE_BYTE_BLOCK = (0b010, 10), (0b111111111_010, 19)
 

@@ -8,6 +8,7 @@ layout; the tests compare it with cuobjdump.
 import struct
 from collections import Counter
 from collections.abc import Iterator
+from typing import Literal
 
 from smokehouse.facts.archive import Unpacking
 from smokehouse.facts.model import Code, Damaged, Units
@@ -48,11 +49,19 @@ def _codes(file: Unpacking, at: int, end: int, budget: Iterator[int]) -> Iterato
     while at < end:
         _spend(budget)
         kind, header, payload, minor, major, arch, flags = _ENTRY.unpack(file.read(at, _ENTRY.size))
-        if header < _ENTRY.size or (at := at + header + payload) > end:
+        at += header + payload
+        if header < _ENTRY.size or at > end:
             raise Damaged("an entry of its fatbin overruns its unit")
-        if kind in (_PTX, _MACHINE_CODE):
-            yield Code(
-                arch,
-                "a" if flags & _ONLY_THIS_CHIP else "f" if flags & _ONLY_THIS_FAMILY else "",
-                major * 10 + minor if kind == _PTX else 0,
-            )
+        if kind == _PTX:
+            yield Code(arch, _suffix(flags), major * 10 + minor)
+        elif kind == _MACHINE_CODE:
+            yield Code(arch, _suffix(flags), 0)
+
+
+def _suffix(flags: int) -> Literal["", "a", "f"]:
+    """As in sm_90a and sm_100f."""
+    if flags & _ONLY_THIS_CHIP:
+        return "a"
+    if flags & _ONLY_THIS_FAMILY:
+        return "f"
+    return ""

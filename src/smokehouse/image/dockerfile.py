@@ -48,7 +48,11 @@ def _snapshot(lock: Lock) -> str:
 
 
 def _has_local(stack: Stack, wheels: Sequence[Wheel]) -> bool:
-    return any(pin.path and pin.file == w.file for w in wheels if (pin := stack.pin(w.name)))
+    for wheel in wheels:
+        pin = stack.pin(wheel.name)
+        if pin and pin.path and pin.file == wheel.file:
+            return True
+    return False
 
 
 def render_source_stage(lock: Lock, source: Source) -> str:

@@ -64,12 +64,11 @@ def _amend(wanted: ResolverInput, packages: list[dict[str, Any]], stack: Stack) 
     versions = {package["name"]: package.get("version", "") for package in packages}
     present = {*versions, *wanted.omit, *(pin.name for pin in wanted.requirements)}
     needed = {need for name in versions for need in KNOWN["undeclared"].get(name, [])} - present
-    strays = [
-        f"{name}!={version}"
-        for name, version in versions.items()
-        if stack.is_gpu and version.endswith("+cpu")
-        if not stack.index_of(name) and "+cpu" not in str(stack.pin(name))
-    ]
+    strays = []
+    for name, version in versions.items():
+        was_asked_for = stack.index_of(name) or "+cpu" in str(stack.pin(name))
+        if stack.is_gpu and version.endswith("+cpu") and not was_asked_for:
+            strays.append(f"{name}!={version}")
     return replace(
         wanted,
         requirements=(*wanted.requirements, *map(Pin, sorted(needed))),

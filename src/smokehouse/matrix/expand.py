@@ -168,11 +168,10 @@ class Entry:
 
     def promises(self, targets: tuple[Target, ...]) -> dict[str, tuple[Target, ...]]:
         self.among("backends", list(itertools.chain(*self.own.backends.values())), targets)
-        promises = {
-            backend: promised
-            for backend, names in self.settings.backends.items()
-            if (promised := tuple(target for target in targets if target.name in names))
-        }
+        promises = {}
+        for backend, listed in self.settings.backends.items():
+            if promised := tuple(target for target in targets if target.name in listed):
+                promises[backend] = promised
         if forced := self.settings.env.get(BACKEND_VARIABLE):
             if not (known := find_backend(forced)):
                 names = ", ".join(backend.spellings[0] for backend in BACKENDS.values())

@@ -71,9 +71,11 @@ def _unpinned(stack: Stack, sources: Sources) -> Stack:
     if not versions:
         raise Unavailable("the index has no release of vLLM.", "check the index.")
     named = set(PIN_KEYS.values())
+    newest = Pin("vllm", f"=={max(versions)}")
+    own_packages = [pin for pin in stack.pins if pin.name not in named]
     return replace(
         stack,
-        pins=(Pin("vllm", f"=={max(versions)}"), *(p for p in stack.pins if p.name not in named)),
+        pins=(newest, *own_packages),
         overrides=tuple(pin for pin in stack.overrides if pin.name not in named),
         indexes={n: index for n, index in stack.indexes.items() if "vllm" not in index.packages},
         cuda=None,

@@ -116,12 +116,14 @@ def _known_of(target: Target, stack: Stack, lock: Lock, environment: Environment
 
 def _oldest_driver(target: Target, stack: Stack, lock: Lock, audited: str | None) -> str | None:
     """On an older one, a failure is the machine's. One that the matrix promises is never that."""
-    if not audited and (major := lock.cuda_major(stack.cuda)):
-        audited = cuda.driver_for_runtime(major)
+    floors = [audited]
+    if major := lock.cuda_major(stack.cuda):  # The entrypoint refuses a driver below this one.
+        floors.append(cuda.driver_for_runtime(major))
+    needed = max(filter(None, floors), key=numbers, default=None)
     promised = stack.drivers.get(target)
-    if audited and promised:
-        return min(audited, promised, key=numbers)
-    return audited
+    if needed and promised:
+        return min(needed, promised, key=numbers)
+    return needed
 
 
 def _probe(name: str, module: str, **expect: Any) -> Probe:

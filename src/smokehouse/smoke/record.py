@@ -19,6 +19,7 @@ from smokehouse.results.cells import (
     Check,
     Hardware,
     ImageUnderTest,
+    Rung,
     Runner,
     combined,
     rungs_of,
@@ -88,12 +89,8 @@ class Recorder:
 
     def _cell(self, target: Target, audited: Audited, probed: Probed) -> Cell:
         checks = [*audited.checks, *probed.checks]
-        absent = "needs the image, and none was run."
-        by_rung = {
-            rung: [check for check in checks if check.rung == rung]
-            or [Check(rung=rung, name=rung, outcome="not-run", detail=absent)]
-            for rung in rungs_of(target)
-        }
+        by_rung = {rung: _checks_of_rung(rung, checks) for rung in rungs_of(target)}
+        machine = os.environ.get("RUNNER_NAME") or socket.gethostname()
         hardware = None
         if "hardware" in probed.found:
             hardware = Hardware(**probed.found["hardware"], library=probed.found.get("library"))
@@ -102,7 +99,7 @@ class Recorder:
             target=target.name,
             runner=self.runner,
             in_job=self.in_job,
-            machine=None if self.in_job else os.environ.get("RUNNER_NAME") or socket.gethostname(),
+            machine=None if self.in_job else machine,
             lock=self.lock.checksum,
             asked=audited.asked,
             built_wheel=self.built.sha256 if self.built else None,
@@ -115,3 +112,10 @@ class Recorder:
             rungs={rung: combined(c.outcome for c in checks) for rung, checks in by_rung.items()},
             checks=tuple(check for checks in by_rung.values() for check in checks),
         )
+
+
+def _checks_of_rung(rung: Rung, checks: Sequence[Check]) -> list[Check]:
+    if own := [check for check in checks if check.rung == rung]:
+        return own
+    detail = "needs the image, and none was run."
+    return [Check(rung=rung, name=rung, outcome="not-run", detail=detail)]

@@ -43,45 +43,67 @@ class Sources:
         return (*self.extras, self.default) if self.default else ()
 
 
-def read_sources(project: Path) -> Sources:
-    env = os.environ
-    settings = list(_settings_files(project.absolute()))
+class _UvSettings:
+    """uv's settings files as they apply in one project, the strongest first."""
 
-    def each(key: str) -> list[tuple[Any, Path]]:
-        return [(table[key], folder) for table, folder in settings if key in table]
+    def __init__(self, project: Path) -> None:
+        self._tables = list(_settings_files(project.absolute()))
 
-    def switch(*keys: str) -> bool:
-        given = [env[v] for key in keys if (v := "UV_" + key.upper().replace("-", "_")) in env]
-        given += [str(value) for key in keys for value, _ in each(key)]
+    def values(self, key: str) -> list[tuple[Any, Path]]:
+        """Each with the folder that its paths start from."""
+        return [(table[key], folder) for table, folder in self._tables if key in table]
+
+    def urls(self, key: str) -> list[str]:
+        return [_url(item, folder) for items, folder in self.values(key) for item in items]
+
+    def is_on(self, *keys: str) -> bool:
+        """The keys are spellings of one switch. A variable wins over a file."""
+        variables = ["UV_" + key.upper().replace("-", "_") for key in keys]
+        given = [os.environ[name] for name in variables if name in os.environ]
+        given += [str(value) for key in keys for value, _ in self.values(key)]
         return bool(given) and given[0].lower() in ("1", "true", "yes", "on", "subprocess")
 
-    def listed(key: str) -> list[str]:
-        return [_url(item, folder) for items, folder in each(key) for item in items]
 
-    entries = [_entry(text) for text in env.get("UV_INDEX", "").split()]
-    entries += [_entry(text) for text in env.get("UV_EXTRA_INDEX_URL", "").split()]
-    entries += [
-        _entry(env[variable]) | {"default": True}
-        for variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
-        if env.get(variable)
-    ]
-    entries += [e | {"url": _url(e["url"], at)} for found, at in each("index") for e in found]
-    entries += [{"url": url} for url in listed("extra-index-url")]
-    entries += [{"url": _url(url, at), "default": True} for url, at in each("index-url")]
-    flat = [e["url"] for e in entries if e.get("format") == "flat" and not e.get("explicit")]
-    searched = [e for e in entries if not e.get("explicit") and e["url"] not in flat]
+def _index_entries(settings: _UvSettings) -> list[dict[str, Any]]:
+    """Every index that is named, as a table of uv's `[[index]]`, the strongest first."""
+    entries: list[dict[str, Any]] = []
+    for variable in ("UV_INDEX", "UV_EXTRA_INDEX_URL"):
+        entries += map(_entry, os.environ.get(variable, "").split())
+    for variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"):
+        if text := os.environ.get(variable):
+            entries.append(_entry(text) | {"default": True})
+    for tables, folder in settings.values("index"):
+        entries += [table | {"url": _url(table["url"], folder)} for table in tables]
+    entries += [{"url": url} for url in settings.urls("extra-index-url")]
+    for place, folder in settings.values("index-url"):
+        entries.append({"url": _url(place, folder), "default": True})
+    return entries
+
+
+def read_sources(project: Path) -> Sources:
+    env, settings = os.environ, _UvSettings(project)
+    entries = _index_entries(settings)
+    named = {entry["name"]: entry["url"] for entry in reversed(entries) if entry.get("name")}
+
+    searched = [entry for entry in entries if not entry.get("explicit")]
+    flat = [entry["url"] for entry in searched if entry.get("format") == "flat"]
+    indexes = [entry for entry in searched if entry["url"] not in flat]
+    defaults = [entry["url"] for entry in indexes if entry.get("default")]
+    extras = [entry["url"] for entry in indexes if not entry.get("default")]
+
     links = [*env.get("UV_FIND_LINKS", "").split(","), *env.get("PIP_FIND_LINKS", "").split()]
-    insecure = [host for hosts, _ in each("allow-insecure-host") for host in hosts]
+    folders = [_url(link, Path()) for link in links if link]
+    insecure = [host for hosts, _ in settings.values("allow-insecure-host") for host in hosts]
     return Sources(
-        mirror=next((e["url"] for e in searched if e.get("default")), None),
-        no_index=switch("no-index"),
-        extras=tuple(dict.fromkeys(e["url"] for e in searched if not e.get("default"))),
-        named={e["name"]: e["url"] for e in reversed(entries) if e.get("name")},
-        folders=(*(_url(link, Path()) for link in links if link), *listed("find-links"), *flat),
-        authorities=_authorities(system=switch("system-certs", "native-tls")),
+        mirror=next(iter(defaults), None),
+        no_index=settings.is_on("no-index"),
+        extras=tuple(dict.fromkeys(extras)),
+        named=named,
+        folders=(*folders, *settings.urls("find-links"), *flat),
+        authorities=_authorities(system=settings.is_on("system-certs", "native-tls")),
         insecure_hosts=(*env.get("UV_INSECURE_HOST", "").split(), *insecure),
-        keyring=switch("keyring-provider"),
-        offline=switch("offline"),
+        keyring=settings.is_on("keyring-provider"),
+        offline=settings.is_on("offline"),
     )
 
 
