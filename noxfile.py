@@ -1,5 +1,6 @@
 """A thin front over the `smokehouse` command, and the project's own checks."""
 
+import os
 from pathlib import Path
 
 import nox
@@ -7,6 +8,7 @@ import nox
 nox.needs_version = ">=2025.5.1"
 nox.options.sessions = ["lint", "tests"]
 nox.options.reuse_venv = "yes"
+nox.options.default_venv_backend = "uv|virtualenv"
 PROJECT = nox.project.load_toml("pyproject.toml")
 SOURCE = Path("src/smokehouse")
 # The scripts of an image lie in one folder there, and import each other by bare names.
@@ -45,7 +47,8 @@ front("release", "release")
 def tests(session: nox.Session) -> None:
     """The test suite, on small stacks."""
     install(session, "tests")
-    session.run("pytest", "--numprocesses=2", "--dist=loadgroup", *session.posargs)
+    workers = min((os.cpu_count() or 1) + 1, 6)  # One more, since tests wait for deadlines.
+    session.run("pytest", f"--numprocesses={workers}", "--dist=loadgroup", *session.posargs)
 
 
 @nox.session(name="real-stacks")

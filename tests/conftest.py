@@ -17,7 +17,7 @@ from smokehouse.wheels.sources import read_sources
 from smokehouse.wheels.store import fetch
 
 from fixtures import cpu_stack, small_stack
-from fixtures.engines import base_with_compiler, second_engines
+from fixtures.engines import second_engines, small_base
 from fixtures.index import LocalIndex
 from fixtures.project import Project
 from fixtures.registry import GuardedRegistry
@@ -37,15 +37,9 @@ def pytest_ignore_collect(collection_path, config):
     return (collection_path.name == "real" and not config.getoption("--real-stacks")) or None
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that use the engine share its images' names, so they run in one process.
-
-    Those that load no image by a shared name can run beside them, in the group "apart".
-    """
-    for item in items:
-        if "engine" in item.fixturenames and not item.get_closest_marker("xdist_group"):
-            item.add_marker(pytest.mark.xdist_group("engine"))
+    """The engine's tests are the long ones. With them first, the workers finish together."""
+    items.sort(key=lambda item: "engine" not in item.fixturenames)
 
 
 def lacking(what):
@@ -65,7 +59,14 @@ def emulator():
 
 
 @pytest.fixture(scope="session")
-def engine(request):
+def common_folder(tmp_path_factory, worker_id):
+    """One for all the workers of a run."""
+    own = tmp_path_factory.getbasetemp()
+    return own if worker_id == "master" else own.parent
+
+
+@pytest.fixture(scope="session")
+def engine(request, common_folder):
     try:
         engine = (
             Engine() if {"SMOKEHOUSE_REGISTRY", "SMOKEHOUSE_BASE"} <= os.environ.keys() else None
@@ -76,7 +77,7 @@ def engine(request):
         lacking('an engine: eval "$(scripts/local-engine start)"')
     with pytest.MonkeyPatch.context() as patch:
         if not request.config.getoption("--real-stacks"):
-            patch.setenv("SMOKEHOUSE_BASE", base_with_compiler(engine))
+            patch.setenv("SMOKEHOUSE_BASE", small_base(common_folder))
         yield engine
 
 
@@ -176,7 +177,7 @@ def index(new_index):
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch, capfd, index):
+def project(request, tmp_path, monkeypatch, capfd, index, worker_id):
     """An empty folder, on a machine whose only index is `index` and whose cache is empty."""
     for name in list(os.environ):
         if name.startswith(("UV_", "PIP_", "GITHUB_", "RUNNER_")) and name != "UV_SYSTEM_CERTS":
@@ -189,6 +190,8 @@ def project(tmp_path, monkeypatch, capfd, index):
     monkeypatch.setenv("UV_HTTP_RETRIES", "0")
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     (tmp_path / "project").mkdir()
+    if "engine" in request.fixturenames:  # The workers share it, and a stack names its image.
+        return Project(tmp_path / "project", capfd, f"small-{worker_id}")
     return Project(tmp_path / "project", capfd)
 
 
@@ -212,9 +215,9 @@ def small(compiler, project, index, tmp_path):
 
 
 @pytest.fixture
-def shared_layers(project, tmp_path, tmp_path_factory):
+def shared_layers(project, tmp_path, common_folder):
     """Most of a small build is its system stage, which tests need not each build again."""
-    shared = tmp_path_factory.getbasetemp() / "layers"
+    shared = common_folder / "layers"
     shared.mkdir(exist_ok=True)
     (tmp_path / "cache").mkdir(exist_ok=True)
     (tmp_path / "cache/layers").symlink_to(shared)

@@ -44,4 +44,4 @@ def test_init_lock_build_and_smoke(buildable, request, tmp_path, source):
     for session in ("lock", "build-images"):
         run(venv / "bin/nox", "-s", session, cwd=folder)
     output = run(venv / "bin/nox", "-s", "smoke", "--", "sm75", cwd=folder)
-    assert "✓ small on sm75, in a container" in output
+    assert f"✓ {buildable.name} on sm75, in a container" in output

@@ -73,7 +73,7 @@ def test_redaction():
     assert redact(text) == "GET https://host/simple/a.whl failed. Why?"
 
 
-@pytest.mark.parametrize("command", ["list", "audit", "check"])
+@pytest.mark.parametrize("command", ["list", "audit", "check", "nightly"])
 def test_a_quick_command_does_not_wait_for_the_docker_sdk(command):
     script = f"import sys, smokehouse.cli.{command}; sys.exit('docker' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -6,7 +6,6 @@ import pytest
 
 from smokehouse.image.context import SCRIPTS
 
-pytestmark = pytest.mark.xdist_group("apart")
 SNAPSHOT = "20250102T000000Z"
 BASE = os.environ.get("SMOKEHOUSE_BASE")  # before a fixture adds the compiler to it
 

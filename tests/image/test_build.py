@@ -45,7 +45,7 @@ def test_two_dockerfile_builds_from_nothing_give_one_digest(buildable, index, tm
 def test_the_record_names_overrides_and_os_packages_and_no_password(buildable, docker):
     mirror = os.environ["SMOKEHOUSE_APT_MIRROR"]
     run = buildable.ok("build", "--apt-mirror", mirror.replace("://", "://me:hunter2@"))
-    (record,) = (json.loads(p.read_text()) for p in buildable.folder.glob("results/small/build-*"))
+    (record,) = (json.loads(p.read_text()) for p in buildable.results.glob("build-*"))
     assert record["overrides"] == {"base": os.environ["SMOKEHOUSE_BASE"], "apt-mirror": mirror}
     assert "apt_snapshot" not in record
     assert {"g++", "libc6"} <= record["os_packages"].keys()
@@ -55,7 +55,7 @@ def test_the_record_names_overrides_and_os_packages_and_no_password(buildable, d
 
 def test_a_pushed_image_keeps_its_digest_and_can_be_a_base_by_tag(buildable, docker):
     (image,) = buildable.ok("build", "--push", "--json").json["images"]
-    assert ":staging-small-" in image["reference"]
+    assert f":staging-{buildable.name}-" in image["reference"]
     assert image["digest"] in docker("pull", image["reference"]).stdout
     buildable.locked(base=image["reference"])
     assert buildable.lock["base"] == f"{image['reference']}@{image['digest']}"
@@ -76,8 +76,8 @@ def test_docker_build_works_alone(buildable, index, docker, publish, new_index, 
     options = ["--network=host", f"--build-arg=BASE={os.environ['SMOKEHOUSE_BASE']}"]
     options += [f"--secret=id=pip.conf,src={tmp_path / 'pip.conf'}"]
     options += ["--secret=id=apt-mirror,env=SMOKEHOUSE_APT_MIRROR"]
-    docker("build", *options, "--tag=smokehouse-test:alone", alone)
-    (cell,) = buildable.ok("smoke", "sm75", "--image", "smokehouse-test:alone", "--json").json[
+    docker("build", *options, f"--tag={buildable.image}-alone", alone)
+    (cell,) = buildable.ok("smoke", "sm75", "--image", f"{buildable.image}-alone", "--json").json[
         "cells"
     ]
     assert cell["rungs"]["import"] == "pass"

@@ -29,7 +29,7 @@ def start(buildable, docker, tmp_path):
     return run
 
 
-def test_it_serves_as_any_user_on_a_read_only_root(start, docker):
+def test_it_serves_as_any_user_on_a_read_only_root(start, buildable, docker):
     started = start("--model", "a b", "--port", "8000")
     assert started["arguments"] == ["serve", "--model", "a b", "--port", "8000"]
     assert started["uid"] == 10001
@@ -39,7 +39,7 @@ def test_it_serves_as_any_user_on_a_read_only_root(start, docker):
     assert start(options=[*locked_down, "--volume=/cache"])["uid"] == 54321
     assert "Mount a volume there" in start(options=locked_down)
 
-    config = json.loads(docker("inspect", "smokehouse/vllm:small").stdout)[0]["Config"]
+    config = json.loads(docker("inspect", buildable.image).stdout)[0]["Config"]
     assert config["ExposedPorts"] == {"8000/tcp": {}}
     assert config["Labels"]["org.opencontainers.image.version"] == "1.0"
     assert config["Labels"]["org.opencontainers.image.base.digest"].startswith("sha256:")

@@ -75,9 +75,7 @@ def test_it_is_compiled_once_and_docker_build_works_alone(
     from_source.lock_cpu(**settings)
     run = from_source.ok("smoke", "--json", *set(cpu_stack.TARGETS) - {machine.cpu_target()})
     assert "Compiling" in run.err
-    (record,) = (
-        json.loads(p.read_text()) for p in from_source.folder.glob("results/small/build-*")
-    )
+    (record,) = (json.loads(p.read_text()) for p in from_source.results.glob("build-*"))
     assert {cell["built_wheel"] for cell in run.json["cells"]} == {record["built"]["sha256"]}
     from_source.ok("audit")
 
@@ -99,9 +97,9 @@ def test_it_is_compiled_once_and_docker_build_works_alone(
     refused = docker("build", *options, from_source.images, check=False)
     assert "vllm-1.0.tar.gz: FAILED" in refused.stderr
     index.swapped.clear()
-    docker("build", *options, "--tag=smokehouse-test:alone", from_source.images)
+    docker("build", *options, f"--tag={from_source.image}-alone", from_source.images)
     show = "import vllm.greeting as g, pathlib; print(g.WORD, pathlib.Path(g.__file__).with_name('flavour.py').read_text())"
-    for image in ("smokehouse/vllm:small", "smokehouse-test:alone"):
+    for image in (from_source.image, f"{from_source.image}-alone"):
         assert (
             docker("run", "--rm", "--network=none", "--entrypoint=python", image, "-c", show).stdout
             == "patched 'a $b'\n"

@@ -82,6 +82,7 @@ def test_the_digest_is_the_same_from_nothing_elsewhere(awkward, docker, tmp_path
     assert first["digest"] == second["digest"] == Image.only_in(tmp_path / "a,b").digest
 
 
+@pytest.mark.xdist_group("other engines")
 def test_overlay2_and_podman_run_it_from_a_registry(awkward, other_engines):
     image = built(awkward, "--push")
     by_digest = f"{image['reference'].rpartition(':')[0]}@{image['digest']}"
@@ -90,6 +91,7 @@ def test_overlay2_and_podman_run_it_from_a_registry(awkward, other_engines):
         assert by_digest in run("image", "inspect", by_digest)
 
 
+@pytest.mark.xdist_group("other engines")
 def test_a_second_load_sends_only_new_layers_to_either_store(
     buildable, other_engines, docker, monkeypatch, tmp_path
 ):
@@ -142,7 +144,7 @@ def test_a_template_s_later_steps_choose_the_dockerfile_and_say_why(buildable, d
         run = buildable.ok("build", "--json")
         assert run.json["images"][0]["builder"] == builder
         assert ("ours.j2 has steps" in run.err) == (builder == "dockerfile")
-        docker("run", "--rm", "--network=none", "--entrypoint=ls", "smokehouse/vllm:small", "/ours")
+        docker("run", "--rm", "--network=none", "--entrypoint=ls", buildable.image, "/ours")
     assert buildable.run("build", "--builder=splice").code == 2
 
 

@@ -1,8 +1,8 @@
 """Planning and reporting at scale, and the canary."""
 
+import cProfile
 import json
 import shutil
-import sys
 
 import yaml
 
@@ -74,13 +74,9 @@ def test_work_grows_with_the_matrix_and_no_faster(small):
             ["nightly", "plan"],
             ["report", "--html", small.folder / "r.html"],
         ):
-            counter = iter(range(10**9))
-            sys.setprofile(lambda *_, counter=counter: next(counter))
-            try:
+            with cProfile.Profile() as profile:
                 small.ok(*command)
-            finally:
-                sys.setprofile(None)
-            counts.append(next(counter))
+            counts.append(sum(function.callcount for function in profile.getstats()))
         return counts
 
     calls_for(1)  # for the imports

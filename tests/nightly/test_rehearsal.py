@@ -3,7 +3,6 @@
 import json
 import os
 
-import pytest
 import requests
 import yaml
 
@@ -18,7 +17,6 @@ HERE = machine.cpu_target()
 (ELSEWHERE,) = set(cpu_stack.TARGETS) - {HERE}
 
 
-@pytest.mark.xdist_group("apart")
 def test_the_sound_stack_is_released_and_no_other(
     engine, shared_layers, on_cpu, guarded_registry, tmp_path, monkeypatch, publish
 ):

@@ -32,9 +32,9 @@ def test_a_release_has_its_tags_its_bill_and_its_evidence_and_can_run_twice(buil
     assert (code, release["status"], tags.keys()) == (
         0,
         "released",
-        {"small", gate.tag, f"{gate.tag}.evidence"},
+        {buildable.name, gate.tag, f"{gate.tag}.evidence"},
     )
-    assert tags["small"] == tags[gate.tag] == gate.digest
+    assert tags[buildable.name] == tags[gate.tag] == gate.digest
     assert [note.split()[0] for note in release["notes"]] == ["built", "built", "sm80:"]
     assert "from driver 580.65.06, and the stack allows the older 525.60.13" in release["notes"][2]
 
@@ -59,7 +59,7 @@ def test_a_release_has_its_tags_its_bill_and_its_evidence_and_can_run_twice(buil
 
 
 def edit(gate, old, new):
-    for path in gate.project.folder.glob("results/small/*.json"):
+    for path in gate.project.results.glob("*.json"):
         path.write_text(path.read_text().replace(old, new))
 
 
@@ -69,7 +69,7 @@ def test_the_image_itself_must_agree_with_its_record(gate):
     first = gate.digest
     gate.build(packages=["xformers"])  # another lock
     gate.prove()
-    for path in gate.project.folder.glob("results/small/build-*"):
+    for path in gate.project.results.glob("build-*"):
         if first in path.read_text():
             path.unlink()
     edit(gate, gate.digest, first)

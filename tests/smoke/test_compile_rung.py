@@ -71,9 +71,9 @@ def test_each_target_gets_its_own_answer_and_shares_the_toolchain(smoke):
 )
 def test_a_cut_toolchain_fails_with_the_cause(smoke, buildable, docker, removed, cause):
     assert smoke("sm75").code == 0
-    steps = f"FROM smokehouse/vllm:small\nUSER root\nRUN rm {removed}\nUSER 10001"
-    docker("build", "--network=none", "--tag=smokehouse-test:cut", "-", input=steps)
-    run = smoke("sm75", "--image=smokehouse-test:cut")
+    steps = f"FROM {buildable.image}\nUSER root\nRUN rm {removed}\nUSER 10001"
+    docker("build", "--network=none", f"--tag={buildable.image}-cut", "-", input=steps)
+    run = smoke("sm75", f"--image={buildable.image}-cut")
     assert (run.code, run.failures(rung="compile")) == (1, ["toolchain"])
     assert cause in run.check("toolchain")["detail"]
 
@@ -84,10 +84,10 @@ def test_one_card_proves_only_its_own_target(buildable, docker, tmp_path):
     buildable.ok("build")
     (tmp_path / "context").mkdir()
     (tmp_path / "context/libcuda.so.1").write_bytes(stack.driver(75, 90))
-    steps = "FROM smokehouse/vllm:small\nCOPY libcuda.so.1 /usr/local/nvidia/lib64/"
-    docker("build", "--tag=smokehouse-test:cards", "--file=-", tmp_path / "context", input=steps)
+    steps = f"FROM {buildable.image}\nCOPY libcuda.so.1 /usr/local/nvidia/lib64/"
+    docker("build", f"--tag={buildable.image}-cards", "--file=-", tmp_path / "context", input=steps)
     run = buildable.run(
-        "smoke", "sm80", "sm90", "--image=smokehouse-test:cards", "--gpu=0,1", "--json"
+        "smoke", "sm80", "sm90", f"--image={buildable.image}-cards", "--gpu=0,1", "--json"
     )
     ampere, hopper = run.json["cells"]
     assert (ampere["rungs"]["forward"], ampere["hardware"]) == ("not-run", None)
@@ -95,7 +95,7 @@ def test_one_card_proves_only_its_own_target(buildable, docker, tmp_path):
     assert (hopper["rungs"]["forward"], hopper["hardware"]["name"]) == ("fail", "NVIDIA H100")
 
     (tmp_path / "context/libcuda.so.1").write_bytes(stack.driver(90, cuda=11080))
-    docker("build", "--tag=smokehouse-test:cards", "--file=-", tmp_path / "context", input=steps)
-    run = buildable.run("smoke", "sm90", "--image=smokehouse-test:cards", "--json")
+    docker("build", f"--tag={buildable.image}-cards", "--file=-", tmp_path / "context", input=steps)
+    run = buildable.run("smoke", "sm90", f"--image={buildable.image}-cards", "--json")
     assert run.json["cells"][0]["rungs"]["forward"] == "not-run"
     assert "needs driver 525.60.13 or later" in run.check("hardware")["detail"]

@@ -19,10 +19,10 @@ PACKAGES = "/opt/venv/lib/python3.11/site-packages"
 
 
 @pytest.fixture
-def containers(docker):
+def containers(buildable, docker):
     def listed(*options):
-        # By image too, since the nightly's rehearsal may be running in another process.
-        filters = [f"--filter=label={CONTAINER_LABEL}", "--filter=ancestor=smokehouse/vllm:small"]
+        # By image too, since other workers run containers of their own.
+        filters = [f"--filter=label={CONTAINER_LABEL}", f"--filter=ancestor={buildable.image}"]
         return set(docker("ps", "-q", *filters, *options).stdout.split())
 
     before = listed("--all")
@@ -62,7 +62,7 @@ assert os.listdir("/sys/class/net") == ["lo"] and os.getuid() and not os.access(
 """
     buildable.locked(python="3.11", vllm=stack.vllm_wheel(buildable.folder, {SERVER: server}).name)
     monkeypatch.setenv("DOCKER_HOST", over_tcp)
-    assert "small on sm75, in a container" in buildable.ok("smoke", "sm75").out
+    assert f"{buildable.name} on sm75, in a container" in buildable.ok("smoke", "sm75").out
     assert "Building" not in buildable.ok("smoke", "sm80").err
 
 
@@ -81,7 +81,7 @@ def test_a_broken_stack_fails_on_each_probe_and_leaves_no_container(buildable, c
         ],
     )
     buildable.ok("build")
-    buildable_image = ["--image", "smokehouse/vllm:small"]
+    buildable_image = ["--image", buildable.image]
     run = buildable.run("smoke", "sm75", *buildable_image, "--deadline", "4", "--json")
     failed = ["extensions", "flash-attn-op", "flashinfer-wrappers", "xformers-operators", "server"]
     assert (run.code, run.failures()) == (1, failed)
@@ -101,23 +101,23 @@ def test_a_broken_stack_fails_on_each_probe_and_leaves_no_container(buildable, c
 
 def test_an_image_that_is_not_the_locks_fails(buildable, docker):
     buildable.ok("build")
-    steps = f"FROM smokehouse/vllm:small\nUSER root\nRUN rm {PACKAGES}/{stack.FA2}"
-    docker("build", "--network=none", "--tag=smokehouse-test:cut", "-", input=steps)
-    run = buildable.run("smoke", "sm75", "--image", "smokehouse-test:cut", "--json")
+    steps = f"FROM {buildable.image}\nUSER root\nRUN rm {PACKAGES}/{stack.FA2}"
+    docker("build", "--network=none", f"--tag={buildable.image}-cut", "-", input=steps)
+    run = buildable.run("smoke", "sm75", "--image", f"{buildable.image}-cut", "--json")
     assert run.failures() == ["extensions", "flash-attn-op"]
     assert "is in the vllm wheel, but not in the image" in run.check("flash-attn-op")["detail"]
 
     buildable.locked(python="3.11", vllm=stack.vllm_wheel(buildable.folder, {"vllm/x.py": ""}).name)
-    run = buildable.run("smoke", "sm75", "--image", "smokehouse/vllm:small", "--json")
+    run = buildable.run("smoke", "sm75", "--image", buildable.image, "--json")
     assert run.failures() == ["versions"]
     assert "vllm was installed from another wheel" in run.check("versions")["detail"]
 
 
 def test_the_probes_check_what_the_audit_assumed_of_the_system(buildable, docker):
     buildable.ok("build")
-    steps = "FROM smokehouse/vllm:small\nUSER root\nRUN rm /usr/bin/g++"
-    docker("build", "--network=none", "--tag=smokehouse-test:cut", "-", input=steps)
-    run = buildable.run("smoke", "sm75", "--image", "smokehouse-test:cut", "--json")
+    steps = f"FROM {buildable.image}\nUSER root\nRUN rm /usr/bin/g++"
+    docker("build", "--network=none", f"--tag={buildable.image}-cut", "-", input=steps)
+    run = buildable.run("smoke", "sm75", "--image", f"{buildable.image}-cut", "--json")
     assert run.failures() == ["system"]
     assert "g++ is missing" in run.check("system")["detail"]
 
@@ -129,4 +129,4 @@ def test_a_failed_audit_builds_nothing(buildable):
     run = buildable.run("smoke", "sm80", "--json")
     assert (run.code, run.failures(rung="audit")) == (1, ["op"])
     assert run.json["cells"][0]["rungs"]["import"] == "not-run"
-    assert not list(buildable.folder.glob("results/small/build-*"))
+    assert not list(buildable.results.glob("build-*"))

@@ -75,7 +75,7 @@ def test_a_hang_is_killed_and_shown_with_its_python_stack(smoke, on_cpu):
     assert "unexpected keyword argument 'soft_cap'" in run.check(GEMMAS[0])["detail"]
     assert "hung while generating" in run.check("llama-default-float16")["detail"]
     assert "in wait_for_a_kernel" in run.check("llama-default-float16")["detail"]
-    (saved,) = on_cpu.folder.glob(f"results/small/{HERE}-*")
+    (saved,) = on_cpu.results.glob(f"{HERE}-*")
     (serving,) = (c for c in json.loads(saved.read_text())["checks"] if c["name"] == "serving")
     assert "waiting for a completion" in serving["detail"]
     assert "in wait_for_a_kernel" in serving["log"]  # the server's own stack

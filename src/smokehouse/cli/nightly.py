@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from smokehouse.cli.main import dispatch
-from smokehouse.cli.smoke import seconds
+from smokehouse.cli.options import seconds
 from smokehouse.cli.terminal import Terminal, worst
 from smokehouse.errors import SmokehouseError
 from smokehouse.matrix.read import read_matrix
@@ -12,7 +12,6 @@ from smokehouse.matrix.stack import Matrix
 from smokehouse.nightly import github, runner
 from smokehouse.nightly.carry import carry_failures
 from smokehouse.nightly.jobs import plan_of, smoke_jobs
-from smokehouse.nightly.steps import commands_of_job
 
 _STEPS = {
     "plan": "list the jobs",
@@ -59,6 +58,9 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
 
 def _run_job(options: argparse.Namespace, matrix: Matrix, terminal: Terminal) -> Iterator[int]:
     """One stack's failure does not stop the job's others."""
+    # Imported here, so that the other steps do not wait for the docker SDK.
+    from smokehouse.nightly.steps import commands_of_job
+
     for prepare in commands_of_job(matrix, options.step, options.job):
         try:
             yield dispatch([*prepare(), f"--matrix={matrix.file}"], terminal)

@@ -1,12 +1,19 @@
 """Arguments that several subcommands share."""
 
 import argparse
+import math
 from pathlib import Path
 from typing import Any
 
 from smokehouse.matrix.read import read_matrix
 from smokehouse.matrix.select import Selection, select
 from smokehouse.matrix.stack import Matrix
+
+
+def seconds(text: str) -> float:
+    if not (0 < float(text) < math.inf):
+        raise ValueError(text)
+    return min(float(text), 86_400)
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,4 @@
 import argparse
-import math
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ import yaml
 
 from smokehouse.cli.build import add_build_options, build_options, image_name
 from smokehouse.cli.cells import show_cells
-from smokehouse.cli.options import add_selection, selected
+from smokehouse.cli.options import add_selection, seconds, selected
 from smokehouse.cli.terminal import Terminal, worst
 from smokehouse.errors import BadInput, Broken, Unavailable
 from smokehouse.matrix.select import Selection
@@ -25,12 +24,6 @@ from smokehouse.wheels.sources import read_sources
 _EXIT_CODES = {"pass": 0, "fail": Broken.exit_code, "not-run": Unavailable.exit_code}
 
 Smoked = Iterator[tuple[Stack, Sequence[Cell]]]
-
-
-def seconds(text: str) -> float:
-    if not (0 < float(text) < math.inf):
-        raise ValueError(text)
-    return min(float(text), 86_400)
 
 
 def _cards(text: str) -> list[str]:
