@@ -1,6 +1,5 @@
 """A thin front over the `smokehouse` command, and the project's own checks."""
 
-import os
 from pathlib import Path
 
 import nox
@@ -47,8 +46,8 @@ front("release", "release")
 def tests(session: nox.Session) -> None:
     """The test suite, on small stacks."""
     install(session, "tests")
-    workers = min((os.cpu_count() or 1) + 1, 6)  # One more, since tests wait for deadlines.
-    session.run("pytest", f"--numprocesses={workers}", "--dist=loadgroup", *session.posargs)
+    session.env["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin.
+    session.run("pytest", "--numprocesses=2", "--dist=loadgroup", *session.posargs)
 
 
 @nox.session(name="real-stacks")

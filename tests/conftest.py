@@ -37,9 +37,13 @@ def pytest_ignore_collect(collection_path, config):
     return (collection_path.name == "real" and not config.getoption("--real-stacks")) or None
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The engine's tests are the long ones. With them first, the workers finish together."""
-    items.sort(key=lambda item: "engine" not in item.fixturenames)
+    for item in items:
+        if {"engine", "guarded_registry"} & set(item.fixturenames):
+            item.add_marker("engine")
+    # The longest tests start first, so that the workers finish together.
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 
 def lacking(what):

@@ -17,6 +17,7 @@ from fixtures import small_stack
 from fixtures.cuda import TOOLS, listed_by_cuobjdump, listed_by_us
 from fixtures.wheels import facts_of, make_wheel
 
+pytestmark = pytest.mark.xdist_group("kernels")  # They are compiled once.
 BUILDS = {
     "plain": ["-gencode=arch=compute_75,code=sm_75", "-gencode=arch=compute_80,code=[sm_80,compute_80]", "--no-compress"],
     "a": ["-gencode=arch=compute_90a,code=[sm_90a,compute_90a]"],

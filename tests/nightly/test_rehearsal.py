@@ -3,6 +3,7 @@
 import json
 import os
 
+import pytest
 import requests
 import yaml
 
@@ -17,6 +18,7 @@ HERE = machine.cpu_target()
 (ELSEWHERE,) = set(cpu_stack.TARGETS) - {HERE}
 
 
+@pytest.mark.long
 def test_the_sound_stack_is_released_and_no_other(
     engine, shared_layers, on_cpu, guarded_registry, tmp_path, monkeypatch, publish
 ):

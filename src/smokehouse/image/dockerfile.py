@@ -1,5 +1,6 @@
 """The Dockerfile, from our template or the user's."""
 
+import functools
 import re
 import shlex
 import traceback
@@ -55,15 +56,23 @@ def _has_local(stack: Stack, wheels: Sequence[Wheel]) -> bool:
     return False
 
 
+@functools.cache
+def _our_template(name: str) -> jinja2.Template:
+    """Compiling one takes many times longer than rendering it, and every stack renders it."""
+    return _environment(None).get_template(name)
+
+
 def render_source_stage(lock: Lock, source: Source) -> str:
-    template = _environment(None).get_template("smokehouse/source.j2")
+    template = _our_template("smokehouse/source.j2")
     return template.render(source=source, python=lock.python, snapshot=_snapshot(lock))
 
 
 def render_dockerfile(stack: Stack, lock: Lock) -> str:
-    name = stack.template.name if stack.template else OUR_TEMPLATE
     try:
-        template = _environment(stack.template).get_template(name)
+        if stack.template:
+            template = _environment(stack.template).get_template(stack.template.name)
+        else:
+            template = _our_template(OUR_TEMPLATE)
         text = template.render(
             stack=stack,
             lock=lock,

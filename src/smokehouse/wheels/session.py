@@ -1,5 +1,6 @@
 """HTTP for indexes: their credentials, the user's authorities, and retries."""
 
+import functools
 import os
 import re
 import ssl
@@ -51,16 +52,21 @@ class _SharedTrust(HTTPAdapter):
 
     def __init__(self, authorities: Path, retry: Retry) -> None:
         super().__init__(max_retries=retry, pool_maxsize=4 * PARALLEL)
-        self._context = create_urllib3_context()
+        self._authorities = authorities
+
+    @functools.cached_property
+    def _context(self) -> ssl.SSLContext:
+        context = create_urllib3_context()
         try:
-            self._context.load_verify_locations(authorities)
+            context.load_verify_locations(self._authorities)
         except ssl.SSLError:
             fix = "let PIP_CERT and SSL_CERT_FILE name files of PEM certificates."
-            raise BadInput("no certificate could be read.", fix, authorities) from None
+            raise BadInput("no certificate could be read.", fix, self._authorities) from None
+        return context
 
     def build_connection_pool_key_attributes(self, *args: Any, **options: Any) -> Any:
         host, pool = super().build_connection_pool_key_attributes(*args, **options)
-        if pool.pop("ca_certs", None):
+        if pool.pop("ca_certs", None) and host["scheme"] == "https":
             pool["ssl_context"] = self._context
         return host, pool
 
