@@ -6,12 +6,15 @@ import random
 import shutil
 from types import SimpleNamespace
 
+import pytest
+
 from smokehouse.files import cache_folder
 
 from fixtures import small_stack
 from fixtures.wheels import make_wheel
 
 
+@pytest.mark.long
 def test_two_dockerfile_builds_from_nothing_give_one_digest(buildable, index, tmp_path):
     for name in ("clash-a", "clash-b"):
         index.add(make_wheel(tmp_path, name, "1", {"both.py": f"owner = {name!r}"}))

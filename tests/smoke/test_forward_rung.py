@@ -69,6 +69,7 @@ def test_each_fault_fails_its_own_checks(smoke):
     assert "Read-only file system" in run.check("serving")["detail"]
 
 
+@pytest.mark.long
 def test_a_hang_is_killed_and_shown_with_its_python_stack(smoke, on_cpu):
     run = smoke(HERE, "--deadline=12", fault="hangs-in-float16 crashes-on-cap")
     assert run.failures(rung="forward") == ["llama-default-float16", *GEMMAS, "serving"]
