@@ -91,6 +91,12 @@ def test_pins_that_disagree_under_their_markers_are_both_named(small):
         smokehouse.check(report="torch==2.0\ntorch==3.0; os_name == 'posix'", target="t4")
 
 
+@pytest.mark.parametrize(("tag", "python"), [("cp38-abi3", "3.12"), ("cp310-cp310", "3.10")])
+def test_a_wheel_file_gets_a_python_that_its_tag_allows(small, tag, python):
+    wheel = make_wheel(small.folder, "plugin", "1", tag=f"{tag}-linux_x86_64")
+    assert f"python {python};" in small.ok("check", "vllm==1.0", wheel, "--target=a100").out
+
+
 def test_the_python_call(small):
     report = smokehouse.check(report="[pip3] vllm==1.0\nGPU 0: Tesla T4", backend="flash-attn")
     assert report.verdict == "broken"

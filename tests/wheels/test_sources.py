@@ -86,6 +86,12 @@ def test_a_private_authority(project, publish, new_index, monkeypatch, tmp_path)
     monkeypatch.setenv("PIP_CERT", str(tmp_path / "ca.pem"))
     assert locks_and_downloads(project)
 
+    (tmp_path / "ca.pem").write_text("not a certificate")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    monkeypatch.delenv("UV_SYSTEM_CERTS", raising=False)
+    run = project.run("check", "vllm==1.0", "--target=t4")
+    assert (run.code, "no certificate could be read" in run.err) == (2, True)
+
 
 def test_a_folder_of_wheels_with_no_index(project, index, monkeypatch, tmp_path):
     make_wheel(tmp_path / "wheels", "vllm", "1.0")

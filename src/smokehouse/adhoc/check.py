@@ -3,7 +3,13 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from smokehouse.adhoc.lenient import NEWEST_GLIBC, offers_for, prefetch, resolve_leniently
+from smokehouse.adhoc.lenient import (
+    NEWEST_GLIBC,
+    has_wheel,
+    offers_for,
+    prefetch,
+    resolve_leniently,
+)
 from smokehouse.adhoc.request import Request, one_for_each_package
 from smokehouse.audit.findings import UNREAD, Finding, Report
 from smokehouse.audit.installation import Installation
@@ -44,12 +50,8 @@ def stack_for(request: Request, name: str, python: str, base: str = "") -> Stack
 
 
 def fitting_python(pins: tuple[Pin, ...], catalog: Catalog) -> str:
-    def fits(pin: Pin, python: str) -> bool:
-        if pin.file:
-            return f"-cp{python.replace('.', '')}-" in pin.file
-        return bool(offers_for(pin, python, catalog))
-
-    return max(PYTHONS, key=lambda python: sum(fits(pin, python) for pin in pins))
+    """The most preferred of those for which the most pins have a wheel."""
+    return max(PYTHONS, key=lambda python: sum(has_wheel(pin, python, catalog) for pin in pins))
 
 
 def check(request: Request, progress: Progress) -> Report:

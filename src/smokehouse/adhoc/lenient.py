@@ -49,6 +49,12 @@ def offers_for(pin: Pin, python: str, catalog: Catalog, glibc: str = NEWEST_GLIB
     ]
 
 
+def has_wheel(pin: Pin, python: str, catalog: Catalog) -> bool:
+    if pin.file:  # By its tags: vLLM's `cp38-abi3` is for any Python from 3.8 on.
+        return bool(rank_of(pin.file, tag_ranks(ResolverInput(python, NEWEST_GLIBC, (), None))))
+    return bool(offers_for(pin, python, catalog))
+
+
 def _takes(offer: Offer, python: str) -> bool:
     try:
         return f"{python}.99" in SpecifierSet(offer.requires_python)
