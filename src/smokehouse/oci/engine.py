@@ -6,13 +6,14 @@ import tarfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import docker
 import requests
 from docker.errors import APIError, DockerException, ImageNotFound, NotFound
+from docker.models.containers import Container as DockerContainer
 from docker.types import DeviceRequest, LogConfig, Mount
 
 from smokehouse.errors import Unavailable
@@ -135,29 +136,8 @@ class Engine:
 
         `files` are copied into the first volume. The container is removed whatever happens.
         """
-        mounts = [Mount(folder, None) for folder in wanted.volumes]
-        mounts += [
-            Mount(at, str(path), "bind", read_only=True) for at, path in wanted.binds.items()
-        ]
-        cards = {"device_ids": list(wanted.gpus)} if wanted.gpus else {"count": -1}
-        request = DeviceRequest(capabilities=[["gpu"]], **cards)
         with _asking_to("run a container"):
-            container = self._client.containers.create(
-                wanted.image_id,
-                entrypoint=list(wanted.command),
-                command=[],
-                user=wanted.user,
-                working_dir=wanted.volumes[0],
-                network_mode="none",
-                read_only=True,
-                shm_size="4g",  # a limit, not a reservation
-                mounts=mounts,
-                device_requests=[] if wanted.gpus is None else [request],
-                # Where NVIDIA's runtime is the default, the image's own setting would attach all.
-                environment={"NVIDIA_VISIBLE_DEVICES": "void"} if wanted.gpus is None else {},
-                labels={CONTAINER_LABEL: "1"},
-                log_config=LogConfig(type="json-file"),  # the engine's default may be unreadable
-            )
+            container = self._create(wanted)
 
             def remove() -> None:
                 with contextlib.suppress(NotFound):
@@ -177,6 +157,39 @@ class Engine:
                 if watchdog.is_alive():
                     watchdog.join()
                 remove()
+
+    def _create(self, wanted: Container) -> DockerContainer:
+        mounts = [Mount(folder, None) for folder in wanted.volumes]
+        mounts += [
+            Mount(at, str(path), "bind", read_only=True) for at, path in wanted.binds.items()
+        ]
+        cards = {"device_ids": list(wanted.gpus)} if wanted.gpus else {"count": -1}
+        request = DeviceRequest(capabilities=[["gpu"]], **cards)
+        create = partial(
+            self._client.containers.create,
+            wanted.image_id,
+            entrypoint=list(wanted.command),
+            command=[],
+            user=wanted.user,
+            working_dir=wanted.volumes[0],
+            network_mode="none",
+            read_only=True,
+            shm_size="4g",  # a limit, not a reservation
+            mounts=mounts,
+            device_requests=[] if wanted.gpus is None else [request],
+            # Where NVIDIA's runtime is the default, the image's own setting would attach all.
+            environment={"NVIDIA_VISIBLE_DEVICES": "void"} if wanted.gpus is None else {},
+            labels={CONTAINER_LABEL: "1"},
+            log_config=LogConfig(type="json-file"),  # the engine's default may be unreadable
+        )
+        try:
+            return create()
+        except APIError as error:
+            if "parent snapshot" not in str(error.explanation):
+                raise
+        # An image that replaced one with the same layers only borrows their unpacked files, and a
+        # containerd store may collect those just now. Asked again, the engine unpacks them anew.
+        return create()
 
 
 def _archive(files: Mapping[str, bytes]) -> bytes:
