@@ -150,7 +150,8 @@ def test_a_template_s_later_steps_choose_the_dockerfile_and_say_why(buildable, d
 
 @pytest.fixture
 def slow(buildable):
-    """With a wheel that no cache has, and whose layer takes a moment."""
+    """With a wheel whose layer takes a moment, and a cache that a test is free to damage."""
+    (cache_folder() / "layers").unlink()  # the link to the layers that all tests share
     files = {f"slow/m{n}.py": f"x = {os.urandom(4)}" for n in range(300)} | {
         "slow/data": os.urandom(2**23)
     }
