@@ -67,7 +67,7 @@ def bench(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff, mypy, shellcheck, the workflows' linters, and drift of the generated files."""
+    """ruff, mypy, gcc, shellcheck, the workflows' linters, and drift of the generated files."""
     install(session, "lint")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
@@ -75,6 +75,7 @@ def lint(session: nox.Session) -> None:
     scripts = [str(path) for folder in SCRIPT_FOLDERS for path in folder.glob("*.py")]
     search_path = ":".join(map(str, (*SCRIPT_FOLDERS, SOURCE / "probes")))
     session.run("mypy", "--explicit-package-bases", *scripts, env={"MYPYPATH": search_path})
+    session.run("python", "scripts/lint_c.py")
     session.run("shellcheck", *SHELL_SCRIPTS)
     tools = (session.cache_dir / "actionlint").absolute()  # Its makers publish no wheel.
     if not (tools / "bin/actionlint").exists():

@@ -165,6 +165,17 @@ def real_wheels(request, tmp_path_factory):
         return [fetch(lock.package(name), catalog) for name in ("numpy", "setuptools")]
 
 
+@pytest.fixture(scope="session")
+def cuda_runtime(request, tmp_path_factory):
+    """NVIDIA's own wheel of it, as the first shipped stack locks it."""
+    root = request.config.rootpath
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SMOKEHOUSE_CACHE", str(tmp_path_factory.mktemp("cuda-runtime")))
+        stack = read_matrix(root / "matrix.yaml").stacks[0]
+        wheel = current_lock(stack).package("nvidia-cuda-runtime")
+        return fetch(wheel, Catalog(stack, read_sources(root)))
+
+
 @pytest.fixture
 def new_index(request):
     def start(**options):

@@ -13,3 +13,6 @@ stacks:
     targets: [t4, a100, l4, h100] # your fleet
     backends: # promises on top of vLLM's default choice; each one is tested
       flash-attn: [a100, l4, h100]
+    # A release needs the forward rung, on a real card of each target. If you lack the cards, a
+    # virtual one shows that the server starts and that its kernels would load. It checks no numbers.
+    # require: launch

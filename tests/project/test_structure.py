@@ -17,10 +17,10 @@ SOURCES = {
 }
 # A module may import from its own line, and from the lines above it. The longest prefix counts.
 LAYERS = [
-    "probes",
+    "probes virtual_gpu",
     "engines.vllm.runtime engines.vllm.probes",
     "errors files parallel progress reference stored verbose cache",
-    "hardware",
+    "hardware virtual_gpu.cards",
     "engines",
     "matrix",
     "wheels oci",
@@ -101,7 +101,7 @@ def test_what_runs_in_the_stack_needs_none_of_our_dependencies():
 
 
 def test_only_its_own_folder_names_vllms_modules_ops_and_variables():
-    paths = [path for pattern in ("*.py", "*.toml", "*.sh") for path in ROOT.rglob(pattern)]
+    paths = [path for pattern in ("*.py", "*.toml", "*.sh", "*.c") for path in ROOT.rglob(pattern)]
     paths += (ROOT / "templates").glob("*.j2")
     outside = (path for path in paths if ROOT / "engines/vllm" not in path.parents)
     found = {path.name: names_of_vllm(path.name, path.read_text()) for path in outside}

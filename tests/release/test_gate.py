@@ -2,8 +2,9 @@
 
 import pytest
 
+from smokehouse.hardware.targets import Target
 from smokehouse.probes.model_files import checksum
-from smokehouse.results.cells import ImageUnderTest
+from smokehouse.results.cells import Hardware, ImageUnderTest, rungs_needed
 
 from fixtures.evidence import add_build, add_result, stack_of
 from fixtures.gate import OTHER, Gate
@@ -225,3 +226,37 @@ def test_a_model_that_the_gate_cannot_see_goes_by_its_path_and_says_so(gate, mod
 def test_a_first_release_s_pass_with_a_model_counts_and_says_what_it_lacks(gate, model):
     gate.prove()
     assert "does not say which files it was for" in gate.would_release()
+
+
+def test_a_virtual_card_earns_launch_and_never_forward(gate):
+    gate.prove(virtual=True)
+    gate.refuses("forward is required, and launch is proven")
+    gate.build(require="launch")
+    assert "a virtual card accepted its kernels, and no number was checked" in gate.would_release()
+
+
+def test_launch_takes_every_check_on_todays_card_or_a_real_one(gate):
+    gate.build(require="launch")
+    gate.prove("sm75")
+    gate.prove("sm80", virtual=True, outcomes={"launch-serving": None})
+    gate.refuses("sm80: launch is required, and compile is proven. launch-serving")
+    gate.prove("sm80", virtual=True)
+    assert "sm75" not in gate.would_release()
+    gate.build(require="launch", targets=["t4", "a100-80gb"])
+    gate.refuses("not on a virtual NVIDIA A100-SXM4-80GB")
+
+
+def test_a_launch_failure_blocks_until_a_real_card_with_no_newer_driver_passes(gate):
+    gate.prove("sm75")
+    gate.prove("sm80", virtual=True, outcomes={"launch-serving": "fail"})
+    gate.prove("sm80", hardware=Hardware(name="A100", driver="580.82.07"))
+    gate.prove("sm80", hardware=Hardware(name="A100"))
+    gate.prove("sm80", fields={"serving": {"revision": 1}})  # That made fewer requests.
+    gate.refuses("launch-serving failed", code=1)
+    gate.prove("sm80")
+    assert "the virtual card and a real one disagree: launch-serving" in gate.would_release()
+    assert "disagree" in gate.project.ok("report", "--json").out
+
+
+def test_a_cpu_has_no_virtual_card_so_launch_means_forward():
+    assert rungs_needed(Target("cpu-avx2"), "launch", "not-run") == ["audit", "import", "forward"]

@@ -33,6 +33,7 @@ def test_a_sound_stack_passes_and_says_what_it_did_not_prove(small):
         "audit": "pass",
         "import": "pass",
         "compile": "not-run",
+        "launch": "not-run",
         "forward": "not-run",
     }
     assert [c["name"] for c in turing["checks"] if c["rung"] == "import"] == [

@@ -28,6 +28,7 @@ COMMANDS = {
     "audit": ("judge the locked stacks by their wheels' bytes", "vllm0.35-cu130 t4"),
     "build": ("build the images", "vllm0.35-cu130 --push"),
     "smoke": ("prove each cell as far as this machine can", "vllm0.35-cu130 t4 --require compile"),
+    "calibrate": ("compare the virtual card with this machine's real one", "vllm0.35-cu130 h100"),
     "release": ("publish what the evidence allows", "vllm0.35-cu130 --dry-run"),
     "report": ("the grid of stacks and targets", "--html report.html"),
     "canary": ("what would break if the stacks were resolved today", "vllm0.35-cu130 --only today"),

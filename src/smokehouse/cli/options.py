@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,12 @@ def seconds(text: str) -> float:
     if not (0 < float(text) < math.inf):
         raise ValueError(text)
     return min(float(text), 86_400)
+
+
+def cards(text: str) -> list[str]:
+    if not re.fullmatch(r"(\d+|(GPU|MIG)-[\w/-]+)(,(\d+|(GPU|MIG)-[\w/-]+))*", text):
+        raise argparse.ArgumentTypeError("give indexes or UUIDs as `nvidia-smi -L` lists them")
+    return text.split(",")
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:

@@ -10,26 +10,18 @@ import yaml
 
 from smokehouse.cli.build import add_build_options, build_options, image_name
 from smokehouse.cli.cells import show_cells
-from smokehouse.cli.options import add_selection, seconds, selected
-from smokehouse.cli.terminal import Terminal, worst
-from smokehouse.errors import BadInput, Broken, Unavailable
+from smokehouse.cli.options import add_selection, cards, seconds, selected
+from smokehouse.cli.terminal import EXIT_CODES, Terminal, worst
+from smokehouse.errors import BadInput, Unavailable
 from smokehouse.matrix.select import Selection
 from smokehouse.matrix.stack import Matrix, Stack
 from smokehouse.results import results_folder
-from smokehouse.results.cells import RUNGS, Cell
+from smokehouse.results.cells import RUNGS, Cell, rungs_up_to
 from smokehouse.smoke import cluster
 from smokehouse.smoke.climb import Climber, choose_engine
 from smokehouse.wheels.sources import read_sources
 
-_EXIT_CODES = {"pass": 0, "fail": Broken.exit_code, "not-run": Unavailable.exit_code}
-
 Smoked = Iterator[tuple[Stack, Sequence[Cell]]]
-
-
-def _cards(text: str) -> list[str]:
-    if not re.fullmatch(r"(\d+|(GPU|MIG)-[\w/-]+)(,(\d+|(GPU|MIG)-[\w/-]+))*", text):
-        raise argparse.ArgumentTypeError("give indexes or UUIDs as `nvidia-smi -L` lists them")
-    return text.split(",")
 
 
 def _label(text: str) -> tuple[str, str]:
@@ -44,8 +36,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--runner", choices=("container", "venv"), help="default: a container if an engine answers")
     add("--image", type=image_name, metavar="REF", help="probe this; build nothing")
     add("--require", choices=RUNGS, default="import", help="exit 3 unless this rung was run")
-    add("--deadline", type=seconds, metavar="SECONDS", help="for each probe")
-    add("--gpu", type=_cards, default=[], metavar="CARDS", help="such as 1 or 2,3; default: all")
+    add("--up-to", choices=RUNGS[1:], default="forward", help="climb no higher")
+    add("--deadline", type=seconds, metavar="SECONDS", help="for a probe that makes no progress")
+    add("--gpu", type=cards, default=[], metavar="CARDS", help="such as 1 or 2,3; default: all")
     add_build_options(parser)
     group = parser.add_argument_group("in Kubernetes")
     either, repeated = group.add_mutually_exclusive_group(), {"action": "append", "default": []}
@@ -63,6 +56,9 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         raise BadInput(
             "a log names its own cell and image.", "give --collect once for each log, alone."
         )
+    if options.require not in rungs_up_to(options.up_to):
+        message = f"--require {options.require} is above --up-to {options.up_to}."
+        raise BadInput(message, "raise --up-to, or leave it out.")
     if options.emit_job:
         return _emit(options, matrix, selection, terminal)
     if options.node_selector or options.models_claim:
@@ -73,7 +69,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     smoked = _collect if options.collect else _climb
     for stack, cells in smoked(options, matrix, selection, terminal):
         terminal.answer["cells"] += [cell.model_dump(mode="json", exclude=hidden) for cell in cells]
-        codes = [_EXIT_CODES[cell.outcome(options.require)] for cell in cells]
+        codes = [EXIT_CODES[cell.outcome(options.require)] for cell in cells]
         show_cells(cells, options.require, terminal)
         if any(codes):
             terminal.say(f"  Logs are in {results_folder(stack)}.")
@@ -95,6 +91,7 @@ def _climb(
         image=options.image,
         deadline=options.deadline,
         gpus=options.gpu,
+        rungs=rungs_up_to(options.up_to),
     )
     return climber.climb_all(selection)
 
@@ -129,6 +126,7 @@ def _emit(
         node_selector=dict(options.node_selector),
         models_claim=options.models_claim,
         progress=terminal,
+        up_to=options.up_to,
     )
     jobs = writer.jobs(selection)
     terminal.answer["jobs"] = jobs

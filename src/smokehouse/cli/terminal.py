@@ -13,11 +13,12 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from smokehouse.errors import SmokehouseError
+from smokehouse.errors import Broken, SmokehouseError, Unavailable
 from smokehouse.progress import SYMBOLS, Progress, human_size
 
 _COLOURS = {"pass": "green", "fail": "red", "not-run": "yellow"}
 MARKS = {outcome: (SYMBOLS[outcome], colour) for outcome, colour in _COLOURS.items()}
+EXIT_CODES = {"pass": 0, "fail": Broken.exit_code, "not-run": Unavailable.exit_code}
 _QUIET_SECONDS = 30  # the longest that a log goes without a sign of life
 
 

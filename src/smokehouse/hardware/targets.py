@@ -23,7 +23,7 @@ class Target:
         return self.name
 
 
-def _fold(spelling: str) -> str:
+def fold_spelling(spelling: str) -> str:
     word = re.sub(r"[\s_-]|nvidia|tesla|geforce", "", spelling.lower())
     return re.sub(r"^(?:sm)?(\d+)\.(\d)$", r"sm\1\2", word)
 
@@ -32,12 +32,14 @@ _PRODUCTS: dict[str, list[str]] = table("targets")
 TARGETS = tuple(Target(name) for name in _PRODUCTS)
 SPELLINGS = tuple(word for name, products in _PRODUCTS.items() for word in (name, *products))
 _BY_SPELLING = {
-    _fold(word): target for target in TARGETS for word in (target.name, *_PRODUCTS[target.name])
+    fold_spelling(word): target
+    for target in TARGETS
+    for word in (target.name, *_PRODUCTS[target.name])
 }
 
 
 def find_target(spelling: str) -> Target | None:
-    return _BY_SPELLING.get(_fold(spelling))
+    return _BY_SPELLING.get(fold_spelling(spelling))
 
 
 def usual_product(target: Target) -> str:

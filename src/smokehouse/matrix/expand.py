@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from smokehouse.engines.vllm.backends import BACKEND_VARIABLE, BACKENDS, find_backend
 from smokehouse.errors import BadInput, suggest
-from smokehouse.hardware.targets import Target
+from smokehouse.hardware.targets import Target, find_target
 from smokehouse.matrix.document import Node, fold_key
 from smokehouse.matrix.pins import PIN_KEYS, Invalid, Pin, parse_pin, parse_requirement
 from smokehouse.matrix.schema import Settings
@@ -111,7 +111,6 @@ class Entry:
             base = self.fill("base", settings.base or DEFAULT_BASE, words)
             parse_reference(base)
         targets = self.targets()
-        self.among("require", list(self.own.require), targets)
         self.among("runners", list(self.own.runners), targets)
         for model in self.own.models.values():
             self.among("models", model.targets, targets)
@@ -141,7 +140,8 @@ class Entry:
             models=settings.models,
             waivers=tuple(settings.waive),
             failure_waivers=tuple(settings.waive_failures),
-            required=settings.require,
+            required=self.required(targets),
+            target_names=tuple(settings.targets),
             runners=settings.runners,
             lines=lines | self.lines,
         )
@@ -153,7 +153,7 @@ class Entry:
         return "none" if written == "none" else date.fromisoformat(written)
 
     def targets(self) -> tuple[Target, ...]:
-        targets = tuple(map(Target, dict.fromkeys(self.settings.targets)))
+        targets = tuple(dict.fromkeys(filter(None, map(find_target, self.settings.targets))))
         if len({target.is_gpu for target in targets}) > 1:
             message = "a build of vLLM is for GPUs or for CPUs, and `targets` has both."
             raise self.refuse("targets", message, "make two stacks.")
@@ -179,6 +179,14 @@ class Entry:
                 raise self.refuse("env", f"no probe can test the backend {forced}.", fix)
             promises[known.name] = targets
         return promises
+
+    def required(self, targets: tuple[Target, ...]) -> dict[str, str]:
+        require = self.settings.require
+        if isinstance(require, str):
+            return {target.name: require for target in targets}
+        if isinstance(self.own.require, dict):
+            self.among("require", list(self.own.require), targets)
+        return require
 
     def drivers(self, targets: tuple[Target, ...]) -> dict[Target, str]:
         driver = self.settings.driver

@@ -32,7 +32,7 @@ RULE_NAMES = (
     "layout",
     "base",
 )
-RUNG_NAMES = ("audit", "import", "compile", "forward")
+RUNG_NAMES = ("audit", "import", "compile", "launch", "forward")
 FEATURES = ("soft-capping",)
 _SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET|PRIVATE)_?KEY)$", re.I)
 _SECRET_OPTION = re.compile(r"--(api[-_]key|hf[-_]token)\b", re.I)
@@ -58,6 +58,11 @@ def _target(text: str) -> str:
     if target := find_target(text):
         return target.name
     raise Invalid(f"unknown target `{text}`.", suggest(text, SPELLINGS))
+
+
+def _known_target(text: str) -> str:
+    _target(text)
+    return text
 
 
 def _backend(text: str) -> str:
@@ -170,6 +175,7 @@ Count = Annotated[int, BeforeValidator(_count)]
 ModelName = Annotated[Text, _shaped(r"[A-Za-z0-9][\w.-]{0,59}", "a name for a model", "llama-awq")]
 AsOf = Annotated[Text, AfterValidator(_as_of)]
 TargetName = Annotated[Text, AfterValidator(_target), WithJsonSchema(_ANY_TARGET)]
+TargetAsWritten = Annotated[Text, AfterValidator(_known_target), WithJsonSchema(_ANY_TARGET)]
 BackendName = Annotated[Text, AfterValidator(_backend)]
 PackageName = Annotated[Text, AfterValidator(_package)]
 Address = Annotated[Text, AfterValidator(public_address)]

@@ -92,7 +92,9 @@ class Settings(_Section):
     xformers: Pins = Field([], description="Left out, it follows what vLLM declares.")
     flashinfer: Pins = Field([], description="Left out, it follows what vLLM declares.")
     as_of: f.AsOf = Field("", description="Nothing uploaded after this day is resolved; or none.")
-    targets: Targets = Field([], description="The hardware that the image is for.")
+    targets: Annotated[list[f.TargetAsWritten], f.ONE_OR_MORE] = Field(
+        [], description="The hardware that the image is for."
+    )
     backends: Annotated[dict[f.BackendName, Targets], _BY_BACKEND] = Field(
         {}, description="Backends that are promised, each with its targets."
     )
@@ -121,8 +123,9 @@ class Settings(_Section):
     waive_failures: list[FailureWaiver] = Field(
         [], description="Failures that no longer block one image's release."
     )
-    require: Annotated[dict[f.TargetName, f.RungName], _BY_TARGET] = Field(
-        {}, description="The rung that a release needs of a target, where that is not forward."
+    require: f.RungName | Annotated[dict[f.TargetName, f.RungName], _BY_TARGET] = Field(
+        {},
+        description="The rung that a release needs, of all targets or of each. Default: forward.",
     )
     runners: Annotated[dict[f.TargetName, Labels], _BY_TARGET] = Field(
         {}, description="The labels of the GitHub runner that has a target's hardware."

@@ -39,6 +39,7 @@ class Stack:
     waivers: tuple[Waiver, ...] = ()
     failure_waivers: tuple[FailureWaiver, ...] = ()
     required: Mapping[str, str] = field(default_factory=dict)  # a rung, by target's name
+    target_names: tuple[str, ...] = ()  # as they were written, since a product names its card
     runners: Mapping[str, list[str]] = field(default_factory=dict)
     lines: Mapping[str, int] = field(default_factory=dict)  # by key or package; "" is the stack's
 

@@ -111,7 +111,7 @@ def forecast(
             context_of(trial, new).write()
             # A source build takes an engine. Anything else is quicker in a virtual environment.
             engine = Engine() if new.source else None
-            climber = Climber(engine, sources, options, progress, highest="import")
+            climber = Climber(engine, sources, options, progress, rungs=("audit", "import"))
             cells = climber.climb(trial, new, trial.targets)
         except (Broken, Unavailable) as error:
             return Forecast(stack.name, None, is_newest, verdict_after(error), [], [error.message])

@@ -12,12 +12,14 @@ from typing import Any
 
 import docker
 import requests
-from docker.errors import APIError, DockerException, ImageNotFound, NotFound
+from docker.errors import APIError, DockerException, ImageNotFound
 from docker.models.containers import Container as DockerContainer
 from docker.types import DeviceRequest, LogConfig, Mount
 
 from smokehouse.errors import Unavailable
+from smokehouse.files import replacing
 from smokehouse.oci.layout import Image
+from smokehouse.verbose import cache_hit
 
 CONTAINER_LABEL = "io.smokehouse.probe"
 _PATIENCE = 3600  # seconds; an engine unpacks a large image before it answers
@@ -41,6 +43,8 @@ class Container:
     user: str | None = None  # None for the image's
     gpus: Sequence[str] | None = None  # an empty list means all
     binds: Mapping[str, Path] = field(default_factory=dict)  # read-only, by their place inside
+    # By volume, an archive that fills it first, if it exists, and that takes its files afterwards.
+    kept: Mapping[str, Path] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -67,6 +71,8 @@ class Engine:
                 "join the group `docker`." if denied else "start Docker, or set DOCKER_HOST.",
             ) from None
         self._client.api.timeout = _PATIENCE
+        self._running: set[DockerContainer] = set()
+        self._is_ending = False
 
     @cached_property
     def _info(self) -> dict[str, Any]:
@@ -76,6 +82,14 @@ class Engine:
     @property
     def has_containerd_store(self) -> bool:
         return "io.containerd.snapshotter" in str(self._info.get("DriverStatus"))
+
+    @property
+    def cores(self) -> int:
+        return int(self._info["NCPU"])
+
+    @property
+    def memory(self) -> int:
+        return int(self._info["MemTotal"])
 
     @property
     def is_local(self) -> bool:
@@ -138,25 +152,34 @@ class Engine:
         """
         with _asking_to("run a container"):
             container = self._create(wanted)
-
-            def remove() -> None:
-                with contextlib.suppress(NotFound):
-                    container.remove(force=True, v=True)
-
-            watchdog = threading.Timer(seconds, remove)
+            self._running.add(container)
+            watchdog = threading.Timer(seconds, _remove, [container])
             try:
+                if self._is_ending:
+                    return
                 container.put_archive(wanted.volumes[0], _archive(files))
+                for volume, archive in wanted.kept.items():
+                    _restore(container, volume, archive)
                 try:
                     container.start()
                 except APIError as error:
                     raise NotStarted(str(error.explanation)) from None
                 watchdog.start()
                 yield from container.logs(stream=True, follow=True)
+                for volume, archive in wanted.kept.items():
+                    _keep(container, volume, archive)
             finally:
                 watchdog.cancel()
                 if watchdog.is_alive():
                     watchdog.join()
-                remove()
+                _remove(container)
+                self._running.discard(container)
+
+    def end_runs(self) -> None:
+        """Those of other threads, and any that they are about to start."""
+        self._is_ending = True
+        for container in list(self._running):
+            _remove(container)
 
     def _create(self, wanted: Container) -> DockerContainer:
         mounts = [Mount(folder, None) for folder in wanted.volumes]
@@ -190,6 +213,27 @@ class Engine:
         # An image that replaced one with the same layers only borrows their unpacked files, and a
         # containerd store may collect those just now. Asked again, the engine unpacks them anew.
         return create()
+
+
+def _remove(container: DockerContainer) -> None:
+    try:
+        container.remove(force=True, v=True)
+    except APIError as error:
+        if error.status_code not in (404, 409):  # It is gone, or going.
+            raise
+
+
+def _restore(container: DockerContainer, volume: str, archive: Path) -> None:
+    if archive.is_file():
+        cache_hit(f"the files of {volume}, in {archive.name}")
+        with archive.open("rb") as stream:
+            container.put_archive(volume, stream)
+
+
+def _keep(container: DockerContainer, volume: str, archive: Path) -> None:
+    """It only saves time, so a full disk or a container that is gone must not cost the result."""
+    with contextlib.suppress(APIError, OSError), replacing(archive) as draft, draft.open("wb") as f:
+        f.writelines(container.get_archive(f"{volume}/.")[0])
 
 
 def _archive(files: Mapping[str, bytes]) -> bytes:

@@ -5,21 +5,26 @@ python -m smokehouse.probes PLAN SCRATCH
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
 import resource
 import signal
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
+from ..virtual_gpu.build import CannotBuild
 from . import driver_stub
+from .isolation import isolate
+from .launch.virtual_machine import VirtualMachine
 from .model_files import checksum
 from .protocol import HEADER, MARKER, is_wanted
-from .supervise import run_probe
+from .supervise import fresh_process, run_probe
 
-OFFLINE = dict.fromkeys(("DO_NOT_TRACK", "HF_HUB_OFFLINE", "FLASHINFER_NO_DOWNLOAD"), "1")
+OFFLINE = dict.fromkeys(("DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1")
 
 
 @functools.cache
@@ -29,60 +34,92 @@ def _stub_folder(scratch: Path) -> Path:
 
 def environment_for(rung: str, found: dict[str, Any], scratch: Path) -> dict[str, str]:
     environment = {**os.environ, **OFFLINE, "PYTHONFAULTHANDLER": "1"}
-    if rung == "forward":  # The image's own HOME and USER, as a server has them.
+    if rung in ("launch", "forward"):  # The image's own HOME and USER, as a server has them.
         environment |= {"TMPDIR": str(scratch), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        environment.setdefault("TORCHINDUCTOR_CACHE_DIR", str(Path.home() / "inductor"))
         if cards := found.get("cards"):
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
         return environment
     environment |= dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME"), str(scratch))
     # Hides a real GPU, and keeps vLLM from swapping Triton for a placeholder when it finds none.
-    environment |= {"USER": "smokehouse", "CUDA_VISIBLE_DEVICES": ""}
+    environment |= {"USER": "smokehouse", "CUDA_VISIBLE_DEVICES": "", "FLASHINFER_NO_DOWNLOAD": "1"}
     if found["capability"]:
         paths = [str(_stub_folder(scratch)), environment.get("LD_LIBRARY_PATH", "")]
         environment["LD_LIBRARY_PATH"] = ":".join(filter(None, paths))
     return environment
 
 
-def _result_of(
-    probe: dict[str, Any], found: dict[str, Any], environment: dict[str, str], scratch: Path
-) -> dict[str, Any]:
-    """With what the result depends on beyond the image: the probe's revision, and its model."""
-    about = {"revision": probe["revision"]}
-    if model := probe["expect"].get("model"):
-        try:  # Before the deadline starts, since a large model takes minutes.
-            about["model"] = {"path": model["path"], "contents": checksum(Path(model["folder"]))}
-        except OSError as error:
-            detail = (
-                f"needs the model at {model['folder']}, readable by any user ({error.strerror}). "
-                f"{model['hint']}"
-            )
-            return {"outcome": "not-run", "detail": detail, "log": "", "seconds": 0}
-    job = {"module": probe["module"], "expect": {**found, **probe["expect"]}}
-    return run_probe(job, probe["deadline"], environment, scratch) | about
+def _not_run(detail: str) -> dict[str, Any]:
+    return {"outcome": "not-run", "detail": detail, "log": "", "seconds": 0}
+
+
+class Harness:
+    def __init__(self, variables: dict[str, str], scratch: Path) -> None:
+        self._variables, self._scratch = variables, scratch
+        self._machines: dict[str, VirtualMachine] = {}
+
+    def result_of(self, probe: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
+        """With what the result depends on beyond the image: the probe's revision, and its model."""
+        about = {"revision": probe["revision"]}
+        if model := probe["expect"].get("model"):
+            try:  # Before the deadline starts, since a large model takes minutes.
+                contents = checksum(Path(model["folder"]))
+            except OSError as error:
+                return _not_run(
+                    f"needs the model at {model['folder']}, readable by any user "
+                    f"({error.strerror}). {model['hint']}"
+                )
+            about["model"] = {"path": model["path"], "contents": contents}
+        return self._run(probe, found) | about
+
+    def _run(self, probe: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
+        job = {"module": probe["module"], "expect": {**found, **probe["expect"]}}
+        environment = environment_for(probe["rung"], found, self._scratch) | self._variables
+        if probe["rung"] != "launch":
+            folder = Path(tempfile.mkdtemp(dir=self._scratch))
+            return run_probe(job, probe["deadline"], fresh_process(environment), folder)
+        if found["target"] not in self._machines:
+            self.close()
+            try:
+                self._machines[found["target"]] = VirtualMachine(found, environment, self._scratch)
+            except CannotBuild as error:
+                return _not_run(f"there is no virtual card here, since {error}.")
+        return self._machines[found["target"]].run(probe, job)
+
+    def close(self) -> None:
+        while self._machines:
+            self._machines.popitem()[1].close()
+
+
+def _run_all(plan: dict[str, Any], harness: Harness) -> None:
+    targets: dict[str, dict[str, Any]] = plan["targets"]  # what is known of each, and grows
+    for probe in plan["probes"]:
+        is_on_a_card = probe["rung"] in ("launch", "forward")
+        waiting = [name for name, found in targets.items() if is_wanted(probe, found)]
+        while waiting:
+            result = harness.result_of(probe, targets[waiting[0]])
+            # A probe that never asked which GPU it is on has answered for all of them.
+            count = 1 if result.pop("per_target", False) or is_on_a_card else len(waiting)
+            answered, waiting = waiting[:count], waiting[count:]
+            for name in answered:
+                targets[name].update(result.get("found", {}))
+            print(MARKER + json.dumps({"name": probe["name"], "targets": answered, **result}))
+            sys.stdout.flush()
 
 
 def main(plan_file: str, scratch_folder: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A hang is ended with SIGABRT.
     plan = json.loads(Path(plan_file).read_text(encoding="utf-8"))
-    scratch = Path(scratch_folder)
-    targets: dict[str, dict[str, Any]] = plan["targets"]  # what is known of each, and grows
     if "job" in plan:
         print(HEADER + json.dumps(plan["job"]), flush=True)
-    for probe in plan["probes"]:
-        is_forward = probe["rung"] == "forward"
-        waiting = [name for name, found in targets.items() if is_wanted(probe, found)]
-        while waiting:
-            found = targets[waiting[0]]
-            environment = environment_for(probe["rung"], found, scratch) | plan["environment"]
-            result = _result_of(probe, found, environment, scratch)
-            # A probe that never asked which GPU it is on has answered for all of them.
-            count = 1 if result.pop("per_target", False) or is_forward else len(waiting)
-            answered, waiting = waiting[:count], waiting[count:]
-            for name in answered:
-                targets[name].update(result.get("found", {}))
-            print(MARKER + json.dumps({"name": probe["name"], "targets": answered, **result}))
-            sys.stdout.flush()
+    if "isolate_as" in plan and (reason := isolate(plan["isolate_as"])):
+        for found in plan["targets"].values():
+            found["not_isolated"] = reason
+    if "compile_jobs" in plan:  # Left alone, ninja starts more compilers than memory may hold.
+        os.environ.setdefault("MAX_JOBS", str(plan["compile_jobs"]))
+    with contextlib.closing(Harness(plan["environment"], Path(scratch_folder))) as harness:
+        _run_all(plan, harness)
 
 
 if __name__ == "__main__":

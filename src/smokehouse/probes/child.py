@@ -13,9 +13,14 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from .outcome import Failed, NotRun, Seen, explain, was_per_target
+from .outcome import Failed, NotRun, Seen, explain, root_cause, was_per_target
 
-_CROWDED = re.compile(r"CUDA.{0,20}out of memory|Free memory on device|No space left on device")
+# Faults of the machine, by what the stack says of them.
+_NOT_THE_IMAGES = {
+    r"CUDA.{0,20}out of memory|Free memory on device|No space left": "the card or the disk is full",
+    r"Killed signal terminated|died due to signal 9|\bKilled\n": "a compiler ran out of memory",
+    r"Failed to (download|get checksums|load cubin)": "NVIDIA's kernel store is out of reach",
+}
 
 
 def answer_for(job: dict[str, Any]) -> dict[str, Any]:
@@ -27,8 +32,9 @@ def answer_for(job: dict[str, Any]) -> dict[str, Any]:
     except (Exception, SystemExit) as error:  # noqa: BLE001 - the stack's code may raise anything
         traceback.print_exc()
         failure = error if isinstance(error, Failed) else explain(error, "the stack", "vllm")
-        if _CROWDED.search(str(failure)):
-            return {"outcome": "not-run", "detail": f"the card or the disk is full: {failure}"}
+        for pattern, cause in _NOT_THE_IMAGES.items():
+            if re.search(pattern, f"{failure} {root_cause(error)}"):
+                return {"outcome": "not-run", "detail": f"{cause}: {failure}"}
         return {"outcome": "fail", "detail": str(failure), "fix": failure.fix}
 
 

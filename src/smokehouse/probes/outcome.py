@@ -11,7 +11,13 @@ import traceback
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .cuda_errors import fix_for_error
+
 DOING = "SMOKEHOUSE_PROBE_DOING"
+_PIN_OTHERS = (
+    "pin the packages named here to releases that work together, or move `as-of` nearer to this "
+    "vLLM's release."
+)
 
 
 class Failed(Exception):
@@ -30,6 +36,7 @@ class Seen(NamedTuple):
     detail: str
     found: dict[str, Any] = {}  # noqa: RUF012 - for later probes of this target, and for its cell
     limit: str | None = None  # what the cell cannot do, and was not promised
+    backend: str | None = None  # the one that really ran
 
 
 def per_target() -> None:
@@ -69,10 +76,19 @@ def root_cause(error: BaseException) -> BaseException:
         error = cause
 
 
-def _demangle(symbol: str) -> str:
-    if not shutil.which("c++filt"):
-        return symbol
-    return subprocess.check_output(["c++filt", symbol], text=True).strip()
+def demangled(symbols: list[str], *options: str) -> list[str]:
+    if not (symbols and shutil.which("c++filt")):
+        return symbols
+    command = ["c++filt", "--no-recurse-limit", *options]
+    return subprocess.check_output(command, input="\n".join(symbols), text=True).splitlines()
+
+
+def _fix_for_backend(text: str) -> str | None:
+    if not re.search(r"(?i)backend .* is not valid|no valid attention backend", text):
+        return None
+    if "ImportError" in text:
+        return "add the backend's package to the stack, or neither promise nor force that backend."
+    return "neither promise nor force that backend on this target, or take it out of `targets`."
 
 
 def explain(error: BaseException, subject: str, package: str) -> Failed:
@@ -80,7 +96,7 @@ def explain(error: BaseException, subject: str, package: str) -> Failed:
     error = root_cause(error)
     text = re.sub(r"/\S*/site-packages/", "", str(error))
     if found := re.search(r"(\S+): undefined symbol: (\w+)", text):
-        file, symbol = found[1], _demangle(found[2])
+        file, symbol = found[1], demangled([found[2]])[0]
         cause = f"{file} needs {symbol}, which no loaded library has."
         if re.search(r"c10|torch|at::|_ZNK?2at", symbol):
             return Failed(
@@ -88,7 +104,8 @@ def explain(error: BaseException, subject: str, package: str) -> Failed:
                 f"pin {package} and torch to releases that were built for each other; "
                 "a pin left out follows what vLLM declares.",
             )
-        return Failed(cause, f"pin a build of {package} that matches the stack's libraries.")
+        fix = f"pin a build of {package} that matches the stack's libraries."
+        return Failed(cause, fix_for_error(text) or fix)
     if found := re.search(r"(\S+): cannot open shared object file", text):
         return Failed(
             f"{subject} needs {found[1]}, which the image lacks.",
@@ -108,6 +125,5 @@ def explain(error: BaseException, subject: str, package: str) -> Failed:
         place = f" ({frames[-1].filename.rpartition('site-packages/')[2]}:{frames[-1].lineno})"
     return Failed(
         f"{subject} raised {type(error).__name__}: {text[:1000]}{place}",
-        "pin the packages named here to releases that work together, or move `as-of` nearer to "
-        "this vLLM's release.",
+        fix_for_error(text) or _fix_for_backend(text) or _PIN_OTHERS,
     )

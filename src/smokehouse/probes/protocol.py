@@ -12,7 +12,9 @@ def is_wanted(probe: dict[str, Any], found: dict[str, Any]) -> bool:
     """Which backend is the default is known only once vLLM's selector has been asked."""
     if found["target"] not in probe.get("targets", [found["target"]]):
         return False
-    if probe["rung"] == "forward" and probe["name"] != "hardware" and "hardware" not in found:
+    if probe.get("needs") and probe["needs"] not in found:  # what an earlier probe finds
+        return False
+    if probe["rung"] == "launch" and "hardware" in found:  # A real card stands in for it.
         return False
     used = {found["backend"], *found["promised"], *found.get("also_uses", ())}
     if probe.get("with") and not used.intersection(probe["with"]):

@@ -2,40 +2,39 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
 import re
 import signal
 import subprocess
 import sys
-import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from . import machine
 from .outcome import DOING, death
+from .watch import LONGEST, Hung, Process, TooLong, wait_for
 
 LOG_BYTES = 16_000
 _FRAMES_SHOWN = 4
 
+Starter = Callable[[Path], Process]  # It starts the probe whose folder it is given.
 
-def wait_for(process: subprocess.Popen[bytes], deadline: float) -> int | None:
-    """The exit status, or None past the deadline. Either way, nothing of the probe is left."""
-    try:
-        return process.wait(deadline)
-    except subprocess.TimeoutExpired:
-        # On the first the probe writes its Python stack; on the second its children do.
-        for send, number in ((os.kill, signal.SIGUSR1), (os.killpg, signal.SIGABRT)):
-            with contextlib.suppress(ProcessLookupError):
-                send(process.pid, number)
-            time.sleep(0.3)
-        return None
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+
+def fresh_process(environment: dict[str, str]) -> Starter:
+    def start(folder: Path) -> Process:
+        with (folder / "log").open("ab") as output:
+            return subprocess.Popen(
+                [sys.executable, "-m", f"{__package__}.child", folder],
+                env={**environment, DOING: str(folder / "doing")},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    return start
 
 
 def _innermost(stack: str) -> str:
@@ -66,42 +65,42 @@ def unanswered(status: int, activity: str, target: str) -> dict[str, str]:
     return {"outcome": "fail", "detail": detail, "fix": fix}
 
 
-def run_probe(
-    job: dict[str, Any], deadline: float, environment: dict[str, str], scratch: Path
-) -> dict[str, Any]:
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    names = ("job", "answer", "doing", "log", "stack")
-    request, answer, activity, log, stack = (folder / name for name in names)
-    request.write_text(json.dumps(job), encoding="utf-8")
-    activity.write_text("starting", encoding="utf-8")
-    stack.touch()
-    started = time.monotonic()
-    with log.open("wb+") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-m", f"{__package__}.child", folder],
-            env={**environment, DOING: str(activity)},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
+def _tail(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - LOG_BYTES))
+        return file.read().decode(errors="replace")
+
+
+def _outcome(process: Process, deadline: float, folder: Path, target: str) -> dict[str, Any]:
+    activity = folder / "doing"
+    try:
+        status = wait_for(process, deadline, activity)
+    except TooLong:
+        detail = f"it was still {_tail(activity)} after {LONGEST * deadline:g} s. Raise --deadline."
+        return {"outcome": "not-run", "detail": detail}
+    except Hung:
+        detail = (
+            f"hung while {_tail(activity)}, and was killed after {deadline:g} s of no progress."
         )
-        status = wait_for(process, deadline)
-        output.seek(max(0, log.stat().st_size - LOG_BYTES))
-        text = output.read().decode(errors="replace")
-    doing = activity.read_text(encoding="utf-8")
-    if status == 0 and answer.exists():
-        result = json.loads(answer.read_text(encoding="utf-8"))
-    elif status is None:
-        frames = stack.read_text(encoding="utf-8", errors="replace")[-LOG_BYTES:]
-        text += f"\nThe probe's stack at its deadline:\n{frames}"
-        detail = f"hung while {doing}, and was killed after {deadline:g} s."
-        result = {
+        return {
             "outcome": "fail",
-            "detail": detail + _innermost(frames),
+            "detail": detail + _innermost(_tail(folder / "stack")),
             "fix": "read its whole stack in the log. On a slow machine, raise --deadline.",
         }
-    else:
-        result = unanswered(status, doing, job["expect"]["target"])
+    if status == 0 and (folder / "answer").exists():
+        return dict(json.loads((folder / "answer").read_bytes()))
+    return unanswered(status, _tail(activity), target)
+
+
+def run_probe(job: dict[str, Any], deadline: float, start: Starter, folder: Path) -> dict[str, Any]:
+    (folder / "job").write_text(json.dumps(job), encoding="utf-8")
+    (folder / "doing").write_text("starting", encoding="utf-8")
+    (folder / "stack").touch()
+    started = time.monotonic()
+    result = _outcome(start(folder), deadline, folder, job["expect"]["target"])
+    log = _tail(folder / "log")
+    if frames := _tail(folder / "stack"):
+        log += f"\nThe probe's stack at its deadline:\n{frames}"
     if "per_target" not in result:  # A death says nothing of other targets, if one was looked at.
         result["per_target"] = (folder / "asked").exists() or result["outcome"] == "not-run"
-    return {**result, "log": text, "seconds": round(time.monotonic() - started, 2)}
+    return {**result, "log": log, "seconds": round(time.monotonic() - started, 2)}

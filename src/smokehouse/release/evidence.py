@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from smokehouse.hardware.cuda import is_older
 from smokehouse.hardware.systems import System
 from smokehouse.hardware.targets import Target
 from smokehouse.lock.lockfile import Lock
@@ -15,10 +16,21 @@ from smokehouse.matrix.stack import Stack
 from smokehouse.probes.protocol import is_wanted
 from smokehouse.release.models import CurrentModel
 from smokehouse.results.builds import Audited, Build
-from smokehouse.results.cells import RUNGS, Cell, Check, Outcome, Rung, combined, rungs_of
+from smokehouse.results.cells import (
+    RUNGS,
+    Cell,
+    Check,
+    Hardware,
+    Outcome,
+    Rung,
+    combined,
+    rungs_needed,
+    rungs_of,
+)
 from smokehouse.results.expectations import expectations_checksum
-from smokehouse.smoke.plan import Environment, plan_for
+from smokehouse.smoke.plan import ON_VIRTUAL_CARD, Environment, plan_for
 from smokehouse.smoke.revisions import is_outdated
+from smokehouse.virtual_gpu.cards import CARDS, card_for
 
 _UNVERIFIED = (
     "it read parts of wheels, whose hashes cannot be checked. `smokehouse build` reads them whole."
@@ -29,6 +41,11 @@ class CheckRun(NamedTuple):
     check: Check
     cell: Cell | None  # None for the audit that went with the build, and for a check never run
     waived: str | None = None  # the reason
+    disputed_by: Hardware | None = None  # the real card that passed what the virtual one failed
+
+    @property
+    def blocks(self) -> bool:
+        return not (self.waived or self.disputed_by)
 
     def as_not_run(self, detail: str) -> "CheckRun":
         update = {"outcome": "not-run", "detail": detail, "log": None, "fix": None, "limit": None}
@@ -49,7 +66,7 @@ class TargetEvidence:
 
     @property
     def blocking(self) -> list[CheckRun]:
-        return [failure for failure in self.failures if not failure.waived]
+        return [failure for failure in self.failures if failure.blocks]
 
     @property
     def holding(self) -> list[CheckRun]:
@@ -63,16 +80,17 @@ class TargetEvidence:
     @property
     def proven(self) -> Rung | None:
         """The highest rung that passes, with all those below it."""
-        proven = None
-        for rung in rungs_of(self.target):
-            if self.outcome_of(rung) != "pass":
-                break
-            proven = rung
-        return proven
+        for highest in reversed(rungs_of(self.target)):
+            if all(self.outcome_of(rung) == "pass" for rung in self._needed_for(highest)):
+                return highest
+        return None
+
+    def _needed_for(self, rung: Rung) -> list[Rung]:
+        return rungs_needed(self.target, rung, self.outcome_of("forward"))
 
     @property
     def missing(self) -> list[Check]:
-        needed = RUNGS[: RUNGS.index(self.required) + 1]
+        needed = self._needed_for(self.required)
         checks = (run.check for run in self.checks)
         return [check for check in checks if check.rung in needed and check.outcome != "pass"]
 
@@ -97,7 +115,8 @@ def evidence_on(
     counted = [cell for cell, objection in zip(cells, objections, strict=True) if not objection]
     audits = _audits_with_builds(build, all_builds, target, asked)
     models = _models(stack, counted)
-    runs = list(_counted_runs(audits, counted, models))
+    product = card_for(target, stack.target_names)
+    runs = list(_counted_runs(audits, counted, models, product and CARDS[product]["name"]))
     best = _best_of_each(runs)
 
     # What vLLM's selector said outranks the audit's guess.
@@ -110,12 +129,14 @@ def evidence_on(
     found: dict[str, Any] = {
         "backend": backend if target.is_gpu else "cpu",
         "also_uses": selected_in.also_uses if selected_in else (),
-        "hardware": {},
     }
     checks = [
         _as_counted(best.get(name), rung, name)
         for rung, name in _asked_for(stack, lock, target, found)
     ]
+    if all(run.check.outcome == "pass" for run in checks if run.check.rung == "forward"):
+        # The real card has stood in for the virtual one.
+        checks = [r for r in checks if r.check.rung != "launch" or r.check.outcome == "pass"]
     passed = {run.check.name for run in checks if run.check.outcome == "pass"}
     failures = [run for run in runs if (run.check.rung, run.check.outcome) == ("audit", "fail")]
     if build:
@@ -165,7 +186,10 @@ def _models(stack: Stack, cells: Sequence[Cell]) -> dict[str, CurrentModel]:
 
 
 def _counted_runs(
-    audits: Sequence[Audited], cells: Sequence[Cell], models: dict[str, CurrentModel]
+    audits: Sequence[Audited],
+    cells: Sequence[Cell],
+    models: dict[str, CurrentModel],
+    card: str | None,
 ) -> Iterator[CheckRun]:
     """Every check, with each pass that was not earned turned into `not-run` and its reason."""
     sources: list[Audited | Cell] = [*audits, *cells]
@@ -173,9 +197,17 @@ def _counted_runs(
         cell = source if isinstance(source, Cell) else None
         for check in source.checks:
             run = CheckRun(check, cell)
-            if check.outcome == "pass" and (doubt := _doubt(run, source.wheels_verified, models)):
-                run = run.as_not_run(doubt)
+            if check.outcome == "pass":
+                doubt = _doubt(run, source.wheels_verified, models) or _other_card(run, card)
+                run = run.as_not_run(doubt) if doubt else run
             yield run
+
+
+def _other_card(run: CheckRun, card: str | None) -> str | None:
+    used = run.cell and run.cell.virtual_card
+    if run.check.rung != "launch" or (used and used.name == card):
+        return None
+    return f"its pass was not on a virtual {card}."
 
 
 def _doubt(run: CheckRun, wheels_verified: bool, models: dict[str, CurrentModel]) -> str | None:
@@ -219,7 +251,8 @@ def _asked_for(
     yield "audit", "audit"
     plan = plan_for(stack, lock, [target], Environment(System()))
     for probe in plan["probes"]:
-        if is_wanted(probe, plan["targets"][target.name] | found):
+        had = {probe.get("needs"): True}  # A card that was absent does not excuse its checks.
+        if is_wanted(probe, plan["targets"][target.name] | found | had):
             yield probe["rung"], probe["name"]
 
 
@@ -228,8 +261,27 @@ def failures_of(
 ) -> list[CheckRun]:
     """The failed probes of one image, by whichever of its digests a result knew it."""
     digests = {digest}.union(*(build.digests for build in all_builds if build.digest == digest))
-    own = (cell for cell in cells if cell.image and cell.image.is_one_of(digests))
-    return [failure for cell in own for failure in _failed_probes(stack, cell, digest)]
+    own = [cell for cell in cells if cell.image and cell.image.is_one_of(digests)]
+    failures = (failure for cell in own for failure in _failed_probes(stack, cell, digest))
+    return [each._replace(disputed_by=_real_card_that_passed(each, own)) for each in failures]
+
+
+def _real_card_that_passed(failure: CheckRun, cells: Sequence[Cell]) -> Hardware | None:
+    """The same check as one of the launch rung. A newer driver accepts more, so it is no proof."""
+    failed_in = failure.cell
+    virtual = failed_in and failed_in.virtual_card
+    if not (failure.check.rung == "launch" and failed_in and virtual and virtual.driver):
+        return None
+    name = failure.check.name.removeprefix(ON_VIRTUAL_CARD)
+    for cell in cells:
+        real = cell.hardware
+        if cell.target != failed_in.target or not (real and real.driver):
+            continue
+        for check in cell.checks:
+            is_same = check.name == name and (check.revision or 1) >= (failure.check.revision or 1)
+            if is_same and check.outcome == "pass" and not is_older(virtual.driver, real.driver):
+                return real
+    return None
 
 
 def _unplaced_failures(

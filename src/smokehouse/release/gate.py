@@ -96,6 +96,16 @@ def describe_holds(evidence: TargetEvidence) -> Iterator[str]:
     yield from described.values()
 
 
+def describe_disputes(evidence: TargetEvidence) -> Iterator[str]:
+    disputed = {each.check.name: each.disputed_by for each in evidence.failures}
+    for name, real in disputed.items():
+        if real:
+            yield (
+                f"the virtual card and a real one disagree: {name} failed, and the same check "
+                f"passed on the {real.name} with driver {real.driver}. The real card counts."
+            )
+
+
 def _how_to_waive(digest: str, failure: CheckRun, target: Target) -> str:
     waiver = f"digest: {digest[7:19]}, check: {failure.check.name}, targets: [{target}], reason: …"
     return f"add to `waive-failures`: {{{waiver}}}."
@@ -122,6 +132,10 @@ def _against(evidence: TargetEvidence, digest: str) -> Iterator[str]:
 def _notes(stack: Stack, evidence: TargetEvidence) -> Iterator[str]:
     if evidence.required != "forward" and evidence.proven != "forward":
         yield f"the matrix requires only {evidence.required}, so it has not run on this hardware."
+    if evidence.proven == "launch":
+        own = " The stack's own `models` have not run." if stack.models else ""
+        yield f"a virtual card accepted its kernels, and no number was checked.{own}"
+    yield from describe_disputes(evidence)
     failures = (*evidence.failures, *evidence.unplaced)
     for check, reason in {run.check.name: run.waived for run in failures if run.waived}.items():
         yield f"a failure of {check} is waived: {reason}"

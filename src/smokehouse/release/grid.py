@@ -11,6 +11,7 @@ from smokehouse.release.evidence import CheckRun, TargetEvidence, failures_of
 from smokehouse.release.gate import (
     Candidate,
     candidate_of,
+    describe_disputes,
     describe_failure,
     describe_holds,
     describe_missing,
@@ -76,7 +77,7 @@ def _row(stack: Stack, targets: Sequence[Target]) -> Row:
 def _alarms(candidate: Candidate, release: Release) -> Iterator[str]:
     if serving := release.serving:
         for failure in failures_of(candidate.stack, serving, candidate.all_builds, candidate.cells):
-            if failure.cell and not failure.waived:
+            if failure.cell and failure.blocks:
                 yield (
                     f"The released image {serving[:19]} now fails on {failure.cell.target}. "
                     f"{describe_failure(failure)}"
@@ -107,11 +108,12 @@ def _square(candidate: Candidate, evidence: TargetEvidence) -> Square:
             aside = (
                 f"import {last.reached('import')} in a virtual environment, which proves no image"
             )
-    causes = [describe_failure(failure) for failure in failures if not failure.waived]
+    causes = [describe_failure(failure) for failure in failures if failure.blocks]
     causes += describe_holds(evidence)
     if evidence.missing and not causes:
         no_image = "no image is built from today's matrix."
         causes = [describe_missing(evidence) if candidate.build else no_image]
+    causes += describe_disputes(evidence)
     return Square(
         target=evidence.target.name,
         outcome=outcome,

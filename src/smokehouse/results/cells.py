@@ -11,13 +11,25 @@ from smokehouse.results import now, results_folder, unique_name
 from smokehouse.stored import Frozen, Stored
 
 Outcome = Literal["pass", "fail", "not-run"]
-Rung = Literal["audit", "import", "compile", "forward"]
+Rung = Literal["audit", "import", "compile", "launch", "forward"]
 Runner = Literal["container", "venv"]
 RUNGS: tuple[Rung, ...] = get_args(Rung)
 
 
 def rungs_of(target: Target) -> tuple[Rung, ...]:
-    return tuple(rung for rung in RUNGS if target.is_gpu or rung != "compile")
+    return tuple(rung for rung in RUNGS if target.is_gpu or rung not in ("compile", "launch"))
+
+
+def rungs_up_to(highest: Rung) -> tuple[Rung, ...]:
+    return RUNGS[: RUNGS.index(highest) + 1]
+
+
+def rungs_needed(target: Target, required: Rung, forward: Outcome) -> list[Rung]:
+    """Rungs are cumulative, but real hardware stands in for the virtual card. A CPU has none."""
+    if required == "launch" and (forward == "pass" or not target.is_gpu):
+        required = "forward"
+    needed = [rung for rung in rungs_of(target) if rung in rungs_up_to(required)]
+    return [rung for rung in needed if (rung, required) != ("launch", "forward")]
 
 
 def combined(outcomes: Iterable[Outcome]) -> Outcome:
@@ -44,6 +56,9 @@ class Check(Frozen):
     log: str | None = None
     revision: int | None = None  # of the probe that ran; None for the first
     model: ModelFiles | None = None
+    backend: str | None = None  # the one that really ran
+    launches: int | None = None  # how many kernels the virtual card accepted
+    kernels: tuple[str, ...] | None = None  # their names, each once
 
 
 class ImageUnderTest(Frozen):
@@ -79,14 +94,14 @@ class Cell(Stored):
     backend: str | None = None  # the one that runs unasked
     also_uses: tuple[str, ...] = ()  # such as FlashInfer's sampler
     hardware: Hardware | None = None  # known where the forward rung ran
+    virtual_card: Hardware | None = None  # known where the launch rung ran
     rungs: dict[Rung, Outcome]
     checks: tuple[Check, ...]
     time: AwareDatetime = Field(default_factory=now)
 
     def reached(self, rung: Rung) -> Outcome:
-        """Rungs are cumulative."""
-        needed = RUNGS[: RUNGS.index(rung) + 1]
-        return combined(self.rungs[each] for each in needed if each in self.rungs)
+        needed = rungs_needed(Target(self.target), rung, self.rungs.get("forward", "not-run"))
+        return combined(self.rungs.get(each, "not-run") for each in needed)
 
     def outcome(self, required: Rung) -> Outcome:
         """A failure counts on any rung, and a pass on those that are required."""

@@ -11,7 +11,7 @@ from smokehouse.errors import redact, tail
 from smokehouse.hardware.targets import Target
 from smokehouse.probes.protocol import MARKER, is_wanted
 from smokehouse.results.cells import Check, ModelFiles, Outcome
-from smokehouse.smoke.plan import Plan
+from smokehouse.smoke.plan import Plan, part_of
 from smokehouse.stored import Frozen
 
 
@@ -27,6 +27,9 @@ class _Answer(Frozen):
     log: str
     revision: int | None = None
     model: ModelFiles | None = None
+    backend: str | None = None
+    launches: int | None = None
+    kernels: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,20 @@ def read_answers(plan: Plan, output: str) -> dict[str, Probed]:
                 fields |= {"detail": redact(given.detail), "log": redact(given.log)}
             result.checks.append(_with_caveat(Check(rung=probe["rung"], **fields), Target(target)))
     return probed
+
+
+def known_after(plan: Plan, output: str) -> dict[str, dict[str, Any]]:
+    return {target: probed.found for target, probed in read_answers(plan, output).items()}
+
+
+def launch_plans(plan: Plan, output: str) -> dict[str, Plan]:
+    """One for each target that still needs the launch rung after the probes that gave `output`."""
+    plans = {}
+    for target, known in known_after(plan, output).items():
+        own = part_of(plan, ("launch",), {target: known})
+        if any(is_wanted(probe, known) for probe in own["probes"]):
+            plans[target] = own
+    return plans
 
 
 def _with_caveat(check: Check, target: Target) -> Check:

@@ -21,9 +21,9 @@ from smokehouse.progress import Progress
 from smokehouse.results.cells import RUNGS, Cell, Check, ImageUnderTest, Outcome, Rung, Runner
 from smokehouse.smoke.answers import Probed, read_answers
 from smokehouse.smoke.container import MODELS_HINT, run_in_containers
-from smokehouse.smoke.plan import Environment, environment_in_image, plan_for
+from smokehouse.smoke.plan import environment_in_image, plan_for
 from smokehouse.smoke.record import Recorder, image_under_test
-from smokehouse.smoke.venv import run_in_venv
+from smokehouse.smoke.venv import installed, run_in_venv
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import Sources
 from smokehouse.wheels.wheel import Wheel
@@ -56,7 +56,7 @@ class Climber:
     image: str | None = None  # None to build one
     deadline: float | None = None
     gpus: list[str] = field(default_factory=list)  # none means all
-    highest: Rung = "forward"
+    rungs: Sequence[Rung] = RUNGS
 
     def climb_all(self, selection: Selection) -> Iterator[tuple[Stack, list[Cell]]]:
         locks = [current_lock(stack) for stack, _ in selection]
@@ -76,7 +76,8 @@ class Climber:
         try:
             if not self.engine:
                 built = last_built(stack, lock)
-                probed = self._in_venv(stack, lock, catalog, built, targets)
+                report = audit()
+                probed = self._in_venv(stack, lock, catalog, built, targets, report)
             else:
                 if self.image:
                     image_id = self.engine.image_id(self.image) or self.engine.pull(self.image)
@@ -94,7 +95,8 @@ class Climber:
         if not (report and report.verified):  # The wheels may be in the store by now.
             report = audit()
         runner: Runner = "container" if self.engine else "venv"
-        return Recorder(stack, lock, report, runner, image, built).save(targets, probed)
+        recorder = Recorder(stack, lock, report, runner, image, built, rungs=self.rungs)
+        return recorder.save(targets, probed)
 
     def _build(self, order: Order, report: Report) -> ImageUnderTest:
         if all(cell.verdict == "broken" for cell in report.cells):
@@ -121,10 +123,9 @@ class Climber:
             environment_in_image(stack, report, self.deadline),
             entrypoint=engine.entrypoint(image.id),
             models_hint=MODELS_HINT,
+            rungs=self.rungs,
         )
         plan = plan_for(stack, lock, targets, environment)
-        rungs = RUNGS[: RUNGS.index(self.highest) + 1]
-        plan["probes"] = [probe for probe in plan["probes"] if probe["rung"] in rungs]
         output = run_in_containers(engine, image.id, stack, plan, self.gpus, self.progress)
         return read_answers(plan, output)
 
@@ -135,14 +136,22 @@ class Climber:
         catalog: Catalog,
         built: Wheel | None,
         targets: Sequence[Target],
+        report: Report,
     ) -> dict[str, Probed]:
         if lock.source and not built:
             message = f"{lock.source.name} is built from source, which takes an engine."
             raise Unavailable(message, "start a Docker engine, or set DOCKER_HOST to one.")
         if self.options.check_disk:
             check_disk_for_venv(lock)
-        plan = plan_for(stack, lock, targets, Environment(system=None, deadline=self.deadline))
-        return read_answers(plan, run_in_venv(lock, built, stack.env, catalog, plan, self.progress))
+        with installed(stack, lock, built, catalog, self.progress) as venv:
+            environment = replace(
+                environment_in_image(stack, report, self.deadline),
+                system=None,
+                entrypoint=venv.entrypoint,
+                rungs=self.rungs,
+            )
+            plan = plan_for(stack, lock, targets, environment)
+            return read_answers(plan, run_in_venv(venv, plan, self.progress))
 
 
 def _stopped(error: SmokehouseError) -> Check:

@@ -18,7 +18,7 @@ from smokehouse.probes.protocol import HEADER
 from smokehouse.progress import Progress
 from smokehouse.reference import parse_reference
 from smokehouse.results.builds import builds_of
-from smokehouse.results.cells import Cell
+from smokehouse.results.cells import Cell, Rung, rungs_up_to
 from smokehouse.results.expectations import expectations_checksum
 from smokehouse.smoke.answers import marked, read_answers
 from smokehouse.smoke.job import MODELS_HINT, Header, job_for
@@ -54,6 +54,7 @@ class JobWriter:
     node_selector: Mapping[str, str]
     models_claim: str | None
     progress: Progress
+    up_to: Rung = "forward"
 
     def jobs(self, selection: Selection) -> list[dict[str, Any]]:
         if self.node_selector and len({each for _, targets in selection for each in targets}) > 1:
@@ -67,13 +68,15 @@ class JobWriter:
         entries = lock.installed(wheel_in(stack, reference.digest))
         report = audit_image(stack, entries, targets, Catalog(stack, self.sources), self.progress)
         environment = environment_in_image(stack, report, self.deadline)
-        environment = replace(environment, models_hint=MODELS_HINT)
+        environment = replace(environment, models_hint=MODELS_HINT, rungs=rungs_up_to(self.up_to))
         if stack.template:  # which may have changed the entrypoint
             config = Repository(reference).config_of(str(reference.digest))["config"]
             environment = replace(environment, entrypoint=config.get("Entrypoint") or [])
         for target in targets:
             asked = expectations_checksum(stack, lock, target)
-            header = Header(stack=stack.name, target=target.name, image=image, asked=asked)
+            header = Header(
+                stack=stack.name, target=target.name, image=image, asked=asked, up_to=self.up_to
+            )
             plan = plan_for(stack, lock, [target], environment)
             yield job_for(header, stack, plan, self.node_selector, self.models_claim)
 
@@ -116,7 +119,11 @@ def collect(
         report = audit_image(
             stack, lock.installed(built), [target], Catalog(stack, sources), progress
         )
-        plan = plan_for(stack, lock, [target], environment_in_image(stack, report, None))
+        rungs = rungs_up_to(header.up_to)
+        environment = replace(environment_in_image(stack, report, None), rungs=rungs)
+        plan = plan_for(stack, lock, [target], environment)
         image = image_under_test(stack, header.image, digest)
-        recorder = Recorder(stack, lock, report, "container", image, built, in_job=True)
+        recorder = Recorder(
+            stack, lock, report, "container", image, built, in_job=True, rungs=rungs
+        )
         yield stack, recorder.save([target], read_answers(plan, output))[0]

@@ -1,5 +1,6 @@
 """Run the probes in the image itself."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,8 @@ from smokehouse.image.contents import CACHE
 from smokehouse.matrix.stack import Stack
 from smokehouse.oci.engine import Container, Engine, NotStarted
 from smokehouse.progress import Progress
-from smokehouse.smoke.answers import read_answers
+from smokehouse.smoke.answers import known_after, launch_plans
+from smokehouse.smoke.compiled import compiled_entry
 from smokehouse.smoke.plan import (
     ARBITRARY_UID,
     ARGUMENTS,
@@ -16,32 +18,69 @@ from smokehouse.smoke.plan import (
     MODELS,
     Plan,
     longest_run,
+    part_of,
     probe_files,
 )
 
 MODELS_HINT = "A model is mounted from its `path`, which takes an engine on this machine."
+_BYTES_FOR_A_JOB = 6 * 2**30  # an engine's processes, and two of nvcc's on FlashInfer's sources
 
 
 def run_in_containers(
     engine: Engine, image_id: str, stack: Stack, plan: Plan, gpus: list[str], progress: Progress
 ) -> str:
-    """One container as the image's user; then one as any user, with the machine's GPUs."""
-    early = [probe for probe in plan["probes"] if probe["rung"] != "forward"]
-    late = [probe for probe in plan["probes"] if probe["rung"] == "forward"]
+    """One container as the image's user; then, as any user, one with the machine's GPUs, and one
+    with a virtual card for each target that the machine has no GPU of."""
     container = Container(image_id, ["python3", *ARGUMENTS, f"{FOLDER}/scratch"], (FOLDER, CACHE))
     with progress.step(f"Probing {stack.name}"):
-        output = _run(engine, container, plan | {"probes": early})
-    targets = {name: probed.found for name, probed in read_answers(plan, output).items()}
-    user = f"{ARBITRARY_UID}:{ARBITRARY_UID}"
-    container = replace(container, user=user, binds=_models(stack) if engine.is_local else {})
-    with progress.step(f"Running {stack.name} on this machine's hardware"):
+        output = _run(engine, container, part_of(plan, ("import", "compile"), plan["targets"]))
+    container = replace(container, user=f"{ARBITRARY_UID}:{ARBITRARY_UID}")
+    forward = part_of(plan, ("forward",), known_after(plan, output))
+    if forward["probes"]:
+        with progress.step(f"Running {stack.name} on this machine's hardware"):
+            output += _run_forward(engine, container, stack, forward, gpus)
+    if plans := launch_plans(plan, output):
+        with progress.step(f"Launching {stack.name} on virtual cards"):
+            output += _run_launches(engine, container, plans, progress)
+    return output
+
+
+def _run_forward(
+    engine: Engine, container: Container, stack: Stack, plan: Plan, gpus: list[str]
+) -> str:
+    container = replace(container, binds=_models(stack) if engine.is_local else {})
+    try:
+        if stack.is_gpu:
+            return _run_with_gpus(engine, container, plan, gpus)
+        return _run(engine, container, plan)
+    except Unavailable as error:  # What the other containers show still stands.
+        return f"\n{error.message}\n"
+
+
+def _run_launches(
+    engine: Engine, container: Container, plans: dict[str, Plan], progress: Progress
+) -> str:
+    """Side by side, since most of a check keeps one core busy."""
+    jobs = max(1, min(engine.cores, engine.memory // _BYTES_FOR_A_JOB))
+    workers = min(jobs, len(plans))
+
+    def launch(target: str) -> str:
+        plan: Plan = plans[target] | {"compile_jobs": max(2, jobs // workers)}
+        kept = compiled_entry(container.image_id, plan["targets"][target]["card"])
         try:
-            hardware = plan | {"targets": targets, "probes": late}
-            if stack.is_gpu:
-                return output + _run_with_gpus(engine, container, hardware, gpus)
-            return output + _run(engine, container, hardware)
-        except Unavailable as error:  # What the first container showed still stands.
-            return f"{output}\n{error.message}\n"
+            output = _run(engine, replace(container, kept={CACHE: kept}), plan)
+        except Unavailable as error:
+            return f"\n{error.message}\n"
+        progress.note(f"{target} is done.")
+        return output
+
+    with ThreadPoolExecutor(workers) as pool:
+        try:
+            return "".join(pool.map(launch, plans))
+        except BaseException:  # Ctrl-C reaches this thread alone.
+            pool.shutdown(wait=False, cancel_futures=True)
+            engine.end_runs()
+            raise
 
 
 def _run_with_gpus(engine: Engine, container: Container, plan: Plan, gpus: list[str]) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 from smokehouse.hardware.targets import Target
 from smokehouse.image.contents import CACHE
 from smokehouse.matrix.stack import Stack
+from smokehouse.results.cells import Rung
 from smokehouse.smoke.plan import (
     ARBITRARY_UID,
     ARGUMENTS,
@@ -29,6 +30,7 @@ MODELS_HINT = (
 )
 _ARGUMENT_BYTES = 60_000  # Linux takes 128 KiB in one argument.
 _PULL_SECONDS = 3600
+_CORES = 2
 _UNPACK = f"""\
 import base64, io, os, sys, zipfile
 zipfile.ZipFile(io.BytesIO(base64.b64decode("".join(sys.argv[1:])))).extractall()
@@ -42,6 +44,7 @@ class Header(Frozen):
     target: str
     image: str  # by digest
     asked: str  # a checksum of what the matrix and the lock asked of the cell
+    up_to: Rung = "forward"
 
 
 def _packed(plan: Plan) -> list[str]:
@@ -54,9 +57,11 @@ def _packed(plan: Plan) -> list[str]:
     return [text[at : at + _ARGUMENT_BYTES] for at in range(0, len(text), _ARGUMENT_BYTES)]
 
 
-def _placement(target: Target, selector: Mapping[str, str]) -> dict[str, Any]:
+def _placement(target: Target | None, selector: Mapping[str, str]) -> dict[str, Any]:
     """By the labels of NVIDIA's GPU Feature Discovery, or of Node Feature Discovery."""
     placement: dict[str, Any] = {"nodeSelector": {"kubernetes.io/arch": "amd64", **selector}}
+    if not target:
+        return placement
     if target.is_gpu:
         toleration = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
         placement["tolerations"] = [toleration]
@@ -83,6 +88,7 @@ def job_for(
     header: Header, stack: Stack, plan: Plan, selector: Mapping[str, str], models_claim: str | None
 ) -> dict[str, Any]:
     target = Target(header.target)
+    hardware = target if header.up_to == "forward" else None  # Any node serves the lower rungs.
     volumes: dict[str, tuple[str, dict[str, Any]]] = {
         "probes": (FOLDER, {"emptyDir": {}}),
         "cache": (CACHE, {"emptyDir": {}}),
@@ -91,8 +97,8 @@ def job_for(
     if models_claim:
         claim = {"claimName": models_claim, "readOnly": True}
         volumes["models"] = (MODELS, {"persistentVolumeClaim": claim})
-    resources: dict[str, Any] = {"requests": {"cpu": "2", "memory": "8Gi"}}
-    if target.is_gpu:
+    resources: dict[str, Any] = {"requests": {"cpu": str(_CORES), "memory": "8Gi"}}
+    if hardware and hardware.is_gpu:
         own = (
             probe["expect"]["model"]["gpus"]
             for probe in plan["probes"]
@@ -115,7 +121,7 @@ def job_for(
         },
         "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in volumes.items()],
         "command": ["python3", "-c", _UNPACK],
-        "args": _packed(plan | {"job": header.model_dump()}),
+        "args": _packed(plan | {"job": header.model_dump(), "compile_jobs": _CORES}),
     }
     unique = hashlib.sha256(header.model_dump_json().encode()).hexdigest()[:8]
     readable = re.sub("[^a-z0-9]+", "-", stack.name.lower())[:30].strip("-")
@@ -124,7 +130,7 @@ def job_for(
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # A Service named vllm would set VLLM_PORT, which vLLM reads.
-        **_placement(target, selector),
+        **_placement(hardware, selector),
         "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
         "containers": [container],
     }

@@ -1,7 +1,7 @@
 """Which probes a stack's cells get on each rung. The probes read the plan as JSON."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from pathlib import Path
@@ -10,18 +10,28 @@ from typing import Any
 from smokehouse.audit.findings import Report
 from smokehouse.engines.vllm.audit import system_of
 from smokehouse.engines.vllm.backends import BACKENDS, fallback_rule
-from smokehouse.engines.vllm.layout import BACKEND_MODULES, LAYOUT, LIBRARIES, MODULES, OPS
+from smokehouse.engines.vllm.layout import (
+    BACKEND_MODULES,
+    LAYOUT,
+    LIBRARIES,
+    MODULES,
+    OPS,
+    name_in_version,
+)
 from smokehouse.hardware import cuda
 from smokehouse.hardware.systems import System, numbers
 from smokehouse.hardware.targets import Target, usual_product
 from smokehouse.image import contents
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
-from smokehouse.results.cells import Rung
+from smokehouse.probes.watch import LONGEST
+from smokehouse.results.cells import RUNGS, Rung
 from smokehouse.smoke.revisions import revision_of
+from smokehouse.virtual_gpu import cards
 
-# Seconds for a probe. The later rungs wait for compilers, which take minutes on two cores.
-DEADLINES: dict[Rung, float] = {"import": 300, "compile": 900, "forward": 900}
+# Seconds that a probe may go without progress. On a card, torch.compile is silent for minutes.
+DEADLINES: dict[Rung, float] = {"import": 300, "compile": 900, "launch": 900, "forward": 900}
+ON_VIRTUAL_CARD = "launch-"  # before the name of a forward check, it names the same on that rung
 ARGUMENTS = ("-m", "smokehouse.probes", "plan.json")
 FOLDER = "/smokehouse-probes"
 MODELS = "/smokehouse-models"
@@ -34,7 +44,11 @@ _KERNELS = {
     "triton": f"{_OF_VLLM}.forward.triton_attention",
     "cpu": f"{_OF_VLLM}.forward.cpu_attention",
 }
-_SHIPPED = ("probes/**/*.py", "engines/vllm/probes/**/*.py", "engines/vllm/runtime/fallback.py")
+_SHIPPED = (
+    *("probes/**/*.py", "engines/vllm/probes/**/*.py", "engines/vllm/runtime/fallback.py"),
+    *("virtual_gpu/*.py", "virtual_gpu/api/*.txt", "virtual_gpu/c/**/*.[ch]"),
+    "virtual_gpu/cuda/*.cu",
+)
 
 Plan = dict[str, Any]
 Probe = dict[str, Any]
@@ -51,6 +65,7 @@ class Environment:
     deadline: float | None = None
     entrypoint: Sequence[str] = contents.ENTRYPOINT
     models_hint: str = ""  # how to bring the stack's own models there
+    rungs: Sequence[Rung] = RUNGS
 
 
 def environment_in_image(stack: Stack, report: Report, deadline: float | None) -> Environment:
@@ -77,21 +92,29 @@ def _gemma_dtypes(target: Target) -> list[str]:
 
 
 def plan_for(stack: Stack, lock: Lock, targets: Sequence[Target], environment: Environment) -> Plan:
-    by_rung: dict[Rung, Iterator[Probe]] = {
-        "import": _import_probes(stack, lock, environment.system)
+    # Forward comes before launch, which is only for the targets that it found no card of.
+    by_rung: dict[Rung, Iterable[Probe]] = {
+        "import": _import_probes(stack, lock, environment.system),
+        "compile": _compile_probes(environment) if stack.is_gpu else (),
+        "forward": _forward_probes(stack, targets, environment) if environment.system else (),
+        "launch": _launch_probes(stack, lock, targets, environment) if stack.is_gpu else (),
     }
-    if environment.system:
-        by_rung["compile"] = _compile_probes(stack, lock)
-        by_rung["forward"] = _forward_probes(stack, targets, environment)
     return {
         "environment": LAYOUT["variables"]["offline"],
         "targets": {target.name: _known_of(target, stack, lock, environment) for target in targets},
         "probes": [
             {"rung": rung, "deadline": environment.deadline or DEADLINES[rung], **probe}
             for rung, probes in by_rung.items()
+            if rung in environment.rungs
             for probe in probes
         ],
     }
+
+
+def part_of(plan: Plan, rungs: Container[Rung], targets: Mapping[str, Any]) -> Plan:
+    """`targets` has what is known of each by now."""
+    probes = [probe for probe in plan["probes"] if probe["rung"] in rungs]
+    return plan | {"probes": probes, "targets": dict(targets)}
 
 
 def _known_of(target: Target, stack: Stack, lock: Lock, environment: Environment) -> dict[str, Any]:
@@ -111,7 +134,16 @@ def _known_of(target: Target, stack: Stack, lock: Lock, environment: Environment
         "fallback": fallback_rule(lock.names),
         "oldest_driver": driver,
         "oldest_cuda": cuda.as_number(toolkit) if toolkit else 0,
+        "ptx_drivers": {isa: first for isa, (_, first) in cuda.PTX_TOOLKITS.items()},
+        "card": _virtual_card(target, stack, stack.drivers.get(target) or driver),
+        "on_host": not environment.system,
+        "has_toolkit": bool(contents.toolkit(lock)),
     }
+
+
+def _virtual_card(target: Target, stack: Stack, driver: str | None) -> dict[str, Any] | None:
+    product = cards.card_for(target, stack.target_names)
+    return cards.describe(product, driver) if product and driver else None
 
 
 def _oldest_driver(target: Target, stack: Stack, lock: Lock, audited: str | None) -> str | None:
@@ -155,7 +187,7 @@ def _import_probes(stack: Stack, lock: Lock, system: System | None) -> Iterator[
             libraries=libraries,
         )
     yield _probe("device", f"{_OF_VLLM}.device", cuda=stack.cuda)
-    yield _probe("extensions", f"{_OF_VLLM}.extensions", on_host=not system)
+    yield _probe("extensions", f"{_OF_VLLM}.extensions")
     if stack.is_gpu:
         yield _probe(
             "flash-attn-op", f"{_OF_VLLM}.flash_attention", promised=expected("flash-attn")
@@ -169,24 +201,22 @@ def _import_probes(stack: Stack, lock: Lock, system: System | None) -> Iterator[
     yield _probe("server", f"{_OF_VLLM}.server")
 
 
-def _compile_probes(stack: Stack, lock: Lock) -> Iterator[Probe]:
-    if stack.is_gpu:
-        yield _probe("selector", f"{_OF_VLLM}.selector")
-        yield _probe(
-            "toolchain", f"{_GENERAL}.compiling.toolchain", toolkit=bool(contents.toolkit(lock))
-        )
-        users = {"with": ["flashinfer", "flashinfer-sampler"]}
-        yield _probe("flashinfer-module", f"{_GENERAL}.compiling.flashinfer_module") | users
-        yield _probe("triton-kernel", f"{_OF_VLLM}.triton_kernel")
+def _compile_probes(environment: Environment) -> Iterator[Probe]:
+    yield _probe("selector", f"{_OF_VLLM}.selector")
+    yield _probe("toolchain", f"{_GENERAL}.compiling.toolchain")
+    # In a virtual environment the compilers are the host's, whose faults are not the stack's.
+    needs = {} if environment.system else {"needs": "toolchain"}
+    users = {"with": ["flashinfer", "flashinfer-sampler"]}
+    yield _probe("flashinfer-module", f"{_GENERAL}.compiling.flashinfer_module") | users | needs
+    yield _probe("triton-kernel", f"{_OF_VLLM}.triton_kernel") | needs
 
 
-def _forward_probes(
+def _built_in_probes(
     stack: Stack, targets: Sequence[Target], environment: Environment
 ) -> Iterator[Probe]:
-    yield _probe("hardware", f"{_GENERAL}.forward.hardware")
+    """What the launch and the forward rung both run."""
     for backend, module in _KERNELS.items():
         yield _probe(f"kernel-{backend}", module) | {"with": [backend]}
-    serving = {"entrypoint": environment.entrypoint, "uid": ARBITRARY_UID}
     for target in targets:
         only = {"targets": [target.name]}
         for wanted in (None, *stack.promised_on(target)):
@@ -197,23 +227,47 @@ def _forward_probes(
                         name, f"{_OF_VLLM}.forward.model", kind=kind, dtype=dtype, wanted=wanted
                     )
                     yield probe | only | {"unless_default": wanted}
-        yield (
-            _probe("serving", f"{_OF_VLLM}.forward.serving", dtype=dtypes_of(target)[0], **serving)
-            | only
-        )
+        yield _serving_probe("serving", environment, dtype=dtypes_of(target)[0]) | only
+
+
+def _serving_probe(name: str, environment: Environment, **expect: Any) -> Probe:
+    started_by = {"entrypoint": environment.entrypoint, "uid": ARBITRARY_UID}
+    return _probe(name, f"{_OF_VLLM}.forward.serving", **started_by, **expect)
+
+
+def _forward_probes(
+    stack: Stack, targets: Sequence[Target], environment: Environment
+) -> Iterator[Probe]:
+    yield _probe("hardware", f"{_GENERAL}.forward.hardware")
+    needs = {"needs": "hardware"}
+    yield from (probe | needs for probe in _built_in_probes(stack, targets, environment))
+    for target in targets:
         for name, model in stack.models.items():
             if target.name in (model.targets or [target.name]):
                 own = model.model_dump(include={"path", "args", "gpus", "prompt", "expect"})
                 own |= {"folder": f"{MODELS}/{name}", "hint": environment.models_hint}
-                yield (
-                    _probe(f"model-{name}", f"{_OF_VLLM}.forward.serving", model=own, **serving)
-                    | only
-                )
+                probe = _serving_probe(f"model-{name}", environment, model=own)
+                yield probe | needs | {"targets": [target.name]}
+
+
+def _launch_probes(
+    stack: Stack, lock: Lock, targets: Sequence[Target], environment: Environment
+) -> Iterator[Probe]:
+    yield _probe(f"{ON_VIRTUAL_CARD}card", f"{_GENERAL}.launch.card")
+    version, roles = lock.vllm_version or "0", LAYOUT["roles"]["preloaded"]
+    preload = [name_in_version(version, "modules", role) for role in roles]
+    for probe in _built_in_probes(stack, targets, environment):
+        yield probe | {
+            "name": ON_VIRTUAL_CARD + probe["name"],
+            "needs": "virtual_card",
+            "preload": preload,
+            "expect": probe["expect"] | {"on_virtual_card": True},
+        }
 
 
 def longest_run(plan: Plan) -> float:
     runs = (
-        len(probe.get("targets", plan["targets"])) * (probe["deadline"] + 5)
+        len(probe.get("targets", plan["targets"])) * (LONGEST * probe["deadline"] + 5)
         for probe in plan["probes"]
     )
     return float(60 + sum(runs))

@@ -15,6 +15,7 @@ from smokehouse.reference import parse_reference
 from smokehouse.results.audit_rung import audits_of
 from smokehouse.results.builds import Audited, Build, builds_of
 from smokehouse.results.cells import (
+    RUNGS,
     Cell,
     Check,
     Hardware,
@@ -63,6 +64,7 @@ class Recorder:
     image: ImageUnderTest | None
     built: Wheel | None
     in_job: bool = False
+    rungs: Sequence[Rung] = RUNGS  # those that were asked for
 
     def save(self, targets: Sequence[Target], probed: Mapping[str, Probed]) -> list[Cell]:
         audits = self._audits()
@@ -89,7 +91,7 @@ class Recorder:
 
     def _cell(self, target: Target, audited: Audited, probed: Probed) -> Cell:
         checks = [*audited.checks, *probed.checks]
-        by_rung = {rung: _checks_of_rung(rung, checks) for rung in rungs_of(target)}
+        by_rung = {rung: self._checks_of(rung, checks, probed) for rung in rungs_of(target)}
         machine = os.environ.get("RUNNER_NAME") or socket.gethostname()
         hardware = None
         if "hardware" in probed.found:
@@ -109,13 +111,18 @@ class Recorder:
             backend=probed.found.get("backend") or audited.backend,
             also_uses=probed.found.get("also_uses", ()),
             hardware=hardware,
+            virtual_card=probed.found.get("virtual_card"),
             rungs={rung: combined(c.outcome for c in checks) for rung, checks in by_rung.items()},
             checks=tuple(check for checks in by_rung.values() for check in checks),
         )
 
-
-def _checks_of_rung(rung: Rung, checks: Sequence[Check]) -> list[Check]:
-    if own := [check for check in checks if check.rung == rung]:
-        return own
-    detail = "needs the image, and none was run."
-    return [Check(rung=rung, name=rung, outcome="not-run", detail=detail)]
+    def _checks_of(self, rung: Rung, checks: Sequence[Check], probed: Probed) -> list[Check]:
+        if own := [check for check in checks if check.rung == rung]:
+            return own
+        if rung not in self.rungs:
+            detail = "it was not asked for."
+        elif rung == "launch" and "hardware" in probed.found:
+            detail = "not needed: the forward rung ran on a real card."
+        else:
+            detail = "needs the image, and none was run."
+        return [Check(rung=rung, name=rung, outcome="not-run", detail=detail)]

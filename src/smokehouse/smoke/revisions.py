@@ -12,7 +12,7 @@ from smokehouse.results.cells import Check
 
 class Tightening(NamedTuple):
     checks: str  # a glob for their names
-    voids: str = ""  # a pattern for the details of the passes that are in doubt; by default, all
+    voids: str | None = ""  # a pattern for the details of the passes in doubt; by default, all
 
 
 TIGHTENINGS = (
@@ -22,6 +22,8 @@ TIGHTENINGS = (
     Tightening("flash-attn-op", r"^this vLLM has no FlashAttention"),
     Tightening("triton-kernel", r"^this vLLM has no Triton"),
     Tightening("selector", r"^(?!.*with FlashAttention).*flash-attn"),
+    # On a GPU it had no tokenizer, and made one kind of request. Its numbers were earned.
+    Tightening("serving", None),
 )
 
 
@@ -35,4 +37,4 @@ def revision_of(check: str) -> int:
 
 def is_outdated(check: Check) -> bool:
     since = _tightenings_of(check.name)[(check.revision or 1) - 1 :]
-    return any(re.search(each.voids, check.detail) for each in since)
+    return any(each.voids is not None and re.search(each.voids, check.detail) for each in since)

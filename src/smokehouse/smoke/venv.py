@@ -1,59 +1,117 @@
 """Run the probes in a fresh virtual environment. It proves the wheels, and nothing of the image."""
 
+import json
 import os
 import platform
 import re
 import subprocess
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from uv import find_uv_bin
 
+from smokehouse.engines.vllm.start import entrypoint_texts, start_settings
 from smokehouse.errors import Broken, Unavailable, tail
-from smokehouse.files import link_or_copy, scratch_folder
-from smokehouse.image.contents import built_layers
+from smokehouse.files import link_or_copy, scratch_folder, write_text
+from smokehouse.image import contents
 from smokehouse.image.context import SCRIPTS, install_argument
 from smokehouse.lock.lockfile import Lock
+from smokehouse.matrix.stack import Stack
 from smokehouse.progress import Progress
-from smokehouse.smoke.plan import ARGUMENTS, Plan, probe_files
+from smokehouse.smoke.answers import launch_plans
+from smokehouse.smoke.plan import ARBITRARY_UID, ARGUMENTS, Plan, part_of, probe_files
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.store import fetch_all, stored_path
 from smokehouse.wheels.wheel import Wheel
 
 
-def run_in_venv(
-    lock: Lock,
-    built: Wheel | None,
-    env: Mapping[str, str],
-    catalog: Catalog,
-    plan: Plan,
-    progress: Progress,
-) -> str:
+@dataclass(frozen=True)
+class Venv:
+    stack: Stack
+    work: Path
+
+    @property
+    def python(self) -> Path:
+        return self.work / "venv/bin/python"
+
+    @property
+    def entrypoint(self) -> list[str]:
+        _, *options, script = contents.ENTRYPOINT
+        return [str(self.python), *options, str(self.work / "start" / Path(script).name)]
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The host's PYTHONPATH, library paths and CUDA toolkit could make a broken stack pass."""
+        home, toolkit = str(self.work / "home"), self.work / "cuda"
+        return {
+            "PATH": f"{self.python.parent}:{toolkit}/bin:/usr/bin:/bin",
+            "LANG": "C.UTF-8",
+            "CUDA_HOME": str(toolkit),
+            "HOME": home,
+            "XDG_CACHE_HOME": home,
+            "USER": "smokehouse",
+            **self.stack.env,
+        }
+
+
+@contextmanager
+def installed(
+    stack: Stack, lock: Lock, built: Wheel | None, catalog: Catalog, progress: Progress
+) -> Iterator[Venv]:
+    """The lock's wheels, with the entrypoint and the CUDA toolkit that an image would have."""
     _check_machine(lock)
     with scratch_folder() as work:
-        python = _create(work / "venv", lock)
-        wheels = [wheel for layer in built_layers(lock, built) for wheel in layer]
+        venv = Venv(stack, work)
+        _create(work / "venv", lock)
+        wheels = [wheel for layer in contents.built_layers(lock, built) for wheel in layer]
         fetch_all(wheels, catalog, progress)
         with progress.step(f"Installing {lock.stack} into a virtual environment"):
-            _install(python, wheels, work / "wheels")
+            _install(venv.python, wheels, work / "wheels")
+        (work / "home").mkdir()
+        settings = {"start.json": json.dumps(start_settings(stack, lock))}
+        for name, text in (entrypoint_texts(lock) | settings).items():
+            write_text(work / "start" / name, text)
+        if toolkit := contents.toolkit(lock):
+            _assemble_toolkit(venv, toolkit)
+        yield venv
+
+
+def _assemble_toolkit(venv: Venv, toolkit: contents.Toolkit) -> None:
+    """By the image's own script. It takes gcc, whose absence the `toolchain` check reports."""
+    script = (SCRIPTS / "cuda-home.sh").read_text("utf-8").replace("/opt/cuda", '"$CUDA_HOME"')
+    folder = venv.work / "venv" / Path(toolkit.folder).relative_to(contents.PREFIX)
+    command = ["sh", "-c", script, "cuda-home.sh", str(folder), *toolkit.libraries]
+    variables = venv.variables | {"CUDA_HOME": str(venv.work / "cuda")}
+    subprocess.run(command, env=variables, capture_output=True)
+
+
+def run_in_venv(venv: Venv, plan: Plan, progress: Progress) -> str:
+    plan = plan | {"isolate_as": ARBITRARY_UID}
+    with progress.step(f"Probing {venv.stack.name}"):
+        output = _run(venv, part_of(plan, ("import", "compile"), plan["targets"]))
+    for target, own in launch_plans(plan, output).items():
+        with progress.step(f"Launching {venv.stack.name} on a virtual {target}"):
+            output += _run(venv, own)
+    return output
+
+
+def _run(venv: Venv, plan: Plan) -> str:
+    # A server keeps sockets in the scratch folder, and a socket's path may have only 107 bytes.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         for name, content in probe_files(plan).items():
-            (work / "probes" / name).parent.mkdir(parents=True, exist_ok=True)
-            (work / "probes" / name).write_bytes(content)
-        (work / "scratch").mkdir()
-        # The host's PYTHONPATH, library paths and CUDA toolkit could make a broken stack pass.
-        environment = {"PATH": f"{python.parent}:/usr/bin:/bin", "LANG": "C.UTF-8"}
-        environment |= {"CUDA_HOME": str(work / "no-toolkit"), **env}
-        with (
-            progress.step(f"Probing {lock.stack}"),
-            subprocess.Popen(
-                [python, *ARGUMENTS, work / "scratch"],
-                cwd=work / "probes",
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-            ) as supervisor,
-        ):
+            (venv.work / "probes" / name).parent.mkdir(parents=True, exist_ok=True)
+            (venv.work / "probes" / name).write_bytes(content)
+        with subprocess.Popen(
+            [venv.python, *ARGUMENTS, scratch],
+            cwd=venv.work / "probes",
+            env=venv.variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        ) as supervisor:
             try:
                 return supervisor.communicate()[0].decode(errors="replace")
             finally:
@@ -71,7 +129,7 @@ def _check_machine(lock: Lock) -> None:
             raise Unavailable(f"this machine's glibc {version} is too old for {wheel.file}.", fix)
 
 
-def _create(folder: Path, lock: Lock) -> Path:
+def _create(folder: Path, lock: Lock) -> None:
     command = [
         find_uv_bin(),
         "venv",
@@ -86,7 +144,6 @@ def _create(folder: Path, lock: Lock) -> Path:
             f"uv can neither find nor get Python {lock.python}:\n{tail(done.stderr, 5)}",
             f"put python{lock.python} on PATH, or start a Docker engine.",
         )
-    return folder / "bin/python"
 
 
 def _install(python: Path, wheels: list[Wheel], folder: Path) -> None:

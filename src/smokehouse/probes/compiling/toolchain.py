@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..outcome import Failed, doing, first_errors
+from ..outcome import Failed, NotRun, Seen, doing, first_errors
 
 _SOURCE = """
 #include <Python.h>
@@ -32,7 +32,16 @@ def _build(purpose: str, command: list[str]) -> None:
         raise Failed(f"{purpose} fails: {first_errors(done.stdout + done.stderr)}", _FIX)
 
 
-def run(expect: dict[str, Any]) -> str:
+def run(expect: dict[str, Any]) -> Seen:
+    try:
+        return Seen(_try_compilers(expect), {"toolchain": True})
+    except Failed as failure:
+        if expect["on_host"]:
+            raise NotRun(f"needs this machine's compilers and Python headers: {failure}") from None
+        raise
+
+
+def _try_compilers(expect: dict[str, Any]) -> str:
     folder = Path(tempfile.mkdtemp())
     source, library = folder / "probe.cpp", folder / "probe.so"
     source.write_text(_SOURCE, encoding="utf-8")
@@ -41,7 +50,7 @@ def run(expect: dict[str, Any]) -> str:
     _build("compiling against Python's headers", [*command, "-o", str(library)])
     if ctypes.CDLL(str(library)).answer() != 42:
         raise Failed(f"{compiler} builds a library that gives a wrong answer.", _FIX)
-    if not expect["toolkit"]:
+    if not expect["has_toolkit"]:
         return f"{compiler} builds a library against Python's headers. The stack has no nvcc."
     home = os.environ.get("CUDA_HOME", "")
     _build("running nvcc", [f"{home}/bin/nvcc", "--version"])

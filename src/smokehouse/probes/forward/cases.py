@@ -92,15 +92,19 @@ def judge(
     expect: dict[str, Any],
     phases: Sequence[str] = ("prefill", "decode"),
 ) -> str:
-    errors = dict.fromkeys(expect["dtypes"], 0.0)
+    errors, is_virtual = dict.fromkeys(expect["dtypes"], 0.0), expect.get("on_virtual_card")
     for dtype in errors:
         allowed = compare.tolerance(compare.ATTENTION, dtype, bool(expect["capability"]))
         for phase in phases:
             doing(f"running {kernel}'s {phase} in {dtype}")
             given = batch(PREFILL if phase == "prefill" else DECODE)
             output = attend(given, dtype, expect["device"]).double().cpu().numpy()
-            error = compare.largest_error(output, given.expected())
+            # A virtual card computes nothing, so only the shape of its answer can be wrong.
+            wanted = np.zeros(given.q.shape) if is_virtual else given.expected()
+            error = compare.largest_error(np.zeros(output.shape) if is_virtual else output, wanted)
             compare.require_close(f"{kernel}'s {phase} in {dtype}", error, allowed)
             errors[dtype] = max(errors[dtype], error)
+    if is_virtual:
+        return f"{kernel} runs in {' and '.join(errors)}. No number is compared."
     listing = ", ".join(f"{error:.1e} in {dtype}" for dtype, error in errors.items())
     return f"{kernel} agrees with the float64 reference to {listing}."

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..outcome import NotRun
+from ..outcome import Failed, NotRun
 from . import compare, reference
 from .cases import exact_in_any_dtype
 
@@ -125,6 +125,22 @@ def prompts() -> list[list[int]]:
     """Of unlike lengths, and two of them past Gemma's window."""
     random = np.random.RandomState(2)
     return [random.randint(3, _SHAPE["vocab_size"], n).tolist() for n in (5, 37, 130, 200)]
+
+
+def _judge_form(subject: str, completions: Sequence[Completion]) -> str:
+    lengths = [len(completion.tokens) for completion in completions]
+    if lengths != [NEW_TOKENS] * len(prompts()):
+        cause = f"{subject} was asked for {NEW_TOKENS} tokens of each prompt, and gave {lengths}."
+        raise Failed(cause, "read the log for why it stopped early.")
+    return f"{subject} completes {len(lengths)} prompts. No number is compared."
+
+
+def verdict_on(
+    subject: str, model: Model, completions: Sequence[Completion], expect: dict[str, Any]
+) -> str:
+    if expect.get("on_virtual_card"):
+        return _judge_form(subject, completions)
+    return judge(subject, model, completions, expect["dtype"], bool(expect["capability"]))
 
 
 def judge(

@@ -76,7 +76,7 @@ def run(expect: dict[str, Any]) -> Seen:
             fix = f"take {target} out of that promise or out of `targets`, or pin another vLLM."
             raise Failed(f"vLLM refuses {what} on {target}: {reason}.", fix) from refusal
     backend = our_name(answers[imposed])
-    found: dict[str, Any] = {"backend": backend}
+    found: dict[str, Any] = {"backend": backend, "selected": True}
     detail = f"{'the image imposes' if imposed else 'vLLM takes'} {backend}"
     others = [name for name in promised if name != backend]
     detail += f"; vLLM accepts {' and '.join(others)}" if others else ""

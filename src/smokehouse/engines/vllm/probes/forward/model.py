@@ -12,6 +12,7 @@ from smokehouse.engines.vllm.probes.forward import worker
 from smokehouse.engines.vllm.probes.installed_vllm import (
     imposed_backend,
     layout,
+    optional_module,
     our_name,
     spelling_of,
 )
@@ -78,13 +79,26 @@ def _complete(vllm: Any, engine: Any) -> list[Completion]:
 
 def _confirm_backend(reported: list[str], expect: dict[str, Any]) -> str:
     ran = " and ".join(map(our_name, reported))
-    # In float32 vLLM's default is another than the one that the selector gave for float16.
-    is_free = expect["capability"] and expect["dtype"] == "float32"
+    # The audit only guesses the default, and the selector gave the one for float16.
+    is_free = expect["capability"] and (expect["dtype"] == "float32" or "selected" not in expect)
     wanted = expect["wanted"] or (None if is_free else expect["backend"])
     if not ran or wanted not in (None, ran):
         cause = f"{wanted or 'a backend'} was to run, but vLLM ran {ran or 'none that it names'}."
         raise Failed(cause, "read the log for why vLLM passed over it.")
     return ran
+
+
+def _without_kernel_store(backend: str, expect: dict[str, Any]) -> str | None:
+    """From sm90 on, vLLM prefers kernels that FlashInfer downloads, if it can reach them."""
+    if backend != "flashinfer" or expect["capability"] < 90:
+        return None
+    reaches = getattr(optional_module("flashinfer-helpers"), "has_nvidia_artifactory", None)
+    if not reaches or reaches():
+        return None
+    return (
+        "with no network, FlashInfer ran its own kernels. Where NVIDIA's kernel store is in reach, "
+        "vLLM may download others, which were not tried."
+    )
 
 
 def run(expect: dict[str, Any]) -> Seen:
@@ -109,10 +123,8 @@ def run(expect: dict[str, Any]) -> Seen:
     doing(f"generating with {subject}")
     completions = _complete(vllm, engine)
     report = engine.collective_rpc(worker.Witness.smokehouse_report.__name__)[0]
-    ran = _confirm_backend(report["backends"], expect)
+    ran = backend = _confirm_backend(report["backends"], expect)
     if not expect["capability"]:
         ran += f" ({worker.check_library(report['libraries'], expect['target'])})"
-    on_gpu = bool(expect["capability"])
-    return Seen(
-        tiny_models.judge(f"{subject} on {ran}", model, completions, expect["dtype"], on_gpu)
-    )
+    verdict = tiny_models.verdict_on(f"{subject} on {ran}", model, completions, expect)
+    return Seen(verdict, limit=_without_kernel_store(backend, expect), backend=backend)

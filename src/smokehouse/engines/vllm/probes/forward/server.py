@@ -1,0 +1,113 @@
+"""A running `vllm serve`: started by a command, asked over HTTP, and stopped by SIGTERM."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import threading
+import time
+from typing import Any
+
+from smokehouse.engines.vllm.probes.forward.model import CPU_CACHE
+from smokehouse.probes.cuda_errors import fix_for_error
+from smokehouse.probes.outcome import Failed, NotRun, death, doing
+
+GRACE_SECONDS = 30  # what Kubernetes gives a pod before it kills it
+READ_THE_LOG = "read the server's output in this check's log."
+_ERROR = re.compile(r"(?:smokehouse|\w+Error|OutOfResources|error): .*")
+_BACKEND = re.compile(
+    r"Using (?:\w+\.)?([A-Z_]{6,}) (?:attention )?backend|attention \|.*?\| (\w+)"
+)
+
+
+class Server:
+    def __init__(self, command: list[str], is_gpu: bool) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            self.port = listener.getsockname()[1]
+        # The entrypoint must find its own temporary folder on a read-only root.
+        environment = {name: value for name, value in os.environ.items() if name != "TMPDIR"}
+        environment = {**({} if is_gpu else CPU_CACHE), **environment}
+        self._key = environment.get("VLLM_API_KEY", "")
+        self._errors: dict[str, None] = {}  # in their order, each once
+        self.backend: str | None = None  # in vLLM's spelling, once its log has named it
+        self.process = subprocess.Popen(
+            [*command, "--host=127.0.0.1", f"--port={self.port}", "--served-model-name=probe"],
+            env=environment,
+            cwd=environment["HOME"],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+        )
+        # At a deadline both get SIGABRT, and this process must live to pass on the server's stack.
+        signal.signal(signal.SIGABRT, lambda *_: time.sleep(GRACE_SECONDS))
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self) -> None:
+        for line in self.process.stdout or ():
+            if (error := _ERROR.search(line)) and "WARNING" not in line:
+                self._errors[error[0]] = None
+            if named := _BACKEND.search(line):
+                self.backend = named[1] or named[2]
+            print(line, end="", flush=True)
+
+    def ask(self, path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self._key}"}
+            connection.request(
+                "POST" if body else "GET", path, json.dumps(body) if body else None, headers
+            )
+            response = connection.getresponse()
+            return response.status, response.read()
+
+    def wait_until_ready(self) -> None:
+        doing("waiting for the server to start")
+        while self.process.poll() is None:
+            with contextlib.suppress(OSError, http.client.HTTPException):
+                if self.ask("/health")[0] == 200:
+                    return
+            time.sleep(0.2)
+        self._reader.join(5)
+        if self.process.returncode == -9:
+            raise NotRun("the server was killed from outside, most likely for lack of memory.")
+        raise self._failure(f"the server {death(self.process.returncode)}.")
+
+    def _failure(self, symptom: str) -> Failed:
+        """With the errors that the server has logged. The first is the likeliest cause."""
+        cause = " ".join(list(self._errors)[:3])[:1500]
+        return Failed(f"{symptom} {cause}".strip(), fix_for_error(cause) or READ_THE_LOG)
+
+    def answer(self, subject: str, path: str, request: dict[str, Any] | None = None) -> bytes:
+        doing(f"waiting for {subject}")
+        try:
+            status, body = self.ask(path, request and {"model": "probe", **request})
+        except (OSError, http.client.HTTPException) as error:
+            status, body = 0, repr(error).encode()
+        if status != 200:
+            self._reader.join(2)  # for the cause to reach the log
+            text = body[:500].decode(errors="replace")
+            raise self._failure(f"the server answers {subject} with {status or 'nothing'}: {text}")
+        return body
+
+    def complete(self, **request: Any) -> dict[str, Any]:
+        body = self.answer("a completion", "/v1/completions", {"temperature": 0, **request})
+        return dict(json.loads(body)["choices"][0])
+
+    def stop(self) -> None:
+        doing("waiting for the server to stop")
+        if self.process.poll() is not None:
+            raise Failed(f"the server {death(self.process.returncode)} unasked.", READ_THE_LOG)
+        self.process.terminate()
+        # Its output ends when the last of its workers has gone.
+        self._reader.join(GRACE_SECONDS)
+        if self._reader.is_alive():
+            fix = "let the entrypoint `exec` the server, and read its output in the log."
+            raise Failed(f"the server still runs {GRACE_SECONDS} s after SIGTERM.", fix)
+        if (status := self.process.wait()) not in (0, -15):
+            raise Failed(f"after SIGTERM the server {death(status)}.", READ_THE_LOG)

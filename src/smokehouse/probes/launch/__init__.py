@@ -1,0 +1,1 @@
+"""The launch rung: the forward rung's probes, on a virtual card."""

@@ -1,0 +1,169 @@
+"""Compile a virtual card where it will run, for the libraries that are installed there.
+
+Each of our libraries exports just what NVIDIA's does, so a symbol that the real one lacks is still
+missing. What c/ does not define is generated: it logs its name and fails, unless it is harmless.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import re
+import subprocess
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..probes import elf
+from .description import driver_functions, header_for, rows_of
+
+SOURCE = Path(__file__).with_name("c")
+CORE = "libvirtualgpu.so"
+_TORCH_REPORTS_BLOCKS = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"  # see card/torch.c
+_PER_THREAD = ("_ptsz", "_ptds")  # the same call, for a program with a default stream per thread
+
+
+class CannotBuild(Exception):
+    pass
+
+
+class Kind(NamedTuple):
+    sources: Sequence[str]
+    not_supported: int  # its own number for that error
+
+
+_DRIVER, _NVML = Kind((), 801), Kind(("nvml.c",), 3)
+_OF_THE_STACK = {
+    "libcudart": Kind(("runtime.c", "properties.c"), 801),
+    "libcublasLt": Kind(("cublas.c",), 15),
+    "libcublas": Kind(("cublas.c",), 15),
+    "libnccl": Kind(("nccl.c",), 5),
+}
+
+
+def libraries_to_replace(packages: Path) -> dict[str, Path]:
+    """By name. cuBLASLt comes before cuBLAS, which needs it."""
+    found = sorted(packages.rglob("lib*.so.*"))
+    replaced: dict[str, Path] = {}
+    for stem in _OF_THE_STACK:
+        for path in found:
+            if re.fullmatch(rf"{stem}\.so\.\d+(\.0)?", path.name):
+                replaced.setdefault(path.name, path)
+    return replaced
+
+
+def _version_of(path: Path) -> int:
+    """The real library is asked, with calls that need no driver."""
+    number = ctypes.c_int()
+    try:
+        library = ctypes.CDLL(str(path))
+        if path.name.startswith("libcublas"):
+            return int(library.cublasLtGetVersion())
+        ask = "ncclGetVersion" if path.name.startswith("libnccl") else "cudaRuntimeGetVersion"
+        library[ask](ctypes.byref(number))
+    except (OSError, AttributeError) as error:
+        raise CannotBuild(f"{path.name} does not tell its version: {error}") from None
+    return number.value or 1000 * int(path.name.split(".")[2])  # CUDA 11 does need one.
+
+
+def _fallbacks(names: Collection[str], in_core: Collection[str], error: int) -> Iterator[str]:
+    """Assembly, in which each symbol is weak, so that a definition in C takes its place."""
+    harmless = {name for row in rows_of("harmless.txt") for name in row}
+    yield '.section .note.GNU-stack,"",@progbits\n.text'
+    for name in sorted(names):
+        yield f".weak {name}\n.type {name},@function\n{name}:"
+        if name.endswith(_PER_THREAD) and name[:-5] in names:
+            yield f"jmp {name[:-5]}@PLT"
+        elif f"vg_{name}" in in_core:
+            yield f"jmp vg_{name}@PLT"
+        elif name in harmless:
+            yield "xor %eax,%eax\nret"
+        else:
+            yield f'lea 1f(%rip),%rdi\nmov ${error},%esi\njmp vg_stub@PLT\n1: .asciz "{name}"'
+
+
+class _Builder:
+    def __init__(self, folder: Path, flags: Sequence[str]) -> None:
+        self.folder, self.flags = folder, flags
+
+    def link(self, output: Path, arguments: Iterable[object]) -> None:
+        output.parent.mkdir(exist_ok=True)
+        command = ["gcc", "-std=gnu11", "-O1", "-shared", "-fPIC", "-pthread", *self.flags]
+        command += [f"-I{SOURCE}", f"-I{self.folder}", f"-Wl,-soname,{output.name}"]
+        command += ["-o", str(output), *map(str, arguments)]
+        try:
+            environment = os.environ | {"TMPDIR": str(self.folder)}  # The root may be read-only.
+            done = subprocess.run(command, env=environment, capture_output=True, errors="replace")
+        except OSError as error:
+            raise CannotBuild(f"it takes gcc: {error.strerror}") from None
+        if done.returncode:
+            raise CannotBuild(f"gcc fails: {done.stderr[-1500:].strip()}")
+
+    def library(
+        self, output: Path, kind: Kind, names: Collection[str], extra: Sequence[object] = ()
+    ) -> None:
+        core = self.folder / CORE
+        assembly, exports = (self.folder / f"{output.name}.{end}" for end in ("s", "exports"))
+        lines = _fallbacks(names, elf.symbols(core, defined=True), kind.not_supported)
+        assembly.write_text("\n".join([*lines, ""]), encoding="utf-8")
+        # The runtime and cuBLAS give their symbols a version, which is the library's name.
+        version = output.name if output.name.startswith(("libcudart", "libcublas")) else ""
+        listing = "".join(f"{name}; " for name in sorted(names))
+        exports.write_text(f"{version} {{ global: {listing}local: *; }};", encoding="utf-8")
+        sources = [SOURCE / "libraries" / name for name in kind.sources]
+        linking = [f"-Wl,--version-script={exports}", "-Wl,-Bsymbolic", "-Wl,--no-as-needed", core]
+        self.link(output, [*sources, assembly, *linking, *extra])
+
+
+def _check_torch(packages: Path) -> None:
+    allocator = packages / "torch/lib/libc10_cuda.so"
+    if allocator.is_file() and _TORCH_REPORTS_BLOCKS not in elf.symbols(allocator, defined=False):
+        raise CannotBuild("it cannot see this torch's allocations, and so cannot clear them")
+
+
+def build_card(
+    card: dict[str, Any], packages: Path, folder: Path, flags: Sequence[str] = ()
+) -> None:
+    _check_torch(packages)
+    folder.mkdir(parents=True)
+    (folder / "description.h").write_text(header_for(card), encoding="utf-8")
+    builder = _Builder(folder, flags)
+    builder.link(folder / CORE, [*sorted(SOURCE.glob("card/*.c")), "-Wl,-Bsymbolic", "-ldl"])
+
+    functions = driver_functions(card["cuda"])
+    names = {name + end for name in functions for end in ("", *_PER_THREAD)}
+    builder.library(folder / "driver/libcuda.so.1", _DRIVER, names)
+    (folder / "driver/libcuda.so").symlink_to("libcuda.so.1")
+    nvml = {name for (name,) in rows_of("nvml.txt")}
+    builder.library(folder / "driver/libnvidia-ml.so.1", _NVML, nvml)
+
+    replaced = libraries_to_replace(packages)
+    for name, real in replaced.items():
+        constants = {"LIBRARY_VERSION": _version_of(real), "LIBRARY_PATH": json.dumps(str(real))}
+        extra: list[object] = [f"-D{key}={value}" for key, value in constants.items()]
+        extra += [folder / "stack" / each for each in elf.needed_libraries(real) & replaced.keys()]
+        builder.library(
+            folder / "stack" / name,
+            _OF_THE_STACK[name.partition(".")[0]],
+            elf.symbols(real, defined=True) - {name},
+            [*extra, "-Wl,-rpath,$ORIGIN"],
+        )
+    pairs = (f'{{"{name}", {json.dumps(str(folder / "stack" / name))}}},' for name in replaced)
+    header = f"#define REPLACED_LIBRARIES {' '.join(pairs)}\n"
+    (folder / "replaced.h").write_text(header, encoding="utf-8")
+    builder.link(folder / "redirect.so", [SOURCE / "redirect.c", "-nostdlib", "-ffreestanding"])
+
+
+def with_card(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
+    """The environment of a process tree that has the card in `folder`, and no other."""
+    ours = {
+        "LD_LIBRARY_PATH": folder / "driver",
+        "LD_PRELOAD": folder / CORE,
+        "LD_AUDIT": folder / "redirect.so",
+    }
+    changed = dict(environment)
+    changed.pop("CUDA_VISIBLE_DEVICES", None)
+    for name, path in ours.items():
+        changed[name] = os.pathsep.join(filter(None, (str(path), environment.get(name))))
+    return changed

@@ -1,0 +1,231 @@
+/* What the parts of the virtual card share.
+ *
+ * card/ is the driver. A function named vg_cuX is the driver's cuX: libcuda.so.1 is generated, and
+ * jumps to it. The prefix keeps a function from programs whose driver version lacks it.
+ * libraries/ holds the runtime, cuBLAS, NVML and NCCL, which stand on the driver as NVIDIA's do.
+ *
+ * No header of NVIDIA's is needed to compile this. The tests hold its layouts against theirs.
+ */
+#pragma once
+#define _GNU_SOURCE
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "description.h" /* Generated: the card, its driver, and the numbers of attributes. */
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+#define CALLER __builtin_return_address(0)
+#define SAME_AS(function) __attribute__((alias(#function)))
+
+/* The driver and the runtime number their errors alike. */
+typedef enum {
+  SUCCESS = 0,
+  INVALID_VALUE = 1,
+  OUT_OF_MEMORY = 2,
+  INVALID_CONFIGURATION = 9,
+  INSUFFICIENT_DRIVER = 35,
+  MISSING_CONFIGURATION = 52,
+  INVALID_DEVICE_FUNCTION = 98,
+  NO_DEVICE = 100,
+  INVALID_DEVICE = 101,
+  INVALID_IMAGE = 200,
+  NO_BINARY_FOR_GPU = 209,
+  UNSUPPORTED_PTX_VERSION = 222,
+  FILE_NOT_FOUND = 301,
+  INVALID_HANDLE = 400,
+  ILLEGAL_STATE = 401,
+  NOT_FOUND = 500,
+  LAUNCH_OUT_OF_RESOURCES = 701,
+  MEMORY_NOT_REGISTERED = 713,
+  COOPERATIVE_LAUNCH_TOO_LARGE = 720,
+  NOT_SUPPORTED = 801,
+  CAPTURE_UNSUPPORTED = 900,
+  CAPTURE_INVALIDATED = 901,
+  INVALID_CLUSTER_SIZE = 912,
+} Status;
+
+typedef struct {
+  unsigned x, y, z;
+} Shape;
+
+static inline uint64_t volume(Shape shape) { return (uint64_t)shape.x * shape.y * shape.z; }
+
+static inline uint64_t round_up(uint64_t value, uint64_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
+
+/* errors.c */
+
+typedef struct {
+  Status status;
+  const char *driver_name, *runtime_name, *text;
+} Error;
+
+const Error *vg_error(Status status);
+
+/* log.c */
+
+typedef struct {
+  const char *rule;    /* which of the card's rules was broken; log.py knows them */
+  const char *library; /* the file that holds the kernel, or that made the call */
+  const char *kernel;
+  bool is_launch; /* Work was lost, where another refusal may only answer a question. */
+} Refusal;
+
+const char *vg_library_at(const void *address);
+void vg_log_kernel(const char *library, const char *name);
+void vg_count_launch(void);
+void vg_log_refusal(Refusal refusal, const char *error, const char *reason);
+Status vg_refuse(Refusal refusal, Status status, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+Status vg_unimplemented(const void *caller, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+/* device.c */
+
+extern const unsigned char vg_uuid[16];
+int vg_attribute(int attribute);
+bool vg_is_visible(void);
+void vg_activate_context(void);
+Status vg_device_attribute(int *value, int attribute, int device, const void *caller);
+
+/* memory.c */
+
+typedef enum { UNKNOWN_MEMORY, HOST_MEMORY, DEVICE_MEMORY } MemoryKind;
+
+MemoryKind vg_kind_of_memory(const void *address);
+void vg_fill(void *start, size_t count, const void *value, size_t width);
+Status vg_cuMemAlloc_v2(void **address, size_t size);
+Status vg_cuMemFree_v2(void *address);
+Status vg_cuMemGetInfo_v2(size_t *available, size_t *total);
+Status vg_cuMemHostAlloc(void **address, size_t size, unsigned flags);
+Status vg_cuMemHostRegister_v2(void *address, size_t size, unsigned flags);
+Status vg_cuMemHostUnregister(void *address);
+Status vg_cuMemHostGetDevicePointer_v2(void **on_device, void *on_host, unsigned flags);
+
+/* streams.c */
+
+typedef struct Stream Stream;
+typedef struct Event Event;
+typedef struct Graph Graph;
+
+bool vg_captures_work(Stream *stream);
+Status vg_cuStreamCreateWithPriority(Stream **stream, unsigned flags, int priority);
+Status vg_cuStreamDestroy_v2(Stream *stream);
+Status vg_cuStreamGetPriority(Stream *stream, int *priority);
+Status vg_cuCtxGetStreamPriorityRange(int *least, int *greatest);
+Status vg_cuStreamSynchronize(Stream *stream);
+Status vg_cuCtxSynchronize(void);
+Status vg_cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags);
+Status vg_cuEventCreate(Event **event, unsigned flags);
+Status vg_cuEventDestroy_v2(Event *event);
+Status vg_cuEventRecord(Event *event, Stream *stream);
+Status vg_cuEventElapsedTime(float *milliseconds, Event *start, Event *end);
+Status vg_cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *argument);
+Status vg_cuStreamBeginCapture_v2(Stream *stream, int mode);
+Status vg_cuStreamEndCapture(Stream *stream, Graph **graph);
+Status vg_cuThreadExchangeStreamCaptureMode(int *mode);
+Status vg_cuStreamGetCaptureInfo_v3(Stream *stream, int *status, uint64_t *id, Graph **graph,
+                                    void **nodes, void **edges, size_t *node_count);
+Status vg_cuGraphGetNodes(Graph *graph, void **nodes, size_t *count);
+Status vg_cuGraphInstantiateWithFlags(Graph **runnable, Graph *graph, unsigned long long flags);
+Status vg_cuMemcpyAsync(void *to, const void *from, size_t size, Stream *stream);
+Status vg_cuMemsetD8Async(void *start, unsigned char value, size_t size, Stream *stream);
+
+/* What the compiler recorded of a kernel. A shape that it does not demand is all zeros. */
+typedef struct {
+  int registers; /* 0 in PTX, which has yet to be compiled */
+  int shared_memory;
+  int most_threads;
+  Shape block, cluster;
+  int toolkit; /* 13000 for CUDA 13.0; 0 where it is not recorded */
+} Demands;
+
+/* One build of a source file, for one architecture. */
+typedef struct {
+  bool is_ptx;
+  int architecture;
+  char suffix; /* 'a', 'f' or 0 */
+  int ptx_version;
+  char *bytes;
+  size_t size;
+} Code;
+
+/* fatbin.c, cubin.c and ptx.c */
+
+Status vg_choose_code(const void *image, Code *chosen, char *reason, size_t room);
+Code vg_describe_cubin(const void *cubin);
+bool vg_demands_in_cubin(const Code *code, const char *kernel, Demands *demands);
+Code vg_describe_ptx(const char *text);
+bool vg_demands_in_ptx(const Code *code, const char *kernel, Demands *demands);
+
+/* modules.c */
+
+typedef struct Kernel Kernel;
+
+typedef struct {
+  const char *library;
+  const void *image;
+  bool is_loaded;
+  Status status; /* of its loading */
+  char *reason;  /* why it did not load */
+  Code code;
+  Kernel *fetched; /* by name, through the driver */
+} Module;
+
+struct Kernel {
+  Module *module;
+  const char *name;
+  Kernel *next;
+  bool is_loaded, is_logged;
+  Demands demands;
+  int most_dynamic_shared_memory, carveout, cluster_policy;
+  bool allows_large_clusters;
+};
+
+Module *vg_register_module(const void *image);
+void vg_register_kernel(Module *module, const void *host_function, const char *name);
+Kernel *vg_kernel_of(const void *handle);
+Status vg_load_kernel(Kernel *kernel, bool is_launch);
+Status vg_load_library(Module **module, const void *image, const void *caller);
+Status vg_cuLibraryGetKernel(Kernel **kernel, Module *module, const char *name);
+
+/* kernels.c */
+
+int vg_most_threads(const Kernel *kernel);
+int vg_blocks_per_multiprocessor(const Kernel *kernel, uint64_t threads, size_t shared_memory);
+Status vg_cuFuncGetAttribute(int *value, int attribute, Kernel *kernel);
+Status vg_cuFuncSetAttribute(Kernel *kernel, int attribute, int value);
+Status vg_cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, Kernel *kernel, int threads,
+                                                      size_t shared_memory);
+
+/* launch.c */
+
+typedef struct {
+  int id;
+  _Alignas(8) union {
+    Shape shape;
+    int number;
+    char room[64];
+  } value;
+} LaunchAttribute;
+
+typedef struct {
+  Shape grid, block;
+  size_t shared_memory;
+  Stream *stream;
+  const LaunchAttribute *attributes;
+  unsigned attribute_count;
+} Launch; /* laid out as the runtime's cudaLaunchConfig_t */
+
+/* `bad_shape` is the error for a grid or a block out of bounds, which the two interfaces word apart. */
+Status vg_launch(Kernel *kernel, const Launch *launch, void **arguments, Status bad_shape);
+Status vg_active_clusters(int *clusters, Kernel *kernel, const Launch *launch);
+
+/* torch.c */
+
+void vg_carry_out_fill(const char *kernel, void **arguments);

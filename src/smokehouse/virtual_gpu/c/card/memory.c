@@ -1,0 +1,258 @@
+/* Memory. The card's is the host's, mapped and untouched, so it costs nothing until it is written. */
+#include "card.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+
+enum { PAGE = 4096, GRANULE = 2 << 20 };
+
+/* What cuMemCreate makes. It lives until it is released and no longer mapped. */
+typedef struct {
+  size_t size;
+  int references;
+} Physical;
+
+typedef struct Region {
+  char *start;
+  size_t size;
+  MemoryKind kind;
+  Physical *physical; /* if cuMemMap made it */
+  struct Region *next;
+} Region;
+
+static Region *regions;
+static size_t used;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void add(Region region) {
+  Region *added = malloc(sizeof *added);
+  *added = region;
+  pthread_mutex_lock(&lock);
+  added->next = regions;
+  regions = added;
+  pthread_mutex_unlock(&lock);
+}
+
+/* The region around an address, or one of UNKNOWN_MEMORY. Only its start removes a region. */
+static Region look_up(const void *address, bool remove) {
+  Region found = {0};
+  pthread_mutex_lock(&lock);
+  for (Region **link = &regions; *link; link = &(*link)->next) {
+    Region *region = *link;
+    if ((uintptr_t)address - (uintptr_t)region->start >= (remove ? 1 : region->size)) continue;
+    found = *region;
+    if (remove) {
+      *link = region->next;
+      free(region);
+    }
+    break;
+  }
+  pthread_mutex_unlock(&lock);
+  return found;
+}
+
+MemoryKind vg_kind_of_memory(const void *address) { return look_up(address, false).kind; }
+
+static void *map(void *at, size_t size, int protection) {
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0);
+  void *start = mmap(at, size, protection, flags, -1, 0);
+  if (start != MAP_FAILED) return start;
+  vg_unimplemented(NULL, "%zu bytes of address space, which this machine does not give", size);
+  return NULL;
+}
+
+/* Source: the Driver API, cuMemAlloc and cuMemCreate. */
+static Status take(size_t size) {
+  pthread_mutex_lock(&lock);
+  size_t available = CARD_MEMORY - used;
+  if (size <= available) used += size;
+  pthread_mutex_unlock(&lock);
+  if (size <= available) return SUCCESS;
+  return vg_refuse((Refusal){.rule = "memory"}, OUT_OF_MEMORY,
+                   "%zu MiB were asked for, and %zu of the card's %zu are free", size >> 20,
+                   available >> 20, (size_t)CARD_MEMORY >> 20);
+}
+
+static void give_back(size_t size) {
+  pthread_mutex_lock(&lock);
+  used -= size;
+  pthread_mutex_unlock(&lock);
+}
+
+Status vg_cuMemGetInfo_v2(size_t *available, size_t *total) {
+  *available = CARD_MEMORY - used;
+  *total = CARD_MEMORY;
+  return SUCCESS;
+}
+
+static Status allocate(void **address, size_t size, MemoryKind kind) {
+  *address = NULL;
+  if (!size) return SUCCESS;
+  Status status = kind == DEVICE_MEMORY ? take(size) : SUCCESS;
+  if (status) return status;
+  if (!(*address = map(NULL, size, PROT_READ | PROT_WRITE))) return OUT_OF_MEMORY;
+  add((Region){.start = *address, .size = size, .kind = kind});
+  return SUCCESS;
+}
+
+Status vg_cuMemAlloc_v2(void **address, size_t size) {
+  return allocate(address, size, DEVICE_MEMORY);
+}
+
+Status vg_cuMemHostAlloc(void **address, size_t size, unsigned flags) {
+  return allocate(address, size, HOST_MEMORY);
+}
+
+Status vg_cuMemAllocHost_v2(void **address, size_t size) {
+  return allocate(address, size, HOST_MEMORY);
+}
+
+Status vg_cuMemFree_v2(void *address) {
+  if (!address) return SUCCESS;
+  Region region = look_up(address, true);
+  if (!region.kind) return INVALID_VALUE;
+  if (region.kind == DEVICE_MEMORY) give_back(region.size);
+  munmap(region.start, region.size);
+  return SUCCESS;
+}
+Status vg_cuMemFreeHost(void *) SAME_AS(vg_cuMemFree_v2);
+
+Status vg_cuMemHostRegister_v2(void *address, size_t size, unsigned flags) {
+  add((Region){.start = address, .size = size, .kind = HOST_MEMORY});
+  return SUCCESS;
+}
+
+Status vg_cuMemHostUnregister(void *address) {
+  return look_up(address, true).kind ? SUCCESS : MEMORY_NOT_REGISTERED;
+}
+
+Status vg_cuMemHostGetDevicePointer_v2(void **on_device, void *on_host, unsigned flags) {
+  *on_device = on_host;
+  return vg_kind_of_memory(on_host) == HOST_MEMORY ? SUCCESS : INVALID_VALUE;
+}
+
+Status vg_cuPointerGetAttribute(void *value, int attribute, void *address) {
+  enum { MEMORY_TYPE = 2, DEVICE_POINTER = 3, DEVICE_ORDINAL = 9, RANGE_START = 11, RANGE_SIZE };
+  Region region = look_up(address, false);
+  if (!region.kind) return INVALID_VALUE;
+  switch (attribute) {
+    case MEMORY_TYPE: *(int *)value = region.kind; break;
+    case DEVICE_POINTER: *(void **)value = address; break;
+    case DEVICE_ORDINAL: *(int *)value = 0; break;
+    case RANGE_START: *(void **)value = region.start; break;
+    case RANGE_SIZE: *(size_t *)value = region.size; break;
+    default: return vg_unimplemented(CALLER, "the pointer attribute %d", attribute);
+  }
+  return SUCCESS;
+}
+
+/* Virtual memory management, with which an engine grows a cache in place. */
+
+Status vg_cuMemGetAllocationGranularity(size_t *granularity, const void *properties, int option) {
+  *granularity = GRANULE;
+  return SUCCESS;
+}
+
+Status vg_cuMemAddressReserve(void **address, size_t size, size_t alignment, void *hint,
+                              unsigned long long flags) {
+  if (alignment < GRANULE) alignment = GRANULE;
+  char *start = map(NULL, size + alignment, PROT_NONE);
+  *address = (void *)round_up((uintptr_t)start, alignment);
+  return start ? SUCCESS : OUT_OF_MEMORY;
+}
+
+Status vg_cuMemAddressFree(void *address, size_t size) {
+  return munmap(address, size) ? INVALID_VALUE : SUCCESS;
+}
+
+Status vg_cuMemCreate(Physical **physical, size_t size, const int *properties,
+                      unsigned long long flags) {
+  enum { LOCATION_TYPE = 2, ON_DEVICE = 1 };
+  if (properties[LOCATION_TYPE] != ON_DEVICE)
+    return vg_unimplemented(CALLER, "cuMemCreate for the host's memory");
+  if (!size || size % GRANULE) return INVALID_VALUE;
+  Status status = take(size);
+  if (status) return status;
+  *physical = malloc(sizeof **physical);
+  **physical = (Physical){.size = size, .references = 1};
+  return SUCCESS;
+}
+
+Status vg_cuMemRelease(Physical *physical) {
+  if (__atomic_sub_fetch(&physical->references, 1, __ATOMIC_SEQ_CST) == 0) {
+    give_back(physical->size);
+    free(physical);
+  }
+  return SUCCESS;
+}
+
+/* Each mapping starts as zeros, whatever an earlier one of the same memory held. */
+Status vg_cuMemMap(void *address, size_t size, size_t offset, Physical *physical,
+                   unsigned long long flags) {
+  if ((uintptr_t)address % GRANULE || size % GRANULE || offset + size > physical->size)
+    return INVALID_VALUE;
+  if (!map(address, size, PROT_READ | PROT_WRITE)) return OUT_OF_MEMORY;
+  __atomic_add_fetch(&physical->references, 1, __ATOMIC_SEQ_CST);
+  add((Region){.start = address, .size = size, .kind = DEVICE_MEMORY, .physical = physical});
+  return SUCCESS;
+}
+
+Status vg_cuMemUnmap(char *start, size_t size) {
+  for (char *at = start; at < start + size;) {
+    Region region = look_up(at, true);
+    if (!region.physical) return INVALID_VALUE;
+    map(region.start, region.size, PROT_NONE);
+    vg_cuMemRelease(region.physical);
+    at += region.size;
+  }
+  return SUCCESS;
+}
+
+/* Copies and fills. */
+
+/* Whole pages go back to the host, so that clearing a cache of many gigabytes takes no memory. */
+static void clear(char *start, size_t size) {
+  char *first = (char *)round_up((uintptr_t)start, PAGE);
+  char *last = (char *)((uintptr_t)(start + size) / PAGE * PAGE);
+  if (first >= last || vg_kind_of_memory(start) != DEVICE_MEMORY) {
+    memset(start, 0, size);
+    return;
+  }
+  memset(start, 0, first - start);
+  madvise(first, last - first, MADV_DONTNEED);
+  memset(last, 0, start + size - last);
+}
+
+void vg_fill(void *start, size_t count, const void *value, size_t width) {
+  static const char zeros[16];
+  if (!memcmp(value, zeros, width)) {
+    clear(start, count * width);
+    return;
+  }
+  for (size_t i = 0; i < count; i++) memcpy((char *)start + i * width, value, width);
+}
+
+Status vg_cuMemcpyAsync(void *to, const void *from, size_t size, Stream *stream) {
+  if (!vg_captures_work(stream)) memmove(to, from, size);
+  return SUCCESS;
+}
+Status vg_cuMemcpyHtoDAsync_v2(void *, const void *, size_t, Stream *) SAME_AS(vg_cuMemcpyAsync);
+Status vg_cuMemcpyDtoHAsync_v2(void *, const void *, size_t, Stream *) SAME_AS(vg_cuMemcpyAsync);
+Status vg_cuMemcpyDtoDAsync_v2(void *, const void *, size_t, Stream *) SAME_AS(vg_cuMemcpyAsync);
+
+Status vg_cuMemcpy(void *to, const void *from, size_t size) {
+  return vg_cuMemcpyAsync(to, from, size, NULL);
+}
+Status vg_cuMemcpyHtoD_v2(void *, const void *, size_t) SAME_AS(vg_cuMemcpy);
+Status vg_cuMemcpyDtoH_v2(void *, const void *, size_t) SAME_AS(vg_cuMemcpy);
+Status vg_cuMemcpyDtoD_v2(void *, const void *, size_t) SAME_AS(vg_cuMemcpy);
+
+Status vg_cuMemsetD8Async(void *start, unsigned char value, size_t size, Stream *stream) {
+  if (!vg_captures_work(stream)) vg_fill(start, size, &value, sizeof value);
+  return SUCCESS;
+}
+
+Status vg_cuMemsetD32Async(void *start, unsigned value, size_t count, Stream *stream) {
+  if (!vg_captures_work(stream)) vg_fill(start, count, &value, sizeof value);
+  return SUCCESS;
+}

@@ -1,0 +1,91 @@
+/* NVML, through which an engine learns of the card without starting CUDA. */
+#include "card.h"
+
+typedef enum { DONE = 0, INVALID_ARGUMENT = 2 } NvmlStatus;
+
+const char *nvmlErrorString(NvmlStatus status) {
+  if (status == INVALID_ARGUMENT) return "Invalid Argument";
+  return status == DONE ? "Success" : "Not Supported";
+}
+
+NvmlStatus nvmlSystemGetDriverVersion(char *text, unsigned room) {
+  snprintf(text, room, "%s", DRIVER_NAME);
+  return DONE;
+}
+
+NvmlStatus nvmlSystemGetCudaDriverVersion(int *version) {
+  *version = DRIVER_CUDA;
+  return DONE;
+}
+NvmlStatus nvmlSystemGetCudaDriverVersion_v2(int *) SAME_AS(nvmlSystemGetCudaDriverVersion);
+
+NvmlStatus nvmlDeviceGetCount_v2(unsigned *count) {
+  *count = 1;
+  return DONE;
+}
+
+NvmlStatus nvmlDeviceGetHandleByIndex_v2(unsigned index, const void **device) {
+  *device = vg_uuid;
+  return index == 0 ? DONE : INVALID_ARGUMENT;
+}
+
+NvmlStatus nvmlDeviceGetHandleByUUID(const char *uuid, const void **device) {
+  return nvmlDeviceGetHandleByIndex_v2(0, device);
+}
+NvmlStatus nvmlDeviceGetHandleByPciBusId_v2(const char *, const void **)
+    SAME_AS(nvmlDeviceGetHandleByUUID);
+
+NvmlStatus nvmlDeviceGetIndex(void *device, unsigned *index) {
+  *index = 0;
+  return DONE;
+}
+
+NvmlStatus nvmlDeviceGetName(void *device, char *text, unsigned room) {
+  snprintf(text, room, "%s", CARD_NAME);
+  return DONE;
+}
+
+NvmlStatus nvmlDeviceGetUUID(void *device, char *text, unsigned room) {
+  char uuid[48] = "GPU";
+  for (size_t i = 0; i < sizeof vg_uuid; i++) {
+    bool starts_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
+    sprintf(uuid + strlen(uuid), "%s%02x", starts_group ? "-" : "", vg_uuid[i]);
+  }
+  snprintf(text, room, "%s", uuid);
+  return DONE;
+}
+
+NvmlStatus nvmlDeviceGetCudaComputeCapability(void *device, int *major, int *minor) {
+  *major = CARD_CAPABILITY / 10;
+  *minor = CARD_CAPABILITY % 10;
+  return DONE;
+}
+
+typedef struct {
+  size_t total, available, used;
+} Memory;
+
+NvmlStatus nvmlDeviceGetMemoryInfo(void *device, Memory *memory) {
+  vg_cuMemGetInfo_v2(&memory->available, &memory->total);
+  memory->used = memory->total - memory->available;
+  return DONE;
+}
+
+NvmlStatus nvmlDeviceGetMaxClockInfo(void *device, int clock, unsigned *megahertz) {
+  enum { MEMORY_CLOCK = 2 };
+  int attribute = clock == MEMORY_CLOCK ? DEVICE_MEMORY_CLOCK_RATE : DEVICE_CLOCK_RATE;
+  *megahertz = vg_attribute(attribute) / 1000;
+  return DONE;
+}
+NvmlStatus nvmlDeviceGetClockInfo(void *, int, unsigned *) SAME_AS(nvmlDeviceGetMaxClockInfo);
+
+/* Confidential computing is off: the environment, the feature and the developer's mode are all 0. */
+NvmlStatus nvmlSystemGetConfComputeState(unsigned state[3]) {
+  memset(state, 0, 3 * sizeof *state);
+  return DONE;
+}
+
+NvmlStatus nvmlSystemGetConfComputeSettings(unsigned version_then_settings[5]) {
+  memset(version_then_settings + 1, 0, 4 * sizeof *version_then_settings);
+  return DONE;
+}

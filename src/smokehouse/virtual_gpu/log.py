@@ -1,0 +1,61 @@
+"""The card's log: what it accepted, what it refused, and what it could not answer."""
+
+from __future__ import annotations
+
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+VARIABLE = "SMOKEHOUSE_CARD_LOG"
+_COUNTERS = struct.Struct("<QQ")  # launches, and the Unix time of the last
+
+
+class Kernel(NamedTuple):
+    library: str
+    name: str
+
+
+class Refusal(NamedTuple):
+    is_launch: bool  # Work was lost, where another refusal may only answer a question.
+    rule: str
+    kernel: Kernel  # Either part may be empty.
+    error: str  # in the driver's words
+    reason: str
+
+
+class Gap(NamedTuple):
+    """A call that the card does not implement. Whatever follows it proves nothing."""
+
+    caller: str
+    call: str
+
+
+class Log(NamedTuple):
+    launches: int
+    last_launch: int
+    kernels: list[Kernel]
+    refusals: list[Refusal]  # those before the first gap
+    gaps: list[Gap]
+
+
+def start_log(folder: Path) -> None:
+    folder.mkdir()
+    (folder / "events").touch()
+    (folder / "launches").write_bytes(bytes(_COUNTERS.size))
+
+
+def read_log(folder: Path) -> Log:
+    launches, last_launch = _COUNTERS.unpack((folder / "launches").read_bytes())
+    log = Log(launches, last_launch, [], [], [])
+    lines = (folder / "events").read_text(encoding="utf-8", errors="replace").splitlines()
+    for line in dict.fromkeys(lines):
+        event, *fields = line.split("\t")
+        if event == "kernel":
+            log.kernels.append(Kernel(*fields))
+        elif event == "unimplemented":
+            log.gaps.append(Gap(*fields))
+        elif not log.gaps:
+            what, rule, library, name, error, reason = fields
+            kernel = Kernel(library, name)
+            log.refusals.append(Refusal(what == "launch", rule, kernel, error, reason))
+    return log

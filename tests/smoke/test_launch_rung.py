@@ -1,0 +1,124 @@
+"""The launch rung, on a small stack with real kernels. The real vLLM is in tests/real."""
+
+import json
+import re
+
+import pytest
+
+from smokehouse.files import cache_folder
+
+from fixtures import gpu_stack
+
+GEMMA = "launch-gemma2-default-float32"
+
+
+@pytest.fixture
+def launchable(compiler, real_wheels, cuda_runtime, project, index, tmp_path):
+    def lock(*faults, architectures=(75, 80), **settings):
+        index.add(*real_wheels, cuda_runtime, *gpu_stack.wheels(tmp_path / "gpu", architectures))
+        env = {
+            "FAULTS": " ".join(faults),
+            "OPENBLAS_NUM_THREADS": "1",
+            "SMOKEHOUSE_FALLBACK": "off",
+        }
+        project.locked(cuda="13.0", env=env, **settings)
+        return project
+
+    return lock
+
+
+def in_venv(project, *arguments):
+    return project.run("smoke", "sm75", "--runner=venv", "--json", *arguments)
+
+
+def logs_of(project, target):
+    newest = max(project.results.glob(f"{target}-*"), key=lambda path: path.stat().st_mtime_ns)
+    return {check["name"]: check.get("log") for check in json.loads(newest.read_text())["checks"]}
+
+
+def test_a_sound_stack_passes_and_says_what_ran(launchable):
+    project = launchable()
+    run = in_venv(project, "--require=launch")
+    (cell,) = run.json["cells"]
+    assert (run.code, cell["rungs"]["launch"], cell["rungs"]["forward"]) == (0, "pass", "not-run")
+    assert cell["virtual_card"] == {
+        "name": "Tesla T4",
+        "driver": "580.65.06",
+        "cuda": "13.0",
+        "library": None,
+    }
+    launched = [c for c in cell["checks"] if c["rung"] == "launch"]
+    assert [(c["name"], c["launches"], c["backend"]) for c in launched] == [
+        ("launch-card", 0, None),
+        ("launch-kernel-flashinfer", 2, None),
+        ("launch-llama-default-float16", 1, "flashinfer"),
+        (GEMMA, 1, "flashinfer"),
+        ("launch-serving", 1, "flashinfer"),
+    ]
+    assert all("No number is compared" in c["detail"] for c in launched[1:])
+    assert run.check(GEMMA)["kernels"] == ["attend"]
+    assert "1 from flashinfer-python" in run.check(GEMMA)["detail"]
+    logs = logs_of(project, "sm75")
+    assert "as UID 54321, with ['lo']" in logs["launch-serving"]
+    # One process imported the engine for both models.
+    importers = re.findall(r"imported by \d+", logs[GEMMA] + logs["launch-llama-default-float16"])
+    assert (len(importers), len(set(importers))) == (2, 1)
+
+
+def test_a_refusal_names_the_kernel_its_wheel_and_a_fix(launchable):
+    run = in_venv(launchable(architectures=(80,)))
+    assert (run.code, len(run.failures(rung="launch"))) == (1, 4)
+    check = run.check("launch-serving")
+    assert check["detail"].startswith(
+        "the card refuses the kernel attend of flashinfer/kernels.so, from flashinfer-python, with "
+        '"no kernel image is available for execution on the device": it has code for sm80, and the '
+        "card is sm75."
+    )
+    assert "RuntimeError: CUDA error: no kernel image" in check["detail"]
+    assert check["fix"].startswith("pin a build of flashinfer-python that has code for sm75")
+
+
+@pytest.mark.parametrize(
+    ("faults", "outcome", "words", "of_the_server"),
+    [
+        ("too-much-shared-memory no-metrics", "fail", "takes 100000 bytes of shared memory, and the card gives a block 65536", "/metrics with 500: Internal Server Error AttributeError: '_IncludedRouter'"),
+        ("ignores-a-refusal stream-breaks", "fail", "The stack did not notice", "a streamed chat breaks off"),
+        ("managed-memory ignores-schema", "not-run", "does not implement cudaMallocManaged, which flashinfer/kernels.so", "it says 'seven'"),
+        ("breaks-early", "fail", "AssertionError:  (vllm/entrypoints/llm.py:4)", "exited with status 1"),
+    ],
+)  # fmt: skip
+def test_each_fault_has_its_outcome(launchable, faults, outcome, words, of_the_server):
+    run = in_venv(launchable(faults))
+    assert (run.check(GEMMA)["outcome"], run.check("launch-serving")["outcome"]) == (
+        outcome,
+        "fail",
+    )
+    assert words in run.check(GEMMA)["detail"]
+    assert of_the_server in run.check("launch-serving")["detail"]
+    assert run.check("launch-kernel-flashinfer")["outcome"] == "pass"
+
+
+def test_a_climb_stops_where_it_is_told_to(launchable):
+    project = launchable()
+    run = in_venv(project, "--up-to=compile")
+    assert (run.code, run.json["cells"][0]["rungs"]["compile"]) == (0, "pass")
+    assert run.check("launch")["detail"] == "it was not asked for."
+    assert in_venv(project, "--up-to=compile", "--require=launch").code == 2
+
+
+@pytest.mark.long
+def test_in_containers_each_target_has_its_card_and_keeps_what_it_compiled(
+    engine, installer, index, shared_layers, launchable
+):
+    index.add(installer)
+    project = launchable(python="3.11", targets=["t4", "A100-80GB"], driver={"a100": "595"})
+    run = project.ok("smoke", "--require=launch", "--json")
+    cards = [(c["virtual_card"]["name"], c["virtual_card"]["cuda"]) for c in run.json["cells"]]
+    assert cards == [("Tesla T4", "13.0"), ("NVIDIA A100-SXM4-80GB", "13.2")]
+    assert "cold\nas UID 54321, with ['lo']" in logs_of(project, "sm80")["launch-serving"]
+    assert len(list(cache_folder().glob("compiled/*.tar"))) == 2
+
+    project.ok("smoke", "sm80", "--up-to=launch", "--require=launch")
+    assert "warm" in logs_of(project, "sm80")["launch-serving"]
+    (row,) = project.ok("report", "--json").json["stacks"]
+    assert [cell["proven"] for cell in row["cells"]] == ["launch", "launch"]
