@@ -59,9 +59,9 @@ def real_stacks(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """The audit beside a cold install, and the splice beside a plain Dockerfile. Or name one."""
+    """The audit, the splice and the launch rung, each beside its plain peer. Or name one."""
     install(session)
-    for name in session.posargs or ("audit", "images"):
+    for name in session.posargs or ("audit", "images", "launch"):
         session.run("python", f"scripts/bench_{name}.py")
 
 

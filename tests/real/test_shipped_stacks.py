@@ -1,44 +1,28 @@
 """The shipped stacks on real wheels: sound as built, and caught when broken on purpose.
 
-Choose one stack at a time with -k. Each takes up to an hour on two cores, and about 50 GB.
+Choose one stack at a time with -k. Each takes up to three hours on two cores, and about 50 GB.
 """
 
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from uv import find_uv_bin
 
-from smokehouse.hardware.targets import Target
-from smokehouse.lock.lockfile import current_lock
-from smokehouse.matrix.read import read_matrix
-from smokehouse.oci.engine import Container
 from smokehouse.probes import machine
-from smokehouse.smoke.answers import read_answers
-from smokehouse.smoke.plan import ARGUMENTS, FOLDER, Environment, plan_for, probe_files
 
 from fixtures import small_stack
 from fixtures.images import differences
-from fixtures.project import Run
-
-ROOT = Path(__file__).parents[2]
-PACKAGES = "/opt/venv/lib/python3.11/site-packages"
-NEWEST, LAST_CUDA_12, WITH_XFORMERS = "vllm0.35-cu130", "vllm0.19-cu128", "vllm0.11-cu128"
-CPU = "vllm0.30-cpu"
-
-
-def smokehouse(*arguments):
-    command = [sys.executable, "-m", "smokehouse", *arguments, "--json"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    return Run(done.returncode, done.stdout, done.stderr)
-
-
-def image_of(stack):
-    run = smokehouse("build", stack)
-    assert run.code == 0, run.err
-    return run.json["images"][0]["reference"]
+from fixtures.shipped import (
+    CPU,
+    LAST_CUDA_12,
+    NEWEST,
+    PACKAGES,
+    WITH_XFORMERS,
+    image_of,
+    smokehouse,
+)
 
 
 @pytest.fixture
@@ -47,7 +31,9 @@ def broken(docker, tmp_path):
         dockerfile = f"FROM {image_of(stack)}\nUSER root\n{steps}\nUSER 10001\n"
         (tmp_path / "Dockerfile").write_text(dockerfile)
         docker("build", "--network=none", "--tag=smokehouse-test:broken", tmp_path)
-        run = smokehouse("smoke", stack, target, "--image=smokehouse-test:broken")
+        run = smokehouse(
+            "smoke", stack, target, "--image=smokehouse-test:broken", "--up-to=compile"
+        )
         docker("rmi", "smokehouse-test:broken")
         print(run.out)
         assert run.code == 1
@@ -58,7 +44,7 @@ def broken(docker, tmp_path):
 
 @pytest.mark.parametrize("stack", [NEWEST, LAST_CUDA_12, WITH_XFORMERS])
 def test_every_cell_passes(engine, stack):
-    run = smokehouse("smoke", stack, "--runner=container", "--require=compile")
+    run = smokehouse("smoke", stack, "--runner=container", "--require=launch")
     assert run.code == 0, run.out
 
 
@@ -145,44 +131,6 @@ def test_a_cut_toolchain_fails_the_compile_rung(broken, stack, removed, causes):
     run = broken(stack, f"RUN rm {removed}", target="sm90")
     for name, cause in zip(("toolchain", "flashinfer-module"), causes, strict=True):
         assert cause in run.check(name)["detail"]
-
-
-@pytest.mark.parametrize("stack", [NEWEST, LAST_CUDA_12, WITH_XFORMERS])
-def test_the_gpu_probes_fit_the_real_signatures(engine, stack):
-    (entry,) = (each for each in read_matrix(ROOT / "matrix.yaml").stacks if each.name == stack)
-    plan = plan_for(entry, current_lock(entry), [Target("sm90")], Environment(None, {}))
-    parts = [{"part": "flash", "flash_attention": version} for version in (2, 3)]
-    parts += [
-        {"part": name}
-        for name in ("flashinfer", "triton", "engine", *["xformers"] * (stack == WITH_XFORMERS))
-    ]
-    plan["probes"] = [
-        {
-            "rung": "compile",
-            "name": str(part),
-            "module": "smokehouse.probes.rehearsal",
-            "revision": 1,
-            "deadline": 900,
-            "expect": part,
-        }
-        for part in parts
-    ]
-    files = probe_files(plan) | {"scratch/": b""}
-    files["smokehouse/probes/rehearsal.py"] = Path(__file__).with_name("rehearsal.py").read_bytes()
-    container = Container(
-        image_of(stack), ["python3", *ARGUMENTS, f"{FOLDER}/scratch"], (FOLDER, "/cache")
-    )
-    checks = read_answers(plan, b"".join(engine.run(container, files, 3600)).decode())[
-        "sm90"
-    ].checks
-    for check in checks:
-        print(
-            check.name,
-            check.outcome,
-            check.detail,
-            check.log[-1500:] if check.outcome != "pass" else "",
-        )
-    assert [check.outcome for check in checks] == ["pass"] * len(parts)
 
 
 @pytest.mark.parametrize("stack", [CPU])

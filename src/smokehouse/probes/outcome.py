@@ -84,7 +84,9 @@ def demangled(symbols: list[str], *options: str) -> list[str]:
 
 
 def _fix_for_backend(text: str) -> str | None:
-    if not re.search(r"(?i)backend .* is not valid|no valid attention backend", text):
+    if not re.search(
+        r"(?i)backend .* is not valid|no valid attention backend|no operator found", text
+    ):
         return None
     if "ImportError" in text:
         return "add the backend's package to the stack, or neither promise nor force that backend."

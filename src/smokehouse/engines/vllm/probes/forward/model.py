@@ -111,6 +111,8 @@ def run(expect: dict[str, Any]) -> Seen:
     doing(f"loading {subject}")
     try:
         engine = vllm.LLM(**engine_arguments(vllm, folder, expect))
+        doing(f"generating with {subject}")
+        completions = _complete(vllm, engine)  # A kernel may refuse only when it is called.
     except Exception as error:
         if expect["kind"] != "gemma2" or not is_refusal(root_cause(error)):
             raise
@@ -120,8 +122,6 @@ def run(expect: dict[str, Any]) -> Seen:
             fix = "take soft-capping out of `features`, or choose another backend."
             raise Failed(f"{refusal}: {reason}", fix) from error
         return Seen(f"not promised, and refused: {reason}", limit=f"{refusal}.")
-    doing(f"generating with {subject}")
-    completions = _complete(vllm, engine)
     report = engine.collective_rpc(worker.Witness.smokehouse_report.__name__)[0]
     ran = backend = _confirm_backend(report["backends"], expect)
     if not expect["capability"]:

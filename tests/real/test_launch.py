@@ -1,0 +1,117 @@
+"""The launch rung by itself, with no rung below it, on real wheels that are known to fail."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from uv import find_uv_bin
+
+from smokehouse.hardware.systems import System
+from smokehouse.hardware.targets import Target
+from smokehouse.lock.lockfile import current_lock
+from smokehouse.matrix.read import read_matrix
+from smokehouse.progress import Progress
+from smokehouse.smoke.answers import read_answers
+from smokehouse.smoke.container import run_in_containers
+from smokehouse.smoke.plan import Environment, plan_for
+
+from fixtures.shipped import NEWEST, PACKAGES, ROOT, WITH_XFORMERS, image_of
+
+
+@pytest.fixture
+def launch(engine, docker, tmp_path):
+    """Gives the named checks, from the stack's image after `steps`."""
+
+    def run(name, target, *checks, steps=None, promised=None, driver=None):
+        image, target = image_of(name), Target(target)
+        if steps:
+            (tmp_path / "Dockerfile").write_text(f"FROM {image}\nUSER root\n{steps}\nUSER 10001\n")
+            image = "smokehouse-test:broken"
+            docker("build", "--network=none", f"--tag={image}", tmp_path)
+        stack = next(each for each in read_matrix(ROOT / "matrix.yaml").stacks if each.name == name)
+        stack = replace(
+            stack,
+            promises={promised: (target,)} if promised else {},
+            drivers={target: driver} if driver else {},
+        )
+        environment = Environment(System(), rungs=["launch"])
+        plan = plan_for(stack, current_lock(stack), [target], environment)
+        names = [f"launch-{check}" for check in ("card", *checks)]
+        plan["probes"] = [probe for probe in plan["probes"] if probe["name"] in names]
+        output = run_in_containers(engine, engine.image_id(image), stack, plan, [], Progress())
+        _, *results = read_answers(plan, output)[target.name].checks
+        for check in results:
+            print(check.name, check.outcome, check.detail, check.fix, sep=" | ")
+        return results
+
+    yield run
+    docker("rmi", "smokehouse-test:broken", check=False)
+
+
+def fails_with(check, *words):
+    return check.outcome == "fail" and all(each in check.detail for each in words)
+
+
+@pytest.mark.parametrize("stack", [NEWEST])
+def test_a_card_that_the_wheels_dropped_is_refused_at_its_first_kernel(launch, stack):
+    (model,) = launch(stack, "sm70", "llama-default-float16")
+    assert fails_with(model, "no kernel image is available", "from torch", "the card is sm70")
+    assert model.launches == 0
+
+
+@pytest.mark.parametrize("stack", [NEWEST])
+def test_ptx_needs_the_driver_that_can_compile_it(launch, stack):
+    (old,), (new,) = (
+        launch(stack, "sm120", "kernel-flash-attn", promised="flash-attn", driver=driver)
+        for driver in ("580", "595")
+    )
+    assert fails_with(old, "unsupported toolchain", "only PTX 9.2", "_vllm_fa2_C")
+    assert ("driver 595" in old.fix, new.outcome) == (True, "pass")
+
+
+@pytest.mark.parametrize("stack", [NEWEST])
+def test_a_kernel_with_its_own_runtime_is_not_run(launch, stack):
+    """FlashAttention 4, which no shipped cell takes by itself."""
+    (model,) = launch(stack, "sm100", "llama-flash-attn-bfloat16", promised="flash-attn")
+    assert (model.outcome, "a CUDA runtime of its own" in model.detail) == ("not-run", True)
+
+
+@pytest.mark.parametrize("stack", [WITH_XFORMERS])
+def test_xformers_built_for_another_torch(launch, stack, tmp_path):
+    install = [find_uv_bin(), "pip", "install", "--system-certs", "--no-deps", "--no-cache"]
+    install += [f"--python={sys.executable}", "--python-version=3.11", f"--target={tmp_path}"]
+    subprocess.run([*install, "xformers==0.0.31.post1"], check=True)
+    steps = f"RUN rm -r {PACKAGES}/xformers\nCOPY xformers {PACKAGES}/xformers"
+    checks = ("kernel-xformers", "llama-xformers-float16")
+    _, model = launch(stack, "sm80", *checks, steps=steps, promised="xformers")
+    assert fails_with(model, "xformers")
+
+
+@pytest.mark.parametrize("stack", [WITH_XFORMERS])
+def test_xformers_cannot_decode_on_turing(launch, stack):
+    (model,) = launch(stack, "sm75", "llama-xformers-float16", promised="xformers")
+    assert fails_with(model, "No operator found for `memory_efficient_attention_forward`")
+
+
+@pytest.mark.parametrize("stack", [WITH_XFORMERS])
+def test_varlen_fwd_missing(launch, stack):
+    steps = f"RUN rm {PACKAGES}/vllm/vllm_flash_attn/_vllm_fa2_C.*"
+    checks = launch(stack, "sm80", "llama-default-float16", "serving", steps=steps)
+    assert [fails_with(check, "_vllm_fa2_C") for check in checks] == [True, True]
+
+
+@pytest.mark.parametrize("stack", [WITH_XFORMERS])
+def test_flashinfer_forced_and_absent(launch, stack):
+    steps = f"RUN rm -r {PACKAGES}/flashinfer {PACKAGES}/flashinfer_python-*"
+    steps += "\nENV VLLM_ATTENTION_BACKEND=FLASHINFER SMOKEHOUSE_PREFLIGHT=off"
+    checks = launch(stack, "sm80", "llama-default-float16", "serving", steps=steps)
+    assert [fails_with(check, "flashinfer") for check in checks] == [True, True]
+
+
+@pytest.mark.parametrize("stack", [WITH_XFORMERS])
+def test_flash_attention_forced_on_turing(launch, stack):
+    checks = ("kernel-flash-attn", "llama-flash-attn-float16")
+    kernel, model = launch(stack, "sm75", *checks, promised="flash-attn")
+    assert fails_with(kernel, "FlashAttention only supports Ampere GPUs or newer")
+    assert fails_with(model, "compute capability not supported")
