@@ -222,7 +222,7 @@ typedef struct {
   unsigned attribute_count;
 } Launch; /* laid out as the runtime's cudaLaunchConfig_t */
 
-/* `bad_shape` is the error for a grid or a block out of bounds, which the two interfaces word apart. */
+/* `bad_shape` is the error for a grid or a block out of bounds. Driver and runtime differ there. */
 Status vg_launch(Kernel *kernel, const Launch *launch, void **arguments, Status bad_shape);
 Status vg_active_clusters(int *clusters, Kernel *kernel, const Launch *launch);
 

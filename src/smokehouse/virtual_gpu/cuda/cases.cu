@@ -130,7 +130,8 @@ static void capture(const char *name, bool waits) {
 }
 
 static void ptx_versions() {
-  auto load = (decltype(&cuModuleLoadData))dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuModuleLoadData");
+  void *driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  auto load = (decltype(&cuModuleLoadData))dlsym(driver, "cuModuleLoadData");
   for (std::string version : {"9.0", "9.2"}) {
     std::string ptx = ".version " + version + "\n.target sm_75\n.address_size 64\n";
     ptx += ".visible .entry nothing() { ret; }\n";

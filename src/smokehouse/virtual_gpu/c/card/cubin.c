@@ -55,7 +55,8 @@ Code vg_describe_cubin(const void *cubin) {
     code.architecture = header->e_flags & 0xFF;
     code.suffix = header->e_flags & 0x800 ? 'a' : 0;
   } else {
-    const Record *target = record(cubin, section(cubin, ".nv.compat", ""), ACCELERATOR_TARGET, NULL);
+    const Elf64_Shdr *compatibility = section(cubin, ".nv.compat", "");
+    const Record *target = record(cubin, compatibility, ACCELERATOR_TARGET, NULL);
     code.architecture = header->e_flags >> 8 & 0xFF;
     code.suffix = (target ? target->value : header->e_flags & 0x8) ? 'a' : 0;
   }

@@ -3,7 +3,7 @@
 
 #include <dlfcn.h>
 
-/* Those that this driver has, each with the CUDA that brought it. A name's oldest variant is first. */
+/* Those that this driver has, each with the CUDA that brought it. Older variants come first. */
 static const struct {
   const char *name, *variant;
   int since;

@@ -40,9 +40,10 @@ static Status judge_shapes(const Kernel *kernel, const Launch *launch, Status ba
   Shape grid = launch->grid, block = launch->block;
   int most = vg_attribute(DEVICE_MAX_THREADS_PER_BLOCK);
   if (!fits(grid, DEVICE_MAX_GRID_DIM_X))
-    return REFUSE("grid", bad_shape, "its grid is %u x %u x %u, and the card takes 1 to %d x %d x %d",
-                  grid.x, grid.y, grid.z, vg_attribute(DEVICE_MAX_GRID_DIM_X),
-                  vg_attribute(DEVICE_MAX_GRID_DIM_Y), vg_attribute(DEVICE_MAX_GRID_DIM_Z));
+    return REFUSE("grid", bad_shape,
+                  "its grid is %u x %u x %u, and the card takes 1 to %d x %d x %d", grid.x, grid.y,
+                  grid.z, vg_attribute(DEVICE_MAX_GRID_DIM_X), vg_attribute(DEVICE_MAX_GRID_DIM_Y),
+                  vg_attribute(DEVICE_MAX_GRID_DIM_Z));
   if (!fits(block, DEVICE_MAX_BLOCK_DIM_X) || volume(block) > (uint64_t)most)
     return REFUSE("threads", bad_shape,
                   "its block is %u x %u x %u, and the card takes 1 to %d threads, at most %d deep",
@@ -102,8 +103,8 @@ static Status judge_cluster(const Kernel *kernel, const Launch *launch) {
                   "its clusters have %u blocks, and the card allows it %u", blocks, most);
   if (grid.x % cluster.x || grid.y % cluster.y || grid.z % cluster.z)
     return REFUSE("cluster", INVALID_CLUSTER_SIZE,
-                  "its grid of %u x %u x %u is not made of clusters of %u x %u x %u", grid.x, grid.y,
-                  grid.z, cluster.x, cluster.y, cluster.z);
+                  "its grid of %u x %u x %u is not made of clusters of %u x %u x %u", grid.x,
+                  grid.y, grid.z, cluster.x, cluster.y, cluster.z);
   return SUCCESS;
 }
 

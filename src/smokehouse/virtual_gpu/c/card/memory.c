@@ -1,4 +1,4 @@
-/* Memory. The card's is the host's, mapped and untouched, so it costs nothing until it is written. */
+/* Memory. The card's is the host's, mapped and untouched, so it is free until it is written. */
 #include "card.h"
 
 #include <pthread.h>

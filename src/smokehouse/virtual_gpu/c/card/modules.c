@@ -16,7 +16,8 @@ typedef struct {
 static void *names;
 
 static int compare(const void *one, const void *other) {
-  uintptr_t a = (uintptr_t)((const Name *)one)->handle, b = (uintptr_t)((const Name *)other)->handle;
+  uintptr_t a = (uintptr_t)((const Name *)one)->handle;
+  uintptr_t b = (uintptr_t)((const Name *)other)->handle;
   return (a > b) - (a < b);
 }
 

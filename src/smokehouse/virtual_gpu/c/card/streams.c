@@ -1,6 +1,6 @@
 /* Streams, events and graphs. Work is done at once, so there is never anything to wait for.
  *
- * A kernel is judged when it is captured. A graph only counts its nodes, and its replay does nothing.
+ * A kernel is judged when it is captured. A graph only counts its nodes, and is not replayed.
  */
 #include "card.h"
 

@@ -79,7 +79,7 @@ NvmlStatus nvmlDeviceGetMaxClockInfo(void *device, int clock, unsigned *megahert
 }
 NvmlStatus nvmlDeviceGetClockInfo(void *, int, unsigned *) SAME_AS(nvmlDeviceGetMaxClockInfo);
 
-/* Confidential computing is off: the environment, the feature and the developer's mode are all 0. */
+/* Confidential computing is off: its environment, feature and developer's mode are all 0. */
 NvmlStatus nvmlSystemGetConfComputeState(unsigned state[3]) {
   memset(state, 0, 3 * sizeof *state);
   return DONE;
