@@ -16,7 +16,7 @@ from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import read_sources
 from smokehouse.wheels.store import fetch
 
-from fixtures import cpu_stack, small_stack
+from fixtures import cpu_stack, gpu_stack, small_stack
 from fixtures.engines import second_engines, small_base
 from fixtures.index import LocalIndex
 from fixtures.project import Project
@@ -260,3 +260,21 @@ def on_cpu(compiler, real_wheels, project, index, tmp_path):
 
     project.lock_cpu = lock_cpu
     return project
+
+
+@pytest.fixture
+def launchable(compiler, real_wheels, cuda_runtime, project, index, tmp_path):
+    """Locks the small CUDA stack, broken in the ways that are named, and gives the project."""
+
+    def lock(*faults, architectures=(75, 80), **settings):
+        index.add(*real_wheels, cuda_runtime, *gpu_stack.wheels(tmp_path / "gpu", architectures))
+        env = {
+            "FAULTS": " ".join(faults),
+            "OPENBLAS_NUM_THREADS": "1",
+            "SMOKEHOUSE_FALLBACK": "off",
+            **settings.pop("env", {}),
+        }
+        project.locked(cuda="13.0", env=env, **settings)
+        return project
+
+    return lock

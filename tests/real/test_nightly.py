@@ -1,7 +1,8 @@
 """The nightly workflow on shipped stacks, against a registry that asks for a password."""
 
 import shutil
-from pathlib import Path
+import subprocess
+import sys
 
 import pytest
 import requests
@@ -11,8 +12,7 @@ from smokehouse.probes import machine
 
 from fixtures.actions import Rehearsal
 from fixtures.registry import PASSWORD, USER
-
-ROOT = Path(__file__).parents[2]
+from fixtures.shipped import ROOT
 
 
 @pytest.fixture
@@ -30,6 +30,7 @@ def night(engine, guarded_registry, tmp_path, monkeypatch):
         matrix["registry"] = f"{guarded_registry.host}/shipped"
         matrix["stacks"] = {stack: matrix["stacks"][stack] | keys}
         (checkout / "matrix.yaml").write_text(yaml.safe_dump(matrix, sort_keys=False))
+        subprocess.run([sys.executable, "-m", "smokehouse", "render"], cwd=checkout, check=True)
         rehearsal.run("plan", "build", "smoke", "gate")
         print(*(f"--- {job}\n{log}" for job, log in rehearsal.logs.items()), sep="\n")
         assert rehearsal.failed <= {"gate"}
@@ -50,12 +51,7 @@ def test_released_on_this_cpus_forward_evidence(night, stack):
 
 
 @pytest.mark.parametrize("stack", ["vllm0.35-cu130"])
-def test_refused_without_a_gpu_until_the_matrix_asks_for_less(night, stack):
-    gate, tags = night(stack)
-    assert stack not in tags
-    assert "needs a GPU of sm75" in gate
-
-    targets = yaml.safe_load((ROOT / "matrix.yaml").read_text())["stacks"][stack]["targets"]
-    gate, tags = night(stack, require=dict.fromkeys(targets, "compile"))
+def test_released_without_a_gpu_where_the_matrix_requires_launch(night, stack):
+    gate, tags = night(stack, targets=["sm75"], backends={}, require="launch")
     assert stack in tags
-    assert "the matrix requires only compile" in gate
+    assert "the matrix requires only launch" in gate

@@ -1,5 +1,7 @@
 """A Job is valid, and its container, run as Kubernetes would run it, gives the same result."""
 
+import json
+
 import kubernetes_validate
 import pytest
 import yaml
@@ -15,6 +17,29 @@ def jobs_of(project, *arguments):
         kubernetes_validate.validate(job, kubernetes_validate.latest_version(), strict=True)
         assert len(job["metadata"]["name"]) <= 63
     return [job["spec"]["template"]["spec"] for job in jobs]
+
+
+def run_pod(docker, pod, folder):
+    (container,) = pod["containers"]
+    security = container["securityContext"]
+    options = [
+        "--rm",
+        "--network=none",
+        "--read-only",
+        "--cap-drop=ALL",
+        f"--workdir={container['workingDir']}",
+    ]
+    options += [
+        f"--user={security['runAsUser']}:{security['runAsGroup']}",
+        f"--entrypoint={container['command'][0]}",
+    ]
+    for mount in container["volumeMounts"]:
+        (empty := folder / "volumes" / mount["name"]).mkdir(parents=True)
+        empty.chmod(0o777)  # as Kubernetes makes an emptyDir
+        options.append(f"--volume={empty}:{mount['mountPath']}")
+    return docker(
+        "run", *options, container["image"], *container["command"][1:], *container["args"]
+    ).stdout
 
 
 def test_each_cell_gets_a_valid_job_for_its_own_nodes(small):
@@ -35,6 +60,7 @@ def test_each_cell_gets_a_valid_job_for_its_own_nodes(small):
     assert "--push" in small.run("smoke", "--emit-job").err
 
     (job,) = small.ok("smoke", "--emit-job", "sm75", "--image", IMAGE, "--json").json["jobs"]
+    assert len(json.dumps(job)) < 200_000  # `kubectl apply` keeps a copy in a note of 256 KiB.
     job["spec"]["template"]["spec"]["nodeSelectors"] = {}
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(job, kubernetes_validate.latest_version(), strict=True)
@@ -49,27 +75,8 @@ def test_its_log_collects_into_the_result_of_a_container(
     (image,) = on_cpu.ok("build", "--push", "--json").json["images"]
     (direct,) = on_cpu.ok("smoke", target, "--require=forward", "--json").json["cells"]
     (pod,) = jobs_of(on_cpu, target)
-    (container,) = pod["containers"]
-    assert container["image"].endswith("@" + image["digest"])
-    security = container["securityContext"]
-    options = [
-        "--rm",
-        "--network=none",
-        "--read-only",
-        "--cap-drop=ALL",
-        f"--workdir={container['workingDir']}",
-    ]
-    options += [
-        f"--user={security['runAsUser']}:{security['runAsGroup']}",
-        f"--entrypoint={container['command'][0]}",
-    ]
-    for mount in container["volumeMounts"]:
-        (empty := tmp_path / "volumes" / mount["name"]).mkdir(parents=True)
-        empty.chmod(0o777)  # as Kubernetes makes an emptyDir
-        options.append(f"--volume={empty}:{mount['mountPath']}")
-    log = docker(
-        "run", *options, container["image"], *container["command"][1:], *container["args"]
-    ).stdout
+    assert pod["containers"][0]["image"].endswith("@" + image["digest"])
+    log = run_pod(docker, pod, tmp_path)
 
     def collect(text):
         (tmp_path / "job.log").write_bytes(text if isinstance(text, bytes) else text.encode())
@@ -98,3 +105,18 @@ def test_its_log_collects_into_the_result_of_a_container(
     assert "UTF-16" in collect(log.encode("utf-16")).err
     on_cpu.lock_cpu(features=["soft-capping"])
     assert "has changed in the matrix" in collect(log).err
+
+
+@pytest.mark.long
+def test_up_to_launch_it_needs_no_card(
+    engine, docker, installer, index, shared_layers, launchable, tmp_path
+):
+    index.add(installer)
+    project = launchable(python="3.11")
+    project.ok("build", "--push")
+    (pod,) = jobs_of(project, "sm75", "--up-to=launch")
+    assert pod["nodeSelector"] == {"kubernetes.io/arch": "amd64"}
+    assert "limits" not in pod["containers"][0]["resources"]
+    (tmp_path / "job.log").write_text(run_pod(docker, pod, tmp_path))
+    run = project.ok("smoke", "--collect", tmp_path / "job.log", "--require=launch", "--json")
+    assert run.check("launch-serving")["launches"] == 1

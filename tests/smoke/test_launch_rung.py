@@ -7,24 +7,7 @@ import pytest
 
 from smokehouse.files import cache_folder
 
-from fixtures import gpu_stack
-
 GEMMA = "launch-gemma2-default-float32"
-
-
-@pytest.fixture
-def launchable(compiler, real_wheels, cuda_runtime, project, index, tmp_path):
-    def lock(*faults, architectures=(75, 80), **settings):
-        index.add(*real_wheels, cuda_runtime, *gpu_stack.wheels(tmp_path / "gpu", architectures))
-        env = {
-            "FAULTS": " ".join(faults),
-            "OPENBLAS_NUM_THREADS": "1",
-            "SMOKEHOUSE_FALLBACK": "off",
-        }
-        project.locked(cuda="13.0", env=env, **settings)
-        return project
-
-    return lock
 
 
 def in_venv(project, *arguments):
