@@ -62,7 +62,7 @@ def package(name, version, *libraries, modules=None, requires=(), stamps=None, f
     return Package(name, version, facts)
 
 
-def vllm(*more, core=None, fa2=True, source="", stamps=None):
+def vllm(*more, core=None, fa2=True, source="", stamps=None, modules=None):
     core = {
         "needed": ("libtorch.so", "libcudart.so.12"),
         "units": (GENERAL,),
@@ -87,7 +87,7 @@ def vllm(*more, core=None, fa2=True, source="", stamps=None):
         "vllm.v1.attention.backends.triton_attn": "",
         "vllm.v1.attention.backends.flashinfer": "try:\n    from flashinfer import Wrapper",
         "vllm.rare_model": "from transformers import Rare",
-    }
+    } | (modules or {})
     return package(
         "vllm",
         "1.0",
@@ -236,6 +236,23 @@ def test_each_fault_is_found_and_nothing_else(kind, words, changed, options):
     findings = found(*changed, **options)
     assert [finding.partition(":")[0] for finding in findings] == [kind]
     assert words in findings[0]
+
+
+def test_xformers_takes_a_paged_mask_only_from_ampere_on():
+    mask = "PagedBlockDiagonalCausalWithOffsetPaddedKeysMask"
+    paged = {"vllm.v1.attention.backends.xformers": f"try:\n    from xformers import {mask}"}
+    older = {"vllm.attention.backends.xformers": "import xformers"}
+    extension = library("xformers/_C.so", units=(GENERAL,))
+    xformers = package(
+        "xformers", "1", extension, modules={"xformers": read_provider(f"{mask} = 1")}
+    )
+
+    def on(target, modules):
+        return found(vllm(modules=modules), xformers, on=target, promise="xformers")
+
+    (finding,) = on("sm75", paged)
+    assert "cannot decode on sm75" in finding
+    assert on("sm80", paged) == on("sm75", older) == on("sm75", paged | older) == []
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from smokehouse.hardware.systems import numbers
 
 _HALF_ONLY = ("flash-attn", "flashinfer")
 _TURING = 75
+_XFORMERS_PAGED_FROM = 80  # Its operators triton_splitK, fa2F and fa3F all ask for that.
 _ANOTHER = "choose another backend for this target."
 
 
@@ -81,6 +82,12 @@ def _obstacles(deployment: VllmDeployment, name: str) -> Iterator[_Obstacle]:
     if name == "xformers" and is_read and not deployment.known_main_binaries(name):
         cause = f"needs xformers/_C.so, which {package} lacks."
         yield _Obstacle(name, cause, "pin a compiled xformers wheel.")
+    if name == "xformers" and target.capability < _XFORMERS_PAGED_FROM and _is_paged(deployment):
+        cause = (
+            f"cannot decode on {target}: {wheel} gives it a paged mask, which only its operators "
+            f"for sm{_XFORMERS_PAGED_FROM} or later take."
+        )
+        yield _Obstacle(name, cause)
     if name == "flashinfer":
         yield from _flashinfer_obstacles(deployment, package)
     # Left to itself, vLLM takes another backend for float32.
@@ -96,6 +103,18 @@ def _is_not_in_the_wheel(deployment: VllmDeployment, name: str) -> bool:
     if not wheel or wheel.backend_modules[name] or name in wheel.moved_backends:
         return False
     return any(wheel.backend_modules.values())
+
+
+def _is_paged(deployment: VllmDeployment) -> bool:
+    """vLLM 0.11's xformers backend is. The older one decodes with a kernel of vLLM's own."""
+    wheel = deployment.wheel
+    if not wheel or not wheel.backend_modules["xformers"]:
+        return False
+    for module in wheel.backend_modules["xformers"]:
+        names = (name for each in wheel.modules[module].imports for name in each.names)
+        if not any(name.startswith("PagedBlockDiagonal") for name in names):
+            return False
+    return True
 
 
 def _needs_a_package(deployment: VllmDeployment, name: str) -> bool:
