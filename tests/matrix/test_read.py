@@ -107,6 +107,20 @@ stacks:
     assert stacks[0].base == "python:3.10-slim-bookworm"
 
 
+@pytest.mark.parametrize(
+    ("default", "own", "rungs"),
+    [
+        ("{}", "Launch", ["launch", "launch"]),
+        ("launch", "{t4: forward}", ["forward", "launch"]),
+        ("{t4: compile}", "launch", ["launch", "launch"]),
+        ("{t4: compile}", "{a100: launch}", ["compile", "launch"]),
+    ],
+)
+def test_one_rung_may_be_required_of_every_target(read, default, own, rungs):
+    (stack,) = read(f"{SMALLEST}    require: {own}\ndefaults:\n  require: {default}\n")
+    assert stack.required == dict(zip(("sm75", "sm80"), rungs, strict=True))
+
+
 def test_anchors_and_merges(read):
     _, two = read(
         SMALLEST.replace("one:", "one: &one") + "  two:\n    <<: *one\n    vllm: 0.19.1\n"

@@ -37,7 +37,7 @@ def with_defaults(defaults: Settings, own: Settings) -> Settings:
 
 class Entry:
     def __init__(self, file: Path, root: Node, name: str, defaults: Settings, own: Settings):
-        self.file, self.name, self.own = file, name, own
+        self.file, self.name, self.defaults, self.own = file, name, defaults, own
         self.settings = with_defaults(defaults, own)
         self.node = root.nearest("stacks", name)
         self.lines = {"": self.node.line}
@@ -181,12 +181,16 @@ class Entry:
         return promises
 
     def required(self, targets: tuple[Target, ...]) -> dict[str, str]:
-        require = self.settings.require
-        if isinstance(require, str):
-            return {target.name: require for target in targets}
+        """One rung in `defaults` still holds for the targets that the stack does not name."""
         if isinstance(self.own.require, dict):
             self.among("require", list(self.own.require), targets)
-        return require
+        required: dict[str, str] = {}
+        for require in (self.defaults.require, self.settings.require):
+            if isinstance(require, str):
+                required |= {target.name: require for target in targets}
+            else:
+                required |= require
+        return required
 
     def drivers(self, targets: tuple[Target, ...]) -> dict[Target, str]:
         driver = self.settings.driver
