@@ -7,20 +7,18 @@ It needs an engine that has the stack's image. Each variant runs once.
 
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
-from smokehouse.engines.vllm.audit import audit_image
 from smokehouse.hardware.targets import Target
 from smokehouse.image.build import local_name
-from smokehouse.lock.lockfile import current_lock
 from smokehouse.matrix.read import read_matrix
 from smokehouse.oci.engine import Engine
 from smokehouse.progress import Progress
 from smokehouse.smoke.answers import read_answers
+from smokehouse.smoke.calibrate import built_in_plan
 from smokehouse.smoke.compiled import compiled_entry
 from smokehouse.smoke.container import run_in_containers
-from smokehouse.smoke.plan import environment_in_image, plan_for
+from smokehouse.smoke.plan import part_of
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import read_sources
 
@@ -30,12 +28,11 @@ STACK = "vllm0.35-cu130"
 def main():
     target = Target(sys.argv[1] if sys.argv[1:] else "sm75")
     stack = next(stack for stack in read_matrix(Path("matrix.yaml")).stacks if stack.name == STACK)
-    lock, engine, quiet = current_lock(stack), Engine(), Progress()
+    engine, quiet = Engine(), Progress()
     image = engine.image_id(local_name(stack)) or sys.exit(f"Run `smokehouse build {STACK}` first.")
     catalog = Catalog(stack, read_sources(Path()))
-    report = audit_image(stack, lock.installed(None), [target], catalog, quiet)
-    environment = replace(environment_in_image(stack, report, None), rungs=["launch"])
-    ours = plan_for(stack, lock, [target], environment)
+    plan = built_in_plan(engine, image, stack, target, catalog, quiet)
+    ours = part_of(plan, ("launch",), plan["targets"])
     plain = ours | {"probes": [probe | {"preload": []} for probe in ours["probes"]]}
     kept = compiled_entry(image, ours["targets"][target.name]["card"])
 

@@ -121,6 +121,11 @@ def test_one_rung_may_be_required_of_every_target(read, default, own, rungs):
     assert stack.required == dict(zip(("sm75", "sm80"), rungs, strict=True))
 
 
+def test_a_default_driver_holds_for_the_targets_that_a_stack_does_not_name(read):
+    (stack,) = read(f"{SMALLEST}    driver: {{t4: 535}}\ndefaults:\n  driver: 580\n")
+    assert list(stack.drivers.values()) == ["535", "580"]
+
+
 def test_anchors_and_merges(read):
     _, two = read(
         SMALLEST.replace("one:", "one: &one") + "  two:\n    <<: *one\n    vllm: 0.19.1\n"

@@ -1,11 +1,9 @@
 """The launch rung by itself, with no rung below it, on real wheels that are known to fail."""
 
-import subprocess
-import sys
+import contextlib
 from dataclasses import replace
 
 import pytest
-from uv import find_uv_bin
 
 from smokehouse.hardware.systems import System
 from smokehouse.hardware.targets import Target
@@ -16,7 +14,15 @@ from smokehouse.smoke.answers import read_answers
 from smokehouse.smoke.container import run_in_containers
 from smokehouse.smoke.plan import Environment, plan_for
 
-from fixtures.shipped import NEWEST, PACKAGES, ROOT, WITH_XFORMERS, image_of
+from fixtures.shipped import (
+    NEWEST,
+    PACKAGES,
+    ROOT,
+    WITH_XFORMERS,
+    broken_image,
+    image_of,
+    xformers_of_another_torch,
+)
 
 
 @pytest.fixture
@@ -26,9 +32,7 @@ def launch(engine, docker, tmp_path):
     def run(name, target, *checks, steps=None, promised=None, driver=None):
         image, target = image_of(name), Target(target)
         if steps:
-            (tmp_path / "Dockerfile").write_text(f"FROM {image}\nUSER root\n{steps}\nUSER 10001\n")
-            image = "smokehouse-test:broken"
-            docker("build", "--network=none", f"--tag={image}", tmp_path)
+            image = images.enter_context(broken_image(docker, name, steps, tmp_path))
         stack = next(each for each in read_matrix(ROOT / "matrix.yaml").stacks if each.name == name)
         stack = replace(
             stack,
@@ -45,8 +49,8 @@ def launch(engine, docker, tmp_path):
             print(check.name, check.outcome, check.detail, check.fix, sep=" | ")
         return results
 
-    yield run
-    docker("rmi", "smokehouse-test:broken", check=False)
+    with contextlib.ExitStack() as images:
+        yield run
 
 
 def fails_with(check, *words):
@@ -79,13 +83,13 @@ def test_a_kernel_with_its_own_runtime_is_not_run(launch, stack):
 
 @pytest.mark.parametrize("stack", [WITH_XFORMERS])
 def test_xformers_built_for_another_torch(launch, stack, tmp_path):
-    install = [find_uv_bin(), "pip", "install", "--system-certs", "--no-deps", "--no-cache"]
-    install += [f"--python={sys.executable}", "--python-version=3.11", f"--target={tmp_path}"]
-    subprocess.run([*install, "xformers==0.0.31.post1"], check=True)
-    steps = f"RUN rm -r {PACKAGES}/xformers\nCOPY xformers {PACKAGES}/xformers"
-    checks = ("kernel-xformers", "llama-xformers-float16")
-    _, model = launch(stack, "sm80", *checks, steps=steps, promised="xformers")
-    assert fails_with(model, "xformers")
+    checks, steps = (
+        ("kernel-xformers", "llama-xformers-float16"),
+        xformers_of_another_torch(tmp_path),
+    )
+    kernel, model = launch(stack, "sm80", *checks, steps=steps, promised="xformers")
+    assert fails_with(kernel, "built for another torch")
+    assert fails_with(model, "XFORMERS_AVAILABLE")
 
 
 @pytest.mark.parametrize("stack", [WITH_XFORMERS])
@@ -96,6 +100,16 @@ def test_xformers_cannot_decode_on_turing(launch, stack):
 
 @pytest.mark.parametrize("stack", [WITH_XFORMERS])
 def test_varlen_fwd_missing(launch, stack):
+    """The library loads, and registers the op under another name."""
+    rename = r"s/varlen_fwd\([(\x00]\)/varlen_old\1/g"
+    steps = f"RUN LC_ALL=C sed -i '{rename}' {PACKAGES}/vllm/vllm_flash_attn/_vllm_fa2_C.*"
+    checks = launch(stack, "sm80", "llama-default-float16", "serving", steps=steps)
+    error = "'_vllm_fa2_C' object has no attribute 'varlen_fwd'"
+    assert [fails_with(check, error) for check in checks] == [True, True]
+
+
+@pytest.mark.parametrize("stack", [WITH_XFORMERS])
+def test_flash_attentions_library_missing(launch, stack):
     steps = f"RUN rm {PACKAGES}/vllm/vllm_flash_attn/_vllm_fa2_C.*"
     checks = launch(stack, "sm80", "llama-default-float16", "serving", steps=steps)
     assert [fails_with(check, "_vllm_fa2_C") for check in checks] == [True, True]
@@ -106,7 +120,10 @@ def test_flashinfer_forced_and_absent(launch, stack):
     steps = f"RUN rm -r {PACKAGES}/flashinfer {PACKAGES}/flashinfer_python-*"
     steps += "\nENV VLLM_ATTENTION_BACKEND=FLASHINFER SMOKEHOUSE_PREFLIGHT=off"
     checks = launch(stack, "sm80", "llama-default-float16", "serving", steps=steps)
-    assert [fails_with(check, "flashinfer") for check in checks] == [True, True]
+    assert [fails_with(check, "flashinfer module was not found") for check in checks] == [
+        True,
+        True,
+    ]
 
 
 @pytest.mark.parametrize("stack", [WITH_XFORMERS])

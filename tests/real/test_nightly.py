@@ -51,7 +51,11 @@ def test_released_on_this_cpus_forward_evidence(night, stack):
 
 
 @pytest.mark.parametrize("stack", ["vllm0.35-cu130"])
-def test_released_without_a_gpu_where_the_matrix_requires_launch(night, stack):
+def test_refused_without_a_gpu_until_the_matrix_requires_only_launch(night, stack):
+    gate, tags = night(stack, targets=["sm75"], backends={})
+    assert stack not in tags
+    assert "needs a GPU of sm75" in gate
+
     gate, tags = night(stack, targets=["sm75"], backends={}, require="launch")
     assert stack in tags
     assert "the matrix requires only launch" in gate

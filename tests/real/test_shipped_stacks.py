@@ -4,11 +4,8 @@ Choose one stack at a time with -k. Each takes up to three hours on two cores, a
 """
 
 import json
-import subprocess
-import sys
 
 import pytest
-from uv import find_uv_bin
 
 from smokehouse.probes import machine
 
@@ -20,21 +17,18 @@ from fixtures.shipped import (
     NEWEST,
     PACKAGES,
     WITH_XFORMERS,
+    broken_image,
     image_of,
     smokehouse,
+    xformers_of_another_torch,
 )
 
 
 @pytest.fixture
 def broken(docker, tmp_path):
     def smoke(stack, steps, target="sm75"):
-        dockerfile = f"FROM {image_of(stack)}\nUSER root\n{steps}\nUSER 10001\n"
-        (tmp_path / "Dockerfile").write_text(dockerfile)
-        docker("build", "--network=none", "--tag=smokehouse-test:broken", tmp_path)
-        run = smokehouse(
-            "smoke", stack, target, "--image=smokehouse-test:broken", "--up-to=compile"
-        )
-        docker("rmi", "smokehouse-test:broken")
+        with broken_image(docker, stack, steps, tmp_path) as image:
+            run = smokehouse("smoke", stack, target, f"--image={image}", "--up-to=compile")
         print(run.out)
         assert run.code == 1
         return run
@@ -63,11 +57,7 @@ def test_flashinfer_removed_while_promised(broken, stack):
 
 @pytest.mark.parametrize("stack", [WITH_XFORMERS])
 def test_xformers_built_for_another_torch(broken, stack, tmp_path):
-    """The files are another release's, and the metadata still says the locked version."""
-    install = [find_uv_bin(), "pip", "install", "--system-certs", "--no-deps", "--no-cache"]
-    install += [f"--python={sys.executable}", "--python-version=3.11", f"--target={tmp_path}"]
-    subprocess.run([*install, "xformers==0.0.31.post1"], check=True)
-    run = broken(stack, f"RUN rm -r {PACKAGES}/xformers\nCOPY xformers {PACKAGES}/xformers")
+    run = broken(stack, xformers_of_another_torch(tmp_path))
     assert run.check("versions")["outcome"] == "pass"
     assert "says torch 2.7.1" in run.check("xformers-operators")["detail"]
 

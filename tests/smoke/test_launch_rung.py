@@ -67,7 +67,7 @@ def test_a_refusal_names_the_kernel_its_wheel_and_a_fix(launchable):
         ("too-much-shared-memory no-metrics", "fail", "takes 100000 bytes of shared memory, and the card gives a block 65536", "/metrics with 500: Internal Server Error AttributeError: '_IncludedRouter'"),
         ("ignores-a-refusal stream-breaks", "fail", "The stack did not notice", "a streamed chat breaks off"),
         ("managed-memory ignores-schema", "not-run", "does not implement cudaMallocManaged, which flashinfer/kernels.so", "it says 'seven'"),
-        ("breaks-early", "fail", "AssertionError:  (vllm/entrypoints/llm.py:4)", "exited with status 1"),
+        ("breaks-early", "fail", "failed (vllm/entrypoints/llm.py:4)", "exited with status 1"),
     ],
 )  # fmt: skip
 def test_each_fault_has_its_outcome(launchable, faults, outcome, words, of_the_server):
@@ -79,6 +79,11 @@ def test_each_fault_has_its_outcome(launchable, faults, outcome, words, of_the_s
     assert words in run.check(GEMMA)["detail"]
     assert of_the_server in run.check("launch-serving")["detail"]
     assert run.check("launch-kernel-flashinfer")["outcome"] == "pass"
+
+
+def test_a_kernel_may_refuse_gemma_as_late_as_its_first_call(launchable):
+    check = in_venv(launchable("refuses-soft-capping")).check(GEMMA)
+    assert (check["outcome"], "refuses soft-capping" in check["limit"]) == ("pass", True)
 
 
 def test_a_climb_stops_where_it_is_told_to(launchable):

@@ -128,7 +128,7 @@ class Entry:
             cuda=choice.get("cuda"),
             as_of=self.as_of(),
             promises=self.promises(targets),
-            drivers=self.drivers(targets),
+            drivers=self.by_target("driver", targets),
             overrides=overrides,
             omit=settings.omit,
             apt=tuple(dict.fromkeys(settings.apt)),
@@ -140,7 +140,7 @@ class Entry:
             models=settings.models,
             waivers=tuple(settings.waive),
             failure_waivers=tuple(settings.waive_failures),
-            required=self.required(targets),
+            required={t.name: rung for t, rung in self.by_target("require", targets).items()},
             target_names=tuple(settings.targets),
             runners=settings.runners,
             lines=lines | self.lines,
@@ -180,25 +180,17 @@ class Entry:
             promises[known.name] = targets
         return promises
 
-    def required(self, targets: tuple[Target, ...]) -> dict[str, str]:
-        """One rung in `defaults` still holds for the targets that the stack does not name."""
-        if isinstance(self.own.require, dict):
-            self.among("require", list(self.own.require), targets)
-        required: dict[str, str] = {}
-        for require in (self.defaults.require, self.settings.require):
-            if isinstance(require, str):
-                required |= {target.name: require for target in targets}
+    def by_target(self, key: str, targets: tuple[Target, ...]) -> dict[Target, str]:
+        """One value for all, or one for each. The default holds where the stack names none."""
+        if isinstance(getattr(self.own, key), dict):
+            self.among(key, list(getattr(self.own, key)), targets)
+        values: dict[Target, str] = {}
+        for written in (getattr(self.defaults, key), getattr(self.own, key)):
+            if isinstance(written, str):
+                values |= dict.fromkeys(targets, written)
             else:
-                required |= require
-        return required
-
-    def drivers(self, targets: tuple[Target, ...]) -> dict[Target, str]:
-        driver = self.settings.driver
-        if isinstance(driver, str):
-            return dict.fromkeys(targets, driver)
-        if isinstance(self.own.driver, dict):
-            self.among("driver", list(self.own.driver), targets)
-        return {target: driver[target.name] for target in targets if target.name in driver}
+                values |= {t: written[t.name] for t in targets if t.name in written}
+        return values
 
     def overrides(self, pins: tuple[Pin, ...]) -> tuple[Pin, ...]:
         forced: dict[str, Pin] = {}

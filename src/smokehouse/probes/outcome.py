@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ DOING = "SMOKEHOUSE_PROBE_DOING"
 _PIN_OTHERS = (
     "pin the packages named here to releases that work together, or move `as-of` nearer to this "
     "vLLM's release."
+)
+_ADD_THE_BACKEND = (
+    "add the backend's package to the stack, or neither promise nor force that backend."
 )
 
 
@@ -28,6 +32,28 @@ class Failed(Exception):
 
 class NotRun(Exception):
     """The probe could not tell either way."""
+
+
+class Raised(NamedTuple):
+    """An exception, from this process or from another's traceback."""
+
+    kind: str
+    text: str
+    place: str = ""  # its innermost frame in an installed package, as file:line
+    code: str = ""  # that line
+
+    def __str__(self) -> str:
+        # A bare `assert` has no words but its own.
+        text = shortened(self.text, 1000) or (self.code and f"`{self.code}` failed")
+        return f"{self.kind}: {text}" + (f" ({self.place})" if self.place else "")
+
+
+def shortened(text: str, most: int) -> str:
+    """One line. A compiler puts its verdict after the source, so both ends are kept."""
+    text = " ".join(re.sub(r"/\S*-packages/", "", text).split())
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]} ... {text[-most // 2 :]}"
 
 
 class Seen(NamedTuple):
@@ -84,19 +110,36 @@ def demangled(symbols: list[str], *options: str) -> list[str]:
 
 
 def _fix_for_backend(text: str) -> str | None:
-    if not re.search(
-        r"(?i)backend .* is not valid|no valid attention backend|no operator found", text
-    ):
+    if re.search(r"(?i)flashinfer.{0,30}(not found|not installed|not available)", text):
+        return _ADD_THE_BACKEND
+    if re.search(r"FA\d is unavai|'_OpNamespace' '\w+' object has no attribute", text):
+        return "install a wheel whose libraries are whole, and were built with its Python files."
+    refusals = r"backend .* is not valid|no valid attention backend|no operator found"
+    if not re.search(rf"(?i){refusals}|only supports? \w+ GPUs", text):
         return None
     if "ImportError" in text:
-        return "add the backend's package to the stack, or neither promise nor force that backend."
+        return _ADD_THE_BACKEND
     return "neither promise nor force that backend on this target, or take it out of `targets`."
+
+
+def as_raised(error: BaseException) -> Raised:
+    frames = traceback.extract_tb(error.__traceback__)
+    installed = [frame for frame in frames if "-packages/" in frame.filename]
+    if not installed:
+        return Raised(type(error).__name__, str(error))
+    last = installed[-1]
+    place = f"{last.filename.rpartition('-packages/')[2]}:{last.lineno}"
+    return Raised(type(error).__name__, str(error), place, last.line or "")
 
 
 def explain(error: BaseException, subject: str, package: str) -> Failed:
     """The failure for an error that was raised while loading `subject`, a part of `package`."""
-    error = root_cause(error)
-    text = re.sub(r"/\S*/site-packages/", "", str(error))
+    return diagnose(as_raised(root_cause(error)), subject, package)
+
+
+def diagnose(raised: Raised, subject: str, package: str, logged: Sequence[str] = ()) -> Failed:
+    """`logged` has the errors that the stack reported earlier, and went on from."""
+    text = re.sub(r"/\S*-packages/", "", raised.text)
     if found := re.search(r"(\S+): undefined symbol: (\w+)", text):
         file, symbol = found[1], demangled([found[2]])[0]
         cause = f"{file} needs {symbol}, which no loaded library has."
@@ -114,18 +157,12 @@ def explain(error: BaseException, subject: str, package: str) -> Failed:
             f"add the package that has it to `packages` or `apt`, or pin a build of {package} "
             "for this stack's CUDA.",
         )
-    if isinstance(error, ModuleNotFoundError):
+    if found := re.match(r"No module named '([\w.]+)'", text):
         return Failed(
-            f"{subject} needs the module {error.name}, which is not installed.",
+            f"{subject} needs the module {found[1]}, which is not installed.",
             "add its package to the stack, or take it out of `omit`; then lock and build again.",
         )
-    frames = [
-        f for f in traceback.extract_tb(error.__traceback__) if "site-packages/" in f.filename
-    ]
-    place = ""
-    if frames:
-        place = f" ({frames[-1].filename.rpartition('site-packages/')[2]}:{frames[-1].lineno})"
-    return Failed(
-        f"{subject} raised {type(error).__name__}: {text[:1000]}{place}",
-        fix_for_error(text) or _fix_for_backend(text) or _PIN_OTHERS,
-    )
+    cause = f"{subject} raised {raised}"
+    if logged:
+        cause += f" Before that it logged: {shortened(' '.join(dict.fromkeys(logged)), 600)}"
+    return Failed(cause, fix_for_error(text) or _fix_for_backend(cause) or _PIN_OTHERS)

@@ -53,11 +53,7 @@ def calibrate(
     catalog: Catalog,
     progress: Progress,
 ) -> Calibration:
-    lock = current_lock(stack)
-    report = audit_image(stack, lock.installed(None), [target], catalog, progress)
-    environment = environment_in_image(stack, report, None)
-    environment = replace(environment, entrypoint=engine.entrypoint(image_id))
-    plan = _with_program(plan_for(replace(stack, models={}), lock, [target], environment))
+    plan = _with_program(built_in_plan(engine, image_id, stack, target, catalog, progress))
 
     def run(part: Plan) -> Probed:
         output = run_in_containers(engine, image_id, stack, part, gpus, progress)
@@ -74,6 +70,22 @@ def calibrate(
     virtual = run(part_of(plan, ("launch",), {target.name: known | {"card": card}}))
     comparisons = list(compare(real, virtual))
     return Calibration(hardware["name"], card["name"], card["driver"], comparisons)
+
+
+def built_in_plan(
+    engine: Engine,
+    image_id: str,
+    stack: Stack,
+    target: Target,
+    catalog: Catalog,
+    progress: Progress,
+) -> Plan:
+    """Every probe of one cell, less the stack's own models."""
+    lock = current_lock(stack)
+    report = audit_image(stack, lock.installed(None), [target], catalog, progress)
+    environment = environment_in_image(stack, report, None)
+    environment = replace(environment, entrypoint=engine.entrypoint(image_id))
+    return plan_for(replace(stack, models={}), lock, [target], environment)
 
 
 def _with_program(plan: Plan) -> Plan:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import tempfile
@@ -19,7 +20,7 @@ from smokehouse.engines.vllm.probes.installed_vllm import (
 from smokehouse.probes.forward import tiny_models
 from smokehouse.probes.forward.tiny_models import Completion
 from smokehouse.probes.installed import require
-from smokehouse.probes.outcome import Failed, Seen, doing, root_cause
+from smokehouse.probes.outcome import Failed, Seen, as_raised, diagnose, doing, root_cause
 
 # Small enough to share a card, and the same for `vllm serve`.
 ENGINE = {"max_model_len": tiny_models.MAX_LENGTH, "max_num_seqs": 8, "skip_tokenizer_init": True}
@@ -101,6 +102,15 @@ def _without_kernel_store(backend: str, expect: dict[str, Any]) -> str | None:
     )
 
 
+def _errors_to_come() -> list[str]:
+    """vLLM logs why a library did not load, goes on, and later fails in words that hide it."""
+    messages: list[str] = []
+    listener = logging.Handler(logging.ERROR)
+    listener.emit = lambda record: messages.append(record.getMessage())  # type: ignore[method-assign]
+    logging.getLogger("vllm").addHandler(listener)
+    return messages
+
+
 def run(expect: dict[str, Any]) -> Seen:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that errors and stacks are ours
     os.environ.update({} if expect["capability"] else CPU_CACHE)
@@ -108,6 +118,7 @@ def run(expect: dict[str, Any]) -> Seen:
     model.write(folder)
     vllm = require("vllm", "vllm")
     subject = f"{expect['kind']} in {expect['dtype']}"
+    logged = _errors_to_come()
     doing(f"loading {subject}")
     try:
         engine = vllm.LLM(**engine_arguments(vllm, folder, expect))
@@ -115,7 +126,7 @@ def run(expect: dict[str, Any]) -> Seen:
         completions = _complete(vllm, engine)  # A kernel may refuse only when it is called.
     except Exception as error:
         if expect["kind"] != "gemma2" or not is_refusal(root_cause(error)):
-            raise
+            raise diagnose(as_raised(root_cause(error)), "the stack", "vllm", logged) from error
         reason = " ".join(str(root_cause(error)).split())[:500]
         refusal = f"vLLM refuses soft-capping ({subject}, {expect['wanted'] or 'any backend'})"
         if "soft-capping" in expect["features"]:

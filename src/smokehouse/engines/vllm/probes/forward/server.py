@@ -15,12 +15,11 @@ import time
 from typing import Any
 
 from smokehouse.engines.vllm.probes.forward.model import CPU_CACHE
-from smokehouse.probes.cuda_errors import fix_for_error
-from smokehouse.probes.outcome import Failed, NotRun, death, doing
+from smokehouse.engines.vllm.probes.forward.server_log import ServerLog
+from smokehouse.probes.outcome import Failed, NotRun, death, diagnose, doing
 
 GRACE_SECONDS = 30  # what Kubernetes gives a pod before it kills it
 READ_THE_LOG = "read the server's output in this check's log."
-_ERROR = re.compile(r"(?:smokehouse|\w+Error|OutOfResources|error): .*")
 _BACKEND = re.compile(
     r"Using (?:\w+\.)?([A-Z_]{6,}) (?:attention )?backend|attention \|.*?\| (\w+)"
 )
@@ -34,7 +33,7 @@ class Server:
         environment = {name: value for name, value in os.environ.items() if name != "TMPDIR"}
         environment = {**({} if is_gpu else CPU_CACHE), **environment}
         self._key = environment.get("VLLM_API_KEY", "")
-        self._errors: dict[str, None] = {}  # in their order, each once
+        self.log = ServerLog()
         self.backend: str | None = None  # in vLLM's spelling, once its log has named it
         self.process = subprocess.Popen(
             [*command, "--host=127.0.0.1", f"--port={self.port}", "--served-model-name=probe"],
@@ -51,8 +50,7 @@ class Server:
 
     def _read(self) -> None:
         for line in self.process.stdout or ():
-            if (error := _ERROR.search(line)) and "WARNING" not in line:
-                self._errors[error[0]] = None
+            self.log.read(line)
             if named := _BACKEND.search(line):
                 self.backend = named[1] or named[2]
             print(line, end="", flush=True)
@@ -79,12 +77,17 @@ class Server:
         raise self._failure(f"the server {death(self.process.returncode)}.")
 
     def _failure(self, symptom: str) -> Failed:
-        """With the errors that the server has logged. The first is the likeliest cause."""
-        cause = " ".join(list(self._errors)[:3])[:1500]
-        return Failed(f"{symptom} {cause}".strip(), fix_for_error(cause) or READ_THE_LOG)
+        if not (errors := self.log.errors()):
+            return Failed(symptom, READ_THE_LOG)
+        if errors[0].kind == "smokehouse":  # The entrypoint gives its own fix.
+            return Failed(f"{symptom} {errors[0]}", READ_THE_LOG)
+        cause = diagnose(errors[0], "It", "vllm", self.log.complaints)
+        others = "".join(f"\nIt also raised {error}" for error in errors[1:3])
+        return Failed(f"{symptom} {cause}{others}", cause.fix)
 
     def answer(self, subject: str, path: str, request: dict[str, Any] | None = None) -> bytes:
         doing(f"waiting for {subject}")
+        self.log.forget_errors()
         try:
             status, body = self.ask(path, request and {"model": "probe", **request})
         except (OSError, http.client.HTTPException) as error:
