@@ -19,6 +19,8 @@ _PIN_OTHERS = (
     "pin the packages named here to releases that work together, or move `as-of` nearer to this "
     "vLLM's release."
 )
+# Where packages are installed, and what pydantic adds to each error.
+_NOISE = re.compile(r"/\S*-packages/|, input_value=.*(?=\])|For further information visit \S+")
 _ADD_THE_BACKEND = (
     "add the backend's package to the stack, or neither promise nor force that backend."
 )
@@ -50,7 +52,7 @@ class Raised(NamedTuple):
 
 def shortened(text: str, most: int) -> str:
     """One line. A compiler puts its verdict after the source, so both ends are kept."""
-    text = " ".join(re.sub(r"/\S*-packages/", "", text).split())
+    text = " ".join(_NOISE.sub("", text).split())
     if len(text) <= most:
         return text
     return f"{text[: most // 2]} ... {text[-most // 2 :]}"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from smokehouse.engines.vllm.probes.forward import worker
+from smokehouse.engines.vllm.probes.forward.server_log import telling
 from smokehouse.engines.vllm.probes.installed_vllm import (
     imposed_backend,
     layout,
@@ -126,7 +127,8 @@ def run(expect: dict[str, Any]) -> Seen:
         completions = _complete(vllm, engine)  # A kernel may refuse only when it is called.
     except Exception as error:
         if expect["kind"] != "gemma2" or not is_refusal(root_cause(error)):
-            raise diagnose(as_raised(root_cause(error)), "the stack", "vllm", logged) from error
+            raised = as_raised(root_cause(error))
+            raise diagnose(raised, "the stack", "vllm", telling(logged)) from error
         reason = " ".join(str(root_cause(error)).split())[:500]
         refusal = f"vLLM refuses soft-capping ({subject}, {expect['wanted'] or 'any backend'})"
         if "soft-capping" in expect["features"]:

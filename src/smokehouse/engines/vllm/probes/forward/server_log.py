@@ -24,6 +24,7 @@ _ECHO = re.compile(
     r"Engine core initialization failed|WorkerProc initialization failed|EngineDeadError"
     r"|Engine process failed to start|Worker failed with error|RuntimeError: cancelled"
 )
+_AFTERMATH = re.compile(r"Dumping |Traceback|.*(failed to start|fatal error|hit an exception)")
 _LONGEST_MESSAGE = 200  # lines
 
 
@@ -105,7 +106,7 @@ class ServerLog:
         if level in (None, "ERROR", "CRITICAL"):
             key = (process, parts["logger"] or "")
             if level and key not in self._streams:
-                self.complaints.append(text)
+                self.complaints += telling([text])
             self._streams.setdefault(key, _Stream(process)).read(text)
 
     def forget_errors(self) -> None:
@@ -121,6 +122,11 @@ class ServerLog:
                 found.setdefault((error.kind, error.text.partition("\n")[0]), error)
         own = [each for each in found.values() if not _ECHO.search(f"{each.kind}: {each.text}")]
         return own or list(found.values())
+
+
+def telling(complaints: list[str]) -> list[str]:
+    """Without those that only announce a crash, or describe the engine's state after it."""
+    return [text for text in complaints if not _AFTERMATH.match(text)]
 
 
 def _is_engine(process: str) -> bool:
