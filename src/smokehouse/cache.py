@@ -20,7 +20,10 @@ _PARTS = {
     "built": (f"{_HEX * 32}/*.json", "which wheel each source build gave"),
     "facts": (f"{_HEX * 12}/*.json", "what the audit read"),
     "models": (_HEX * 64, "the checksums of your own models"),
-    "compiled": (f"{_HEX * 32}.tar", "what run-time compilers made on the launch rung"),
+    "compiled": (f"{_HEX * 32}*", "what run-time compilers made on a virtual card"),
+    "environments": (_HEX * 32, "the stacks that `check` has installed"),
+    "unpacked": ("*-v[0-9]*", "the files that those environments share"),
+    "runs": (_HEX * 32, "the answers and logs of `check`'s runs"),
     "uv": ("*-v[0-9]*", "the resolver's own cache"),
     "tmp": (f"tmp*/{IN_USE}", "the work of commands that run, or were killed"),
 }

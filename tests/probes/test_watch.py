@@ -22,7 +22,7 @@ def wait_for(tmp_path):
 
     def run(script):
         process = subprocess.Popen(["sh", "-c", script], cwd=tmp_path, start_new_session=True)
-        return watch.wait_for(process, 1.5, tmp_path / "doing")
+        return watch.wait_for(process, 1.5, tmp_path / "doing", watch.LONGEST * 1.5)
 
     return run
 

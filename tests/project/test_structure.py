@@ -19,11 +19,11 @@ SOURCES = {
 LAYERS = [
     "probes virtual_gpu",
     "engines.vllm.runtime engines.vllm.probes",
-    "errors files parallel progress reference stored verbose cache",
+    "errors files parallel progress reference stored verbose watchdog cache",
     "hardware virtual_gpu.cards",
     "engines",
     "matrix",
-    "wheels oci",
+    "wheels oci models",
     "lock",
     "facts",
     "audit",

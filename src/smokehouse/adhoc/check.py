@@ -1,5 +1,6 @@
 """The audit for any pins."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +12,11 @@ from smokehouse.adhoc.lenient import (
     resolve_leniently,
 )
 from smokehouse.adhoc.request import Request, one_for_each_package
-from smokehouse.audit.findings import UNREAD, Finding, Report
+from smokehouse.adhoc.run.answer import with_runs
+from smokehouse.adhoc.run.install import environment_with
+from smokehouse.adhoc.run.serving import Serving
+from smokehouse.adhoc.run.sites import Site
+from smokehouse.audit.findings import UNREAD, Finding, Installed, Report
 from smokehouse.audit.installation import Installation
 from smokehouse.audit.package import Package, Unread
 from smokehouse.engines.vllm.audit import judge, read_packages
@@ -23,6 +28,7 @@ from smokehouse.matrix.stack import Stack
 from smokehouse.progress import Progress
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import Sources, read_sources
+from smokehouse.wheels.wheel import Wheel
 
 PYTHONS = ("3.12", "3.11", "3.10", "3.13", "3.9", "3.8", "3.14")  # in order of preference
 _NAME_ITS_WHEEL = "name its wheel by path or URL, or its index in UV_INDEX."
@@ -33,6 +39,17 @@ class _Read:
     packages: dict[str, Package]
     unread: dict[str, Unread]
     as_of: str = "unknown"
+    wheels: tuple[Wheel, ...] = ()
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is checked."""
+
+    installation: Installation
+    site: Callable[[], Site]  # For pins, calling it installs them.
+    understood: Mapping[str, str]  # how it was come by
+    doubted_indexes: Sequence[str] = ()
 
 
 def stack_for(request: Request, name: str, python: str, base: str = "") -> Stack:
@@ -54,7 +71,33 @@ def fitting_python(pins: tuple[Pin, ...], catalog: Catalog) -> str:
     return max(PYTHONS, key=lambda python: sum(has_wheel(pin, python, catalog) for pin in pins))
 
 
-def check(request: Request, progress: Progress) -> Report:
+def check(request: Request, progress: Progress, serving: Serving | None = None) -> Report:
+    return judge_subject(request, from_pins(request, progress), progress, serving)
+
+
+def judge_subject(
+    request: Request, subject: Subject, progress: Progress, serving: Serving | None
+) -> Report:
+    installation = subject.installation
+    report = judge(installation, request.targets, today())
+    if serving:
+        site = subject.site if "vllm" in installation.packages else _nothing_to_serve
+        report = with_runs(report, installation, site, serving, request.target_names, progress)
+    if subject.doubted_indexes:
+        report = _in_doubt(report, subject.doubted_indexes)
+    packages = (
+        Installed(name, package.version, name in installation.named)
+        for name, package in sorted(installation.packages.items())
+    )
+    understood = _understood(request, installation.stack.python, subject.understood, serving)
+    return replace(report, understood=understood, packages=tuple(packages))
+
+
+def _nothing_to_serve() -> Site:
+    raise Unavailable("vLLM is not among the packages.", "add it, or leave out the run.")
+
+
+def from_pins(request: Request, progress: Progress) -> Subject:
     sources = read_sources(Path())
     catalog = Catalog(stack_for(request, "these pins", PYTHONS[0]), sources)
     python, failure = request.python or PYTHONS[0], None
@@ -77,10 +120,16 @@ def check(request: Request, progress: Progress) -> Report:
         read.unread[mention.name] = Unread(f"{mention.name} {mention.unread}.", _NAME_ITS_WHEEL)
     system = System(glibc=request.glibc, libraries=COMMON_LIBRARIES)
     installation = Installation(stack, read.packages, system, False, request.dtype, read.unread)
-    report = judge(installation, request.targets, today())
-    if indexes := _unconfigured(request.indexes, sources):
-        report = _in_doubt(report, indexes)
-    return replace(report, understood=_understood(request, python, read.as_of))
+
+    def install() -> Site:
+        if read.unread:
+            why, fix = next(iter(read.unread.values()))
+            raise Unavailable(f"the stack cannot be installed as it is. {why}", fix)
+        return environment_with(read.wheels, python, catalog, progress)
+
+    names = [*map(str, request.pins), *(mention.name for mention in request.unreadable)]
+    understood = {"packages": ", ".join(names), "as-of": read.as_of}
+    return Subject(installation, install, understood, _unconfigured(request.indexes, sources))
 
 
 def _findable(pin: Pin, python: str, catalog: Catalog) -> Pin | None:
@@ -113,7 +162,7 @@ def _read(request: Request, stack: Stack, catalog: Catalog, progress: Progress) 
             unread[pin.name] = Unread(why, _NAME_ITS_WHEEL)
         if pin.name in unread:
             packages[pin.name] = Package(pin.name, pin.version or "", None)
-    return _Read(packages, unread, str(resolution.as_of or "today"))
+    return _Read(packages, unread, str(resolution.as_of or "today"), resolution.wheels)
 
 
 def _all_unread(stack: Stack, error: SmokehouseError) -> _Read:
@@ -130,7 +179,7 @@ def _unconfigured(indexes: tuple[str, ...], sources: Sources) -> list[str]:
     return [index for index in indexes if index.rstrip("/") not in configured]
 
 
-def _in_doubt(report: Report, indexes: list[str]) -> Report:
+def _in_doubt(report: Report, indexes: Sequence[str]) -> Report:
     """Another index may have other bytes under the same version, so no finding is certain."""
     doubt = Finding(
         UNREAD,
@@ -146,18 +195,20 @@ def _in_doubt(report: Report, indexes: list[str]) -> Report:
     return replace(report, findings=(doubt, *findings), cells=cells)
 
 
-def _understood(request: Request, python: str, as_of: str) -> dict[str, str]:
-    packages = [*map(str, request.pins), *(mention.name for mention in request.unreadable)]
+def _understood(
+    request: Request, python: str, own: Mapping[str, str], serving: Serving | None
+) -> dict[str, str]:
     passed_over = [f"{mention.pin} on line {mention.line}" for mention in request.passed_over]
     understood = {
-        "packages": ", ".join(packages),
+        **{key: value for key, value in own.items() if key != "as-of"},
         "target": ", ".join(map(str, request.targets)),
         "python": python,
         "driver": request.driver,
         "glibc": request.glibc,
         "backend": ", ".join(request.backends),
         "dtype": request.dtype,
-        "as-of": as_of,
+        "as-of": own.get("as-of"),
+        "model": serving and (serving.model or "built in"),
         "passed over": first_few(passed_over, 10),
     }
     return {key: value for key, value in understood.items() if value}

@@ -35,6 +35,7 @@ class Request:
     unreadable: tuple[Mention, ...] = ()  # named in the report, but not to be had from an index
     passed_over: tuple[Mention, ...] = ()
     indexes: tuple[str, ...] = ()  # those that the report names
+    target_names: tuple[str, ...] = ()  # as they were written, since a product names its card
 
 
 def shaped(key: str, value: object) -> str | None:
@@ -129,6 +130,7 @@ def make_request(
     backend: str | Iterable[str] = (),
     dtype: str | None = None,
     as_of: object = None,
+    is_installed: bool = False,
     **versions: object,
 ) -> Request:
     """Arguments win over the report. `versions` are python, driver and glibc."""
@@ -137,7 +139,10 @@ def make_request(
     given_names = {pin.name for pin in given}
     kept = [mention for mention in pasted.packages if mention.name not in given_names]
     unreadable = {mention.name: mention for mention in kept if mention.unread}
-    if not (given or report):
+    if is_installed and (given or report or as_of):
+        fix = "leave out the pins, --from and --as-of."
+        raise BadInput("an environment or an image is judged as it is.", fix)
+    if not (given or report or is_installed):
         raise BadInput(
             "there is nothing to check.", "give pins such as vllm==0.11.2, or --from FILE."
         )
@@ -148,6 +153,7 @@ def make_request(
     return Request(
         pins=(*(mention.pin for mention in kept if mention.name not in unreadable), *given),
         targets=targets,
+        target_names=tuple(_words(target) or pasted.gpus),
         backends=named_backends(backend),
         dtype=_dtype(dtype),
         as_of=_as_of(as_of),

@@ -9,9 +9,9 @@ from smokehouse.errors import Broken, SmokehouseError
 Severity = Literal["error", "warning", "note"]
 Verdict = Literal["clear", "broken", "unknown"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
-UNREAD = "unread"
+UNREAD, RUN = "unread", "run"
 # The rules whose warnings say that something could not be established.
-_RULES_OF_DOUBT = (UNREAD, "layout", "base")
+_RULES_OF_DOUBT = (UNREAD, RUN, "layout", "base")
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,52 @@ def verdict_after(error: SmokehouseError) -> Verdict:
 
 
 @dataclass(frozen=True)
+class Fix:
+    """A change that was run."""
+
+    command: str
+    gpus: int
+    outcome: str
+
+
+@dataclass(frozen=True)
+class Run:
+    """A server on virtual cards. Its memory figures are those of one card."""
+
+    outcome: str  # pass, fail or not-run
+    card: str | None = None
+    gpus: int | None = None
+    driver: str | None = None
+    backend: str | None = None
+    dtype: str | None = None
+    launches: int | None = None
+    weights_bytes: int | None = None
+    kv_cache_bytes: int | None = None
+    margin_bytes: int | None = None  # how much less a real card may leave for that cache
+    max_model_len: int | None = None  # the longest context that fits, with the margin taken off
+    seconds: float | None = None
+    log: str | None = None
+    remarks: tuple[str, ...] = ()
+    fixes: tuple[Fix, ...] = ()
+
+
+@dataclass(frozen=True)
+class Installed:
+    name: str
+    version: str
+    pinned: bool  # whether the user named it
+
+
+@dataclass(frozen=True)
 class Cell:
     target: str
     verdict: Verdict
     backend: str | None  # the one that vLLM is expected to take unasked
     oldest_driver: str | None
+    run: Run | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "run" or value}
 
 
 @dataclass(frozen=True)
@@ -60,6 +101,7 @@ class Report:
     system_libraries: tuple[str, ...] = ()  # what the verdict takes from the base on trust
     # What `check` took its input to say.
     understood: Mapping[str, str] = field(default_factory=dict)
+    packages: tuple[Installed, ...] = ()
 
     @property
     def verdict(self) -> Verdict:
@@ -69,7 +111,7 @@ class Report:
         return {
             "verdict": self.verdict,
             "findings": list(map(asdict, self.findings)),
-            "cells": list(map(asdict, self.cells)),
+            "cells": [cell.to_json() for cell in self.cells],
             "verified": self.verified,
         }
 

@@ -34,8 +34,8 @@ COMMANDS = {
     "canary": ("what would break if the stacks were resolved today", "vllm0.35-cu130 --only today"),
     "nightly": ("the steps of the nightly workflow", "smoke --job 0"),
     "check": (
-        "audit any pins, or a pasted report, with no matrix",
-        "vllm==0.11.2 --target t4 --driver 550",
+        "audit any pins, environment or image, and run a model on it, with no matrix",
+        "vllm==0.35.0 --target t4 --model Qwen/Qwen3-8B",
     ),
     "suggest": (
         "find the newest stack that audits clear for a fleet",

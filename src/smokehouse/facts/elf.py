@@ -8,8 +8,8 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from smokehouse.facts.archive import Unpacking
 from smokehouse.facts.fatbin import read_units
+from smokehouse.facts.members import Readable
 from smokehouse.facts.model import Damaged, Library
 
 SYMBOL = struct.Struct("<IBBHQQ")  # name, info, other, section, value, size
@@ -61,11 +61,11 @@ class Section(NamedTuple):
     link: int
 
 
-def is_shared_library(file: Unpacking) -> bool:
+def is_shared_library(file: Readable) -> bool:
     return file.size >= _HEADER_BYTES and file.read(0, 4) == _MAGIC
 
 
-def defect_of(file: Unpacking) -> str | None:
+def defect_of(file: Readable) -> str | None:
     """Why a file that is named as a library would not load on x86-64 Linux."""
     if not file.size:
         return "is empty"
@@ -146,7 +146,7 @@ def registers_ops(library: Library) -> bool:
 
 
 def read_library(
-    path: str, file: Unpacking, with_kernels: bool, with_ops: bool, with_isa: bool
+    path: str, file: Readable, with_kernels: bool, with_ops: bool, with_isa: bool
 ) -> Library:
     start, count, names_index = struct.unpack("<Q12xHH", file.read(40, 24))
     rows = struct.iter_unpack("<II16xQQI20x", file.read_far(start, count * 64))
@@ -193,7 +193,7 @@ def _names_among(strings: bytes, path: str) -> tuple[list[str], str]:
 
 
 def _matches(
-    pattern: re.Pattern[bytes], file: Unpacking, section: Section, overlap: int = 256
+    pattern: re.Pattern[bytes], file: Readable, section: Section, overlap: int = 256
 ) -> Iterator[re.Match[bytes]]:
     step = 2**24
     for at in range(0, section.size, step):

@@ -1,19 +1,20 @@
-"""From a wheel's bytes to its facts."""
+"""From a package's bytes to its facts."""
 
 import re
 import tomllib
+from collections.abc import Sequence
 from contextlib import closing
 from email.parser import HeaderParser
 from importlib.resources import files
 from typing import Any
-from zipfile import ZipInfo
 
 from smokehouse.facts import elf
-from smokehouse.facts.archive import Unpacking, inflated, members_of, text_of
+from smokehouse.facts.members import Member, members_in
 from smokehouse.facts.model import Damaged, Facts, Library, Module, Reading, Stamp
 from smokehouse.facts.python_source import read_provider, read_user
 from smokehouse.probes.installed import module_name
 
+READER = ("facts/*.py", "facts/*.toml", "probes/installed.py")  # the files that shape facts
 _READING = tomllib.loads((files("smokehouse.facts") / "reading.toml").read_text(encoding="utf-8"))
 _STAMPS = tuple(
     Stamp(name, rule["file"], pattern)
@@ -34,7 +35,10 @@ def installed_path(member: str) -> str:
 
 
 def extract(package: str, reading: Reading, wheel: Any, size: int, verified: bool) -> Facts:
-    members = members_of(wheel, size)
+    return facts_of(package, reading, members_in(wheel, size), verified)
+
+
+def facts_of(package: str, reading: Reading, members: Sequence[Member], verified: bool) -> Facts:
     wanted_stamps = (*_STAMPS, *reading.stamps)
     stamped = re.compile("|".join(f"(?:{stamp.file})" for stamp in wanted_stamps))
     requires: list[str] | None = None
@@ -42,25 +46,25 @@ def extract(package: str, reading: Reading, wheel: Any, size: int, verified: boo
     modules: dict[str, Module] = {}
     stamps: dict[str, str] = {}
     for member in members:
-        path = installed_path(member.filename)
+        path = installed_path(member.name)
         if _LIBRARY.search(path):
-            libraries += filter(None, [_library(package, reading, path, wheel, member)])
+            libraries += filter(None, [_library(package, reading, path, member)])
         elif re.fullmatch(r"[^/]+\.dist-info/METADATA", path):
-            requires = HeaderParser().parsestr(text_of(wheel, member)).get_all("Requires-Dist", [])
+            requires = HeaderParser().parsestr(member.text()).get_all("Requires-Dist", [])
         elif assembler := _ASSEMBLER.fullmatch(path):
-            stamps[assembler[1]] = _cuda_release(wheel, member)
+            stamps[assembler[1]] = _cuda_release(member)
         else:
             if stamped.fullmatch(path):
-                stamps |= _stamps(wanted_stamps, path, text_of(wheel, member))
+                stamps |= _stamps(wanted_stamps, path, member.text())
             if _is_read(path, reading):
-                modules[module_name(path)] = _module(reading, path, text_of(wheel, member))
+                modules[module_name(path)] = _module(reading, path, member.text())
     if requires is None:
         raise Damaged("it has no METADATA")
-    installed = (member for member in members if ".dist-info/" not in member.filename)
+    installed = (member for member in members if ".dist-info/" not in member.name)
     return Facts(
         verified=verified,
         requires=tuple(map(str, requires)),
-        files={installed_path(member.filename): member.CRC for member in installed},
+        files={installed_path(member.name): member.checksum for member in installed},
         libraries=_without_other_platforms(libraries),
         modules=modules,
         stamps=stamps,
@@ -90,20 +94,18 @@ def _stamps(wanted: tuple[Stamp, ...], path: str, text: str) -> dict[str, str]:
     return stamps
 
 
-def _cuda_release(wheel: Any, program: ZipInfo) -> str:
+def _cuda_release(program: Member) -> str:
     """Searched piece by piece: the program is tens of megabytes."""
     window = b""
-    for piece in inflated(wheel, program):
+    for piece in program.pieces():
         window = window[-64:] + piece
         if found := _CUDA_RELEASE.search(window):
             return found[1].decode()
     return ""
 
 
-def _library(
-    package: str, reading: Reading, path: str, wheel: Any, member: ZipInfo
-) -> Library | None:
-    with closing(Unpacking(wheel, member)) as file:
+def _library(package: str, reading: Reading, path: str, member: Member) -> Library | None:
+    with closing(member.open()) as file:
         try:
             if defect := elf.defect_of(file):
                 return Library(path=path, defect=defect)

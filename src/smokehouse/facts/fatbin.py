@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Literal
 
-from smokehouse.facts.archive import Unpacking
+from smokehouse.facts.members import Readable
 from smokehouse.facts.model import Code, Damaged, Units
 
 MAX_HEADERS = 1_000_000
@@ -22,7 +22,7 @@ _PTX, _MACHINE_CODE = 1, 2
 _ONLY_THIS_CHIP, _ONLY_THIS_FAMILY = 0x100000, 0x200000
 
 
-def read_units(file: Unpacking, start: int, size: int) -> tuple[Units, ...]:
+def read_units(file: Readable, start: int, size: int) -> tuple[Units, ...]:
     found: Counter[tuple[Code, ...]] = Counter()
     budget = iter(range(MAX_HEADERS))
     at, end = start, start + size
@@ -45,7 +45,7 @@ def _spend(budget: Iterator[int]) -> None:
         raise Damaged(f"its fatbin has more than {MAX_HEADERS:,} headers")
 
 
-def _codes(file: Unpacking, at: int, end: int, budget: Iterator[int]) -> Iterator[Code]:
+def _codes(file: Readable, at: int, end: int, budget: Iterator[int]) -> Iterator[Code]:
     while at < end:
         _spend(budget)
         kind, header, payload, minor, major, arch, flags = _ENTRY.unpack(file.read(at, _ENTRY.size))

@@ -13,7 +13,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from smokehouse.errors import Broken, SmokehouseError, Unavailable
-from smokehouse.facts.extract import extract
+from smokehouse.facts.extract import READER, extract
 from smokehouse.facts.model import Damaged, Facts, Reading
 from smokehouse.facts.ranges import NoRanges, RemoteFile
 from smokehouse.files import cache_folder, checksum_of, code_version, write_text
@@ -32,7 +32,7 @@ Outcome = Facts | SmokehouseError  # a wheel's facts, or why it could not be rea
 
 
 def _cache_path(wheel: Wheel, reading: Reading) -> Path:
-    reader = code_version("facts/*.py", "facts/*.toml", "probes/installed.py")[:12]
+    reader = code_version(*READER)[:12]
     return cache_folder() / "facts" / reader / f"{wheel.sha256}-{checksum_of(reading)[:12]}.json"
 
 

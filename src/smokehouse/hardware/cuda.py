@@ -1,10 +1,17 @@
 """Which code runs on which GPU, and under which driver."""
 
+from collections.abc import Mapping
+
 from smokehouse.hardware import table
 from smokehouse.hardware.systems import numbers
 
 _CUDA = table("cuda")
 NVCC = "nvidia-cuda-nvcc"  # The wheel of that name with -cu12 is no compiler: it has ptxas alone.
+PARTS_OF_NVCC = {
+    "nvidia-cuda-runtime": "headers",
+    "nvidia-cuda-crt": "headers",
+    "nvidia-nvvm": "compiler",
+}
 LOWEST_WITH_BFLOAT16 = 80
 PTX_TOOLKITS: dict[str, list[str]] = _CUDA["ptx"]
 
@@ -65,3 +72,9 @@ def toolkit_knows(version: str, capability: int) -> bool:
 def shared_memory(capability: int) -> int:
     """The most bytes that one block of a kernel may take."""
     return 1024 * int(_CUDA["shared-memory"][str(capability)])
+
+
+def runtime_major(versions: Mapping[str, str]) -> int:
+    """Of the newest runtime among these packages. It is 0 with none."""
+    runtimes = (v for name, v in versions.items() if name.startswith("nvidia-cuda-runtime") and v)
+    return numbers(max(runtimes, key=numbers, default="0"))[0]

@@ -19,6 +19,7 @@ class System:
     glibcxx: str | None = None
     libraries: frozenset[str] = frozenset()  # beyond those that are everywhere
     is_complete: bool = False  # whether what is not listed, nvcc among it, is known to be absent
+    compilers: frozenset[str] | None = None  # where they were looked for; Python.h counts as one
 
 
 @cache

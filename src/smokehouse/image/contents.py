@@ -1,6 +1,7 @@
 """What goes into a stack's image, worked out from its lock."""
 
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from smokehouse.hardware.cuda import NVCC
@@ -38,13 +39,16 @@ def apt_packages(stack: Stack) -> list[str]:
 
 
 def toolkit(lock: Lock) -> Toolkit | None:
-    if not (nvcc := lock.package(NVCC)):
+    return toolkit_in(lock.versions, lock.python, PREFIX)
+
+
+def toolkit_in(versions: Mapping[str, str], python: str, prefix: str) -> Toolkit | None:
+    """What NVIDIA's wheels give of one, once they are installed under `prefix`."""
+    if NVCC not in versions:
         return None
-    major = nvcc.version.partition(".")[0]
-    names = [
-        n.format(major) for wheel, names in _LINKED.items() if lock.package(wheel) for n in names
-    ]
-    return Toolkit(f"{PREFIX}/lib/python{lock.python}/site-packages/nvidia/cu{major}", names)
+    major = versions[NVCC].partition(".")[0]
+    names = [n.format(major) for wheel, own in _LINKED.items() if wheel in versions for n in own]
+    return Toolkit(f"{prefix}/lib/python{python}/site-packages/nvidia/cu{major}", names)
 
 
 def _own_layers(lock: Lock) -> list[Entry]:

@@ -41,6 +41,16 @@ def check_disk_for_venv(lock: Lock) -> None:
     _check(lock, lock.wheels, INSTALLED, None, 0)
 
 
+def check_disk_for_environment(wheels: Sequence[Wheel]) -> None:
+    """A wheel that is in the store has most likely been unpacked for another environment."""
+    needed = (1 + INSTALLED) * missing_bytes(wheels)
+    if (free := shutil.disk_usage(cache_folder()).free) < needed:
+        raise Unavailable(
+            f"the stack needs about {human_size(needed)} of disk, and {human_size(free)} is free.",
+            "free some (`smokehouse cache --prune`), or move SMOKEHOUSE_CACHE to another disk.",
+        )
+
+
 def _check(
     lock: Lock,
     wheels: Sequence[Wheel],

@@ -16,6 +16,8 @@ def changes(old: Lock, new: Lock) -> list[str]:
         "apt snapshot": (old.apt_snapshot, new.apt_snapshot),
         "installer": (old.installer.version, new.installer.version),
     }
+    for name, commit in (new.models or {}).items():
+        settings[name] = ((old.models or {}).get(name), commit)
     lines = [f"{key} {was} → {now}" for key, (was, now) in settings.items() if was != now]
     before, after = ({wheel.name: wheel for wheel in lock.packages} for lock in (old, new))
     for name in sorted({*before, *after}):

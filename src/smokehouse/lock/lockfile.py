@@ -11,8 +11,10 @@ from pydantic import Discriminator, Field, Tag, field_validator
 
 from smokehouse.errors import BadInput
 from smokehouse.files import sha256_of
+from smokehouse.hardware.cuda import runtime_major
 from smokehouse.hardware.systems import numbers
 from smokehouse.matrix.pins import Pin
+from smokehouse.matrix.schema import Model
 from smokehouse.matrix.stack import Stack
 from smokehouse.reference import parse_reference
 from smokehouse.stored import Stored
@@ -32,6 +34,9 @@ Entry = Annotated[
 ]
 
 
+Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
+
+
 class Lock(Stored):
     stack: str
     inputs: dict[str, str]  # a checksum for each setting that shaped the lock
@@ -43,6 +48,7 @@ class Lock(Stored):
     apt_snapshot: date
     installer: Wheel
     packages: tuple[Entry, ...]
+    models: dict[str, Commit] | None = None  # of each on the hub, by the name that it has there
 
     @field_validator("base")
     @classmethod
@@ -65,13 +71,16 @@ class Lock(Stored):
         return frozenset(entry.name for entry in self.packages)
 
     @property
+    def versions(self) -> dict[str, str]:
+        return {entry.name: entry.version for entry in self.packages}
+
+    @property
     def vllm_version(self) -> str:
         return vllm.version if (vllm := self.package("vllm")) else ""
 
     def cuda_major(self, claimed: str | None) -> int:
         """What the stack claims, or else that of the locked runtime. It is 0 with neither."""
-        runtimes = (e.version for e in self.packages if e.name.startswith("nvidia-cuda-runtime"))
-        return numbers(claimed or max(runtimes, key=numbers, default="0"))[0]
+        return numbers(claimed)[0] if claimed else runtime_major(self.versions)
 
     def installed(self, built: Wheel | None) -> tuple[Entry, ...]:
         """The packages, with the wheel that the source gave in its place."""
@@ -80,6 +89,10 @@ class Lock(Stored):
     @property
     def checksum(self) -> str:
         return hashlib.sha256(self.to_json().encode()).hexdigest()
+
+    def source_of(self, model: Model) -> str:
+        """Its path, or its name on the hub with its commit."""
+        return model.path or f"{model.hub.partition('@')[0]}@{(self.models or {})[model.hub]}"
 
     def package(self, name: str) -> Entry | None:
         return next((wheel for wheel in self.packages if wheel.name == name), None)
@@ -132,6 +145,7 @@ def inputs_of(stack: Stack) -> dict[str, str]:
         "omit": sorted(stack.omit),
         "indexes": sorted((n, sorted(index.packages)) for n, index in stack.indexes.items()),
         "device": "" if stack.is_gpu else "cpu",
+        "models": stack.hub_models,
         "source": [
             *((name, patch.sha256) for name, patch in patches_of(stack).items()),
             *sorted(stack.source.env.items()),

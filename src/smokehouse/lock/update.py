@@ -16,10 +16,13 @@ from smokehouse.lock.source import at_run_time, sdist_for, source_entry
 from smokehouse.lock.uv import ResolverInput, Unresolved
 from smokehouse.matrix.pins import PIN_KEYS
 from smokehouse.matrix.stack import Stack
+from smokehouse.models.hub import revision_of
 from smokehouse.oci.registry import Repository
 from smokehouse.reference import parse_reference
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.wheel import Source
+
+_NOT_OF_PACKAGES = {"base", "models"}  # settings that move no wheel
 
 
 @dataclass(frozen=True)
@@ -46,16 +49,18 @@ def updated_lock(stack: Stack, catalog: Catalog, old: Lock | None, upgrade: Upgr
     changed = {key for key in {*inputs, *before} if inputs.get(key) != before.get(key)}
     moves_system = upgrade.everything or upgrade.system
     base = old.base if old and "base" not in changed and not moves_system else _by_digest(stack)
-    as_of = _as_of(stack, catalog, old, bool(changed - {"base"}), upgrade.everything)
+    as_of = _as_of(stack, catalog, old, bool(changed - _NOT_OF_PACKAGES), upgrade.everything)
     wanted = ResolverInput(
         stack.python, glibc_of(stack.base), stack.pins, as_of, stack.overrides, tuple(stack.omit)
     )
     if old and old.platform != wanted.platform:
         changed.add("platform")
-    if old and not (changed - {"base"} or upgrade.everything or upgrade.packages):
+    if old and not (changed - _NOT_OF_PACKAGES or upgrade.everything or upgrade.packages):
         packages, past_date = old.packages, old.past_date
     else:
-        packages, past_date = _packages(wanted, stack, catalog, old, changed - {"base"}, upgrade)
+        packages, past_date = _packages(
+            wanted, stack, catalog, old, changed - _NOT_OF_PACKAGES, upgrade
+        )
     return Lock(
         stack=stack.name,
         inputs=inputs,
@@ -67,7 +72,13 @@ def updated_lock(stack: Stack, catalog: Catalog, old: Lock | None, upgrade: Upgr
         apt_snapshot=today() if old and moves_system else _snapshot(as_of, old),
         installer=old.installer if old and not upgrade.everything else INSTALLER,
         packages=packages,
+        models=_models(stack, None if upgrade.everything else old),
     )
+
+
+def _models(stack: Stack, old: Lock | None) -> dict[str, str] | None:
+    held = (old and old.models) or {}
+    return {name: held.get(name) or revision_of(name) for name in stack.hub_models} or None
 
 
 def _by_digest(stack: Stack) -> str:

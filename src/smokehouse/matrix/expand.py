@@ -114,6 +114,9 @@ class Entry:
         self.among("runners", list(self.own.runners), targets)
         for model in self.own.models.values():
             self.among("models", model.targets, targets)
+        for key, model in settings.models.items():
+            if bool(model.path) == bool(model.hub):
+                raise self.refuse("models", f"{key} needs `path` or `hub`.", "give one of the two.")
         overrides = self.overrides(pins)
         self.check_sources((*pins, *overrides))
         lines = {pin.name: self.lines["packages"] for pin in extra}

@@ -164,6 +164,9 @@ Day = Annotated[date, BeforeValidator(_day)]
 RuleName = Annotated[Text, AfterValidator(_rule)]
 Feature = Annotated[Text, AfterValidator(_feature), WithJsonSchema({"enum": list(FEATURES)})]
 RungName = Annotated[Text, AfterValidator(_rung), WithJsonSchema({"enum": list(RUNG_NAMES)})]
+HubName = Annotated[
+    Text, _shaped(r"([\w.-]+/)?[\w.-]+(@[\w./-]+)?", "a name on the hub", "org/model")
+]
 RunnerLabel = Annotated[Text, _shaped(r"[\w.:/=@+ -]{1,256}", "a runner's label", "gpu-t4")]
 DigestStart = Annotated[
     PinText,

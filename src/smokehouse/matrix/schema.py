@@ -73,7 +73,10 @@ class SourceBuild(_Section):
 
 
 class Model(_Section):
-    path: f.Text = Field(description="A folder with the model, from the matrix's folder.")
+    path: f.Text = Field(
+        "", description="A folder with the model, or its configuration alone. Or give `hub`."
+    )
+    hub: f.HubName = Field("", description="A model on Hugging Face's hub, which the lock pins.")
     args: Annotated[list[f.Argument], f.ONE_OR_MORE] = Field([], description="For `vllm serve`.")
     targets: Targets = Field([], description="Default: all.")
     gpus: f.Count = Field(1, description="How many cards it takes.")
@@ -118,7 +121,7 @@ class Settings(_Section):
     features: Annotated[list[f.Feature], f.ONE_OR_MORE] = Field(
         [], description="What every backend in use must be able to do."
     )
-    models: dict[f.ModelName, Model] = Field({}, description="Local models for the forward rung.")
+    models: dict[f.ModelName, Model] = Field({}, description="Your own, for launch and forward.")
     waive: list[Waiver] = Field([], description="Findings of the audit that are accepted.")
     waive_failures: list[FailureWaiver] = Field(
         [], description="Failures that no longer block one image's release."

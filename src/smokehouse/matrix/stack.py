@@ -67,6 +67,10 @@ class Stack:
     def index_of(self, package: str) -> str | None:
         return next((n for n, index in self.indexes.items() if package in index.packages), None)
 
+    @property
+    def hub_models(self) -> list[str]:
+        return sorted({model.hub for model in self.models.values() if model.hub})
+
     def model_folder(self, name: str) -> Path:
         return self.matrix_file.parent / Path(self.models[name].path).expanduser()
 

@@ -2,9 +2,10 @@
 
 import contextlib
 import io
+import sys
 import tarfile
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,9 +21,14 @@ from smokehouse.errors import Unavailable
 from smokehouse.files import replacing
 from smokehouse.oci.layout import Image
 from smokehouse.verbose import cache_hit
+from smokehouse.watchdog import if_killed
 
 CONTAINER_LABEL = "io.smokehouse.probe"
 _PATIENCE = 3600  # seconds; an engine unpacks a large image before it answers
+_REMOVE = (
+    "import docker, sys\n"
+    "docker.from_env(use_ssh_client=True).api.remove_container(sys.argv[1], force=True, v=True)"
+)
 
 
 class NoEngine(Unavailable):
@@ -141,24 +147,50 @@ class Engine:
             raise Unavailable(message, "check the engine's log and its free disk.")
         return str(image_id)
 
-    def entrypoint(self, image_id: str) -> list[str]:
+    def _setting(self, image_id: str, name: str) -> list[str]:
         with _asking_to(f"inspect {image_id}"):
-            return list(self._client.api.inspect_image(image_id)["Config"].get("Entrypoint") or [])
+            return list(self._client.api.inspect_image(image_id)["Config"].get(name) or [])
+
+    def entrypoint(self, image_id: str) -> list[str]:
+        return self._setting(image_id, "Entrypoint")
+
+    def variables_of(self, image_id: str) -> dict[str, str]:
+        return dict(line.partition("=")[::2] for line in self._setting(image_id, "Env"))
+
+    @contextlib.contextmanager
+    def _container(self, wanted: Container) -> Iterator[DockerContainer]:
+        """It is removed whatever happens."""
+        container = self._create(wanted)
+        self._running.add(container)
+        with if_killed(sys.executable, "-c", _REMOVE, container.id):
+            try:
+                yield container
+            finally:
+                _remove(container)
+                self._running.discard(container)
+
+    @contextlib.contextmanager
+    def files_of(self, image_id: str, folder: str) -> Iterator[tarfile.TarFile]:
+        """As a stream. Nothing in the image is run."""
+        wanted = Container(image_id, ["true"], ("/smokehouse",))
+        with _asking_to(f"copy {folder}"), self._container(wanted) as container:
+            stream = _Stream(container.get_archive(folder)[0])
+            with tarfile.open(fileobj=io.BufferedReader(stream), mode="r|") as archive:
+                yield archive
 
     def run(self, wanted: Container, files: Mapping[str, bytes], seconds: float) -> Iterator[bytes]:
         """The output of a command, run with no network on a read-only root.
 
-        `files` are copied into the first volume. The container is removed whatever happens.
+        `files` are copied into the first volume.
         """
-        with _asking_to("run a container"):
-            container = self._create(wanted)
-            self._running.add(container)
+        with _asking_to("run a container"), self._container(wanted) as container:
             watchdog = threading.Timer(seconds, _remove, [container])
             try:
                 if self._is_ending:
                     return
                 container.put_archive(wanted.volumes[0], _archive(files))
                 for volume, archive in wanted.kept.items():
+                    container.put_archive(volume, _archive({"home/": b""}))
                     _restore(container, volume, archive)
                 try:
                     container.start()
@@ -172,8 +204,6 @@ class Engine:
                 watchdog.cancel()
                 if watchdog.is_alive():
                     watchdog.join()
-                _remove(container)
-                self._running.discard(container)
 
     def end_runs(self) -> None:
         """Those of other threads, and any that they are about to start."""
@@ -213,6 +243,20 @@ class Engine:
         # An image that replaced one with the same layers only borrows their unpacked files, and a
         # containerd store may collect those just now. Asked again, the engine unpacks them anew.
         return create()
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks, self._rest = iter(chunks), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
 
 
 def _remove(container: DockerContainer) -> None:

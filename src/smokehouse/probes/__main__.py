@@ -20,7 +20,7 @@ from ..virtual_gpu.build import CannotBuild
 from . import driver_stub
 from .isolation import isolate
 from .launch.virtual_machine import VirtualMachine
-from .model_files import checksum
+from .model_files import checksum, checksum_without_weights
 from .protocol import HEADER, MARKER, is_wanted
 from .supervise import fresh_process, run_probe
 
@@ -54,16 +54,19 @@ def _not_run(detail: str) -> dict[str, Any]:
 
 
 class Harness:
-    def __init__(self, variables: dict[str, str], scratch: Path) -> None:
-        self._variables, self._scratch = variables, scratch
-        self._machines: dict[str, VirtualMachine] = {}
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._machines: dict[tuple[str, int], VirtualMachine] = {}  # by target and cards
 
     def result_of(self, probe: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
         """With what the result depends on beyond the image: the probe's revision, and its model."""
         about = {"revision": probe["revision"]}
         if model := probe["expect"].get("model"):
             try:  # Before the deadline starts, since a large model takes minutes.
-                contents = checksum(Path(model["folder"]))
+                folder = Path(model["folder"])
+                contents = (
+                    checksum(folder) if model["needs_weights"] else checksum_without_weights(folder)
+                )
             except OSError as error:
                 return _not_run(
                     f"needs the model at {model['folder']}, readable by any user "
@@ -74,17 +77,19 @@ class Harness:
 
     def _run(self, probe: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
         job = {"module": probe["module"], "expect": {**found, **probe["expect"]}}
-        environment = environment_for(probe["rung"], found, self._scratch) | self._variables
+        job |= {key: probe[key] for key in ("log_bytes", "longest") if key in probe}
+        environment = environment_for(probe["rung"], found, self._scratch)
         if probe["rung"] != "launch":
             folder = Path(tempfile.mkdtemp(dir=self._scratch))
             return run_probe(job, probe["deadline"], fresh_process(environment), folder)
-        if found["target"] not in self._machines:
+        machine = (found["target"], probe["expect"].get("gpus", 1))
+        if machine not in self._machines:
             self.close()
             try:
-                self._machines[found["target"]] = VirtualMachine(found, environment, self._scratch)
+                self._machines[machine] = VirtualMachine(job["expect"], environment, self._scratch)
             except CannotBuild as error:
                 return _not_run(f"there is no virtual card here, since {error}.")
-        return self._machines[found["target"]].run(probe, job)
+        return self._machines[machine].run(probe, job)
 
     def close(self) -> None:
         while self._machines:
@@ -113,12 +118,13 @@ def main(plan_file: str, scratch_folder: str) -> None:
     plan = json.loads(Path(plan_file).read_text(encoding="utf-8"))
     if "job" in plan:
         print(HEADER + json.dumps(plan["job"]), flush=True)
-    if "isolate_as" in plan and (reason := isolate(plan["isolate_as"])):
+    if "isolate" in plan and (reason := isolate(plan["isolate"])):
         for found in plan["targets"].values():
             found["not_isolated"] = reason
     if "compile_jobs" in plan:  # Left alone, ninja starts more compilers than memory may hold.
         os.environ.setdefault("MAX_JOBS", str(plan["compile_jobs"]))
-    with contextlib.closing(Harness(plan["environment"], Path(scratch_folder))) as harness:
+    os.environ.update(plan["environment"])
+    with contextlib.closing(Harness(Path(scratch_folder))) as harness:
         _run_all(plan, harness)
 
 

@@ -35,7 +35,12 @@ def answer_for(job: dict[str, Any]) -> dict[str, Any]:
         for pattern, cause in _NOT_THE_IMAGES.items():
             if re.search(pattern, f"{failure} {root_cause(error)}"):
                 return {"outcome": "not-run", "detail": f"{cause}: {failure}"}
-        return {"outcome": "fail", "detail": str(failure), "fix": failure.fix}
+        return {
+            "outcome": "fail",
+            "detail": str(failure),
+            "fix": failure.fix,
+            "found": failure.found,
+        }
 
 
 def main(folder: Path) -> None:

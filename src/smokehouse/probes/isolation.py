@@ -10,9 +10,11 @@ import os
 import socket
 import struct
 from pathlib import Path
+from typing import Any
 
 _NEW_USERS, _NEW_NETWORK, _NEW_MOUNTS = 0x10000000, 0x40000000, 0x20000
-_BIND = 0x1000
+_READ_ONLY, _REMOUNT, _BIND, _RECURSIVE = 0x1, 0x20, 0x1000, 0x4000
+_TOOLKIT = ("/usr/local/cuda", "/usr/bin/nvcc")
 _SET_FLAGS, _UP = 0x8914, 0x1
 
 
@@ -21,29 +23,44 @@ def _call(function: str, *arguments: object) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def _enter_namespaces(uid: int) -> None:
+def _hide(path: str) -> None:
+    if Path(path).is_dir():
+        _call("mount", b"none", os.fsencode(path), b"tmpfs", 0, None)
+    elif Path(path).exists():
+        _call("mount", os.fsencode(os.devnull), os.fsencode(path), None, _BIND, None)
+
+
+def _protect(folder: str) -> None:
+    """A namespace may not drop the flags that a mount came with."""
+    inherited = os.statvfs(folder).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
+    place = os.fsencode(folder)
+    _call("mount", place, place, None, _BIND | _RECURSIVE, None)
+    _call("mount", None, place, None, _BIND | _REMOUNT | _READ_ONLY | inherited, None)
+
+
+def _enter_namespaces(wanted: dict[str, Any]) -> None:
     outside = {"uid_map": os.getuid(), "gid_map": os.getgid()}
     _call("unshare", _NEW_USERS | _NEW_NETWORK | _NEW_MOUNTS)
     Path("/proc/self/setgroups").write_text("deny")
     for name, number in outside.items():
-        Path("/proc/self", name).write_text(f"{uid} {number} 1")
+        Path("/proc/self", name).write_text(f"{wanted['uid']} {number} 1")
     with socket.socket() as control:
         fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    if Path("/usr/local/cuda").is_dir():
-        _call("mount", b"none", b"/usr/local/cuda", b"tmpfs", 0, None)
-    if Path("/usr/bin/nvcc").exists():
-        _call("mount", os.devnull.encode(), b"/usr/bin/nvcc", None, _BIND, None)
+    for folder in wanted.get("read_only", ()):
+        _protect(folder)
+    for path in [*wanted.get("hidden", ()), *_TOOLKIT * wanted["hides_toolkit"]]:
+        _hide(path)
 
 
-def isolate(uid: int) -> str | None:
+def isolate(wanted: dict[str, Any]) -> str | None:
     """Returns why it cannot be done. A child tries first, since half of it cannot be undone."""
     if not (pid := os.fork()):
         try:
-            _enter_namespaces(uid)
+            _enter_namespaces(wanted)
         except OSError:
             os._exit(1)
         os._exit(0)
     if os.waitpid(pid, 0)[1]:
         return "this machine allows no user namespaces"
-    _enter_namespaces(uid)
+    _enter_namespaces(wanted)
     return None

@@ -1,12 +1,23 @@
-"""A checksum of a model's folder. The probes and the gate must arrive at the same one."""
+"""A model's files, and their checksum. The probes and the gate must arrive at the same one."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 _CHUNK = 2**20
+CONFIG, CODE = "config.json", "*.py"
+TOKENIZERS = (
+    *("tokenizer.json", "vocab.json", "vocab.txt"),
+    *("*.model", "tokenizer.model.v*", "*.tiktoken", "tekken.json"),
+)
+# All that a server reads but the weights.
+DESCRIPTION = (
+    *("*config.json", "*_Pooling/config.json", "config_*.json", "modules.json", "params.json"),
+    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*", *TOKENIZERS),
+)
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors", ".npz")
 
 
 def files_in(folder: Path) -> Iterator[Path]:
@@ -20,10 +31,31 @@ def files_in(folder: Path) -> Iterator[Path]:
             yield from files_in(path)
 
 
+def description_in(folder: Path) -> dict[str, Path]:
+    """By name. Python files belong to it only if a configuration names code."""
+    found = {path for pattern in DESCRIPTION for path in folder.glob(pattern) if path.is_file()}
+    if any(b'"auto_map"' in path.read_bytes() for path in found if path.name.endswith(CONFIG)):
+        found.update(folder.glob(CODE))
+    return {path.relative_to(folder).as_posix(): path for path in sorted(found)}
+
+
+def has_weights(folder: Path) -> bool:
+    return any(path.suffix in _WEIGHTS for path in files_in(folder))
+
+
 def checksum(folder: Path) -> str:
+    return checksum_of_files({p.relative_to(folder).as_posix(): p for p in files_in(folder)})
+
+
+def checksum_without_weights(folder: Path) -> str:
+    (folder / CONFIG).stat()  # A folder without one holds no model.
+    return checksum_of_files(description_in(folder))
+
+
+def checksum_of_files(files: Mapping[str, Path]) -> str:
     digest = hashlib.sha256()
-    for path in files_in(folder):
-        digest.update(ascii((path.relative_to(folder).as_posix(), path.stat().st_size)).encode())
+    for name, path in files.items():
+        digest.update(ascii((name, path.stat().st_size)).encode())
         with path.open("rb") as stream:
             while chunk := stream.read(_CHUNK):
                 digest.update(chunk)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from .cuda_errors import fix_for_error
 
 DOING = "SMOKEHOUSE_PROBE_DOING"
-_PIN_OTHERS = (
+PIN_OTHERS = (
     "pin the packages named here to releases that work together, or move `as-of` nearer to this "
     "vLLM's release."
 )
@@ -27,9 +27,9 @@ _ADD_THE_BACKEND = (
 
 
 class Failed(Exception):
-    def __init__(self, cause: str, fix: str) -> None:
+    def __init__(self, cause: str, fix: str, found: dict[str, Any] | None = None) -> None:
         super().__init__(cause)
-        self.fix = fix
+        self.fix, self.found = fix, found or {}
 
 
 class NotRun(Exception):
@@ -43,6 +43,7 @@ class Raised(NamedTuple):
     text: str
     place: str = ""  # its innermost frame in an installed package, as file:line
     code: str = ""  # that line
+    uses_the_card: bool = False  # whether it is known to come from a process that does
 
     def __str__(self) -> str:
         # A bare `assert` has no words but its own.
@@ -167,4 +168,4 @@ def diagnose(raised: Raised, subject: str, package: str, logged: Sequence[str] =
     cause = f"{subject} raised {raised}"
     if logged:
         cause += f" Before that it logged: {shortened(' '.join(dict.fromkeys(logged)), 600)}"
-    return Failed(cause, fix_for_error(text) or _fix_for_backend(cause) or _PIN_OTHERS)
+    return Failed(cause, fix_for_error(text) or _fix_for_backend(cause) or PIN_OTHERS)

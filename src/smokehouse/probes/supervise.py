@@ -65,18 +65,21 @@ def unanswered(status: int, activity: str, target: str) -> dict[str, str]:
     return {"outcome": "fail", "detail": detail, "fix": fix}
 
 
-def _tail(path: Path) -> str:
+def _tail(path: Path, size: int = LOG_BYTES) -> str:
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - LOG_BYTES))
+        file.seek(max(0, path.stat().st_size - size))
         return file.read().decode(errors="replace")
 
 
-def _outcome(process: Process, deadline: float, folder: Path, target: str) -> dict[str, Any]:
+def _outcome(
+    process: Process, deadline: float, folder: Path, job: dict[str, Any]
+) -> dict[str, Any]:
+    longest = job.get("longest") or LONGEST * deadline
     activity = folder / "doing"
     try:
-        status = wait_for(process, deadline, activity)
+        status = wait_for(process, deadline, activity, longest)
     except TooLong:
-        detail = f"it was still {_tail(activity)} after {LONGEST * deadline:g} s. Raise --deadline."
+        detail = f"it was still {_tail(activity)} after {longest:g} s. Raise --deadline."
         return {"outcome": "not-run", "detail": detail}
     except Hung:
         detail = (
@@ -89,7 +92,7 @@ def _outcome(process: Process, deadline: float, folder: Path, target: str) -> di
         }
     if status == 0 and (folder / "answer").exists():
         return dict(json.loads((folder / "answer").read_bytes()))
-    return unanswered(status, _tail(activity), target)
+    return unanswered(status, _tail(activity), job["expect"]["target"])
 
 
 def run_probe(job: dict[str, Any], deadline: float, start: Starter, folder: Path) -> dict[str, Any]:
@@ -97,8 +100,8 @@ def run_probe(job: dict[str, Any], deadline: float, start: Starter, folder: Path
     (folder / "doing").write_text("starting", encoding="utf-8")
     (folder / "stack").touch()
     started = time.monotonic()
-    result = _outcome(start(folder), deadline, folder, job["expect"]["target"])
-    log = _tail(folder / "log")
+    result = _outcome(start(folder), deadline, folder, job)
+    log = _tail(folder / "log", job.get("log_bytes", LOG_BYTES))
     if frames := _tail(folder / "stack"):
         log += f"\nThe probe's stack at its deadline:\n{frames}"
     if "per_target" not in result:  # A death says nothing of other targets, if one was looked at.

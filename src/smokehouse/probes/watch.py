@@ -51,7 +51,9 @@ def _session_of(leader: int) -> Iterator[Member]:
                 yield Member(int(path.name), before.partition("(")[2], ticks)
 
 
-def _wait_while_it_progresses(process: Process, deadline: float, activity: Path) -> int:
+def _wait_while_it_progresses(
+    process: Process, deadline: float, activity: Path, longest: float
+) -> int:
     started = progressed = time.monotonic()
     before: tuple[bytes, set[Member]] = (b"", set())
     while True:
@@ -64,14 +66,14 @@ def _wait_while_it_progresses(process: Process, deadline: float, activity: Path)
         before = (step, compilers)
         if now - progressed >= deadline:
             raise Hung
-        if now - started >= LONGEST * deadline:
+        if now - started >= longest:
             raise TooLong
 
 
-def wait_for(process: Process, deadline: float, activity: Path) -> int:
+def wait_for(process: Process, deadline: float, activity: Path, longest: float) -> int:
     """The exit status of a session's leader. However it ends, nothing of the session is left."""
     try:
-        return _wait_while_it_progresses(process, deadline, activity)
+        return _wait_while_it_progresses(process, deadline, activity, longest)
     except Hung:
         # On the first the probe writes its Python stack; on the second its children do.
         for send, number in ((os.kill, signal.SIGUSR1), (os.killpg, signal.SIGABRT)):

@@ -179,9 +179,12 @@ def _audits_with_builds(
 def _models(stack: Stack, cells: Sequence[Cell]) -> dict[str, CurrentModel]:
     """By the name of its check."""
     models = {}
-    for name in stack.models:
-        runs = [check for cell in cells for check in cell.checks if check.name == f"model-{name}"]
-        models[f"model-{name}"] = CurrentModel(stack, name, runs)
+    for name, model in stack.models.items():
+        if model.hub:
+            continue  # The lock pins it, and a result counts only for its own lock.
+        for own in (f"model-{name}", f"{ON_VIRTUAL_CARD}model-{name}"):
+            runs = [check for cell in cells for check in cell.checks if check.name == own]
+            models[own] = CurrentModel(stack, name, runs)
     return models
 
 

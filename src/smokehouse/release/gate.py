@@ -133,7 +133,7 @@ def _notes(stack: Stack, evidence: TargetEvidence) -> Iterator[str]:
     if evidence.required != "forward" and evidence.proven != "forward":
         yield f"the matrix requires only {evidence.required}, so it has not run on this hardware."
     if evidence.proven == "launch":
-        own = " The stack's own `models` have not run." if stack.models else ""
+        own = " The stack's own `models` ran without their weights." if stack.models else ""
         yield f"a virtual card accepted its kernels, and no number was checked.{own}"
     yield from describe_disputes(evidence)
     failures = (*evidence.failures, *evidence.unplaced)

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from smokehouse.errors import BadInput
 from smokehouse.files import cache_folder, checksum_of, code_version, write_text
 from smokehouse.matrix.stack import Stack
-from smokehouse.probes.model_files import checksum, files_in
+from smokehouse.models.local import files_of_model
+from smokehouse.probes.model_files import checksum, checksum_of_files, files_in
 from smokehouse.results.cells import Check, ModelFiles
 from smokehouse.verbose import cache_hit
 
@@ -29,6 +31,14 @@ def _contents(folder: Path) -> str | None:
         return None
 
 
+def _description(path: Path) -> str | None:
+    """The launch rung reads no weights, so new ones void none of its passes."""
+    try:
+        return checksum_of_files(files_of_model(path))
+    except (BadInput, OSError):
+        return None
+
+
 class CurrentModel:
     """What is known of one model's files: from this machine, or else from its newest run."""
 
@@ -36,7 +46,8 @@ class CurrentModel:
         """`runs` are the checks with this model, the oldest first."""
         self._name, self._path = name, stack.models[name].path
         recorded = [check.model for check in runs if check.model]
-        self._here = _contents(stack.model_folder(name)) if recorded else None
+        reader = _description if runs and runs[-1].rung == "launch" else _contents
+        self._here = reader(stack.model_folder(name)) if recorded else None
         self._last_run: ModelFiles | None = recorded[-1] if recorded else None
 
     def objection(self, check: Check) -> str | None:

@@ -24,7 +24,7 @@ def expectations_checksum(stack: Stack, lock: Lock, target: Target) -> str:
         "features": sorted(stack.features),
         "driver": stack.drivers.get(target),
         "models": {
-            name: model.model_dump(exclude={"path", "targets"})
+            name: model.model_dump(exclude={"path", "hub", "targets"})
             for name, model in stack.models.items()
             if applies(model.targets)
         },

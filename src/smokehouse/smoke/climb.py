@@ -21,6 +21,7 @@ from smokehouse.progress import Progress
 from smokehouse.results.cells import RUNGS, Cell, Check, ImageUnderTest, Outcome, Rung, Runner
 from smokehouse.smoke.answers import Probed, read_answers
 from smokehouse.smoke.container import MODELS_HINT, run_in_containers
+from smokehouse.smoke.own_models import own_model_files
 from smokehouse.smoke.plan import environment_in_image, plan_for
 from smokehouse.smoke.record import Recorder, image_under_test
 from smokehouse.smoke.venv import installed, run_in_venv
@@ -123,6 +124,7 @@ class Climber:
             environment_in_image(stack, report, self.deadline),
             entrypoint=engine.entrypoint(image.id),
             models_hint=MODELS_HINT,
+            model_files=own_model_files(stack, lock, self.progress),
             rungs=self.rungs,
         )
         plan = plan_for(stack, lock, targets, environment)
@@ -148,6 +150,7 @@ class Climber:
                 environment_in_image(stack, report, self.deadline),
                 system=None,
                 entrypoint=venv.entrypoint,
+                model_files=own_model_files(stack, lock, self.progress),
                 rungs=self.rungs,
             )
             plan = plan_for(stack, lock, targets, environment)

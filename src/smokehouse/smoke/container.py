@@ -94,7 +94,7 @@ def _run_with_gpus(engine: Engine, container: Container, plan: Plan, gpus: list[
 
 
 def _models(stack: Stack) -> dict[str, Path]:
-    paths = {name: stack.model_folder(name) for name in stack.models}
+    paths = {name: stack.model_folder(name) for name, model in stack.models.items() if model.path}
     return {f"{MODELS}/{name}": path.resolve() for name, path in paths.items() if path.is_dir()}
 
 

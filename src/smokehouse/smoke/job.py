@@ -102,7 +102,7 @@ def job_for(
         own = (
             probe["expect"]["model"]["gpus"]
             for probe in plan["probes"]
-            if "model" in probe["expect"]
+            if "model" in probe["expect"] and probe["rung"] == "forward"
         )
         resources["limits"] = {"nvidia.com/gpu": str(max(own, default=1))}
     container = {

@@ -18,12 +18,14 @@ from smokehouse.engines.vllm.layout import (
     OPS,
     name_in_version,
 )
+from smokehouse.engines.vllm.serve_arguments import OURS, ServeArguments
 from smokehouse.hardware import cuda
 from smokehouse.hardware.systems import System, numbers
 from smokehouse.hardware.targets import Target, usual_product
 from smokehouse.image import contents
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
+from smokehouse.models.local import Files
 from smokehouse.probes.watch import LONGEST
 from smokehouse.results.cells import RUNGS, Rung
 from smokehouse.smoke.revisions import revision_of
@@ -44,7 +46,10 @@ _KERNELS = {
     "triton": f"{_OF_VLLM}.forward.triton_attention",
     "cpu": f"{_OF_VLLM}.forward.cpu_attention",
 }
-_SHIPPED = (
+_WEIGHTLESS = f"{_OF_VLLM}.forward.weightless"
+_PTX_DRIVERS = {isa: first for isa, (_, first) in cuda.PTX_TOOLKITS.items()}
+_WHOLE_LOG = 2**23  # bytes
+SHIPPED = (
     *("probes/**/*.py", "engines/vllm/probes/**/*.py", "engines/vllm/runtime/fallback.py"),
     *("virtual_gpu/*.py", "virtual_gpu/api/*.txt", "virtual_gpu/c/**/*.[ch]"),
     "virtual_gpu/cuda/*.cu",
@@ -65,6 +70,7 @@ class Environment:
     deadline: float | None = None
     entrypoint: Sequence[str] = contents.ENTRYPOINT
     models_hint: str = ""  # how to bring the stack's own models there
+    model_files: Mapping[str, Files] = field(default_factory=dict)  # those that travel along
     rungs: Sequence[Rung] = RUNGS
 
 
@@ -96,7 +102,7 @@ def plan_for(stack: Stack, lock: Lock, targets: Sequence[Target], environment: E
     by_rung: dict[Rung, Iterable[Probe]] = {
         "import": _import_probes(stack, lock, environment.system),
         "compile": _compile_probes(environment) if stack.is_gpu else (),
-        "forward": _forward_probes(stack, targets, environment) if environment.system else (),
+        "forward": _forward_probes(stack, lock, targets, environment) if environment.system else (),
         "launch": _launch_probes(stack, lock, targets, environment) if stack.is_gpu else (),
     }
     return {
@@ -134,7 +140,7 @@ def _known_of(target: Target, stack: Stack, lock: Lock, environment: Environment
         "fallback": fallback_rule(lock.names),
         "oldest_driver": driver,
         "oldest_cuda": cuda.as_number(toolkit) if toolkit else 0,
-        "ptx_drivers": {isa: first for isa, (_, first) in cuda.PTX_TOOLKITS.items()},
+        "ptx_drivers": _PTX_DRIVERS,
         "card": _virtual_card(target, stack, stack.drivers.get(target) or driver),
         "on_host": not environment.system,
         "has_toolkit": bool(contents.toolkit(lock)),
@@ -148,14 +154,17 @@ def _virtual_card(target: Target, stack: Stack, driver: str | None) -> dict[str,
 
 def _oldest_driver(target: Target, stack: Stack, lock: Lock, audited: str | None) -> str | None:
     """On an older one, a failure is the machine's. One that the matrix promises is never that."""
-    floors = [audited]
-    if major := lock.cuda_major(stack.cuda):  # The entrypoint refuses a driver below this one.
-        floors.append(cuda.driver_for_runtime(major))
-    needed = max(filter(None, floors), key=numbers, default=None)
+    needed = driver_for(audited, lock.cuda_major(stack.cuda))
     promised = stack.drivers.get(target)
     if needed and promised:
         return min(needed, promised, key=numbers)
     return needed
+
+
+def driver_for(audited: str | None, cuda_major: int) -> str | None:
+    """The oldest that the audit allows, and that the runtime starts on."""
+    floors = (audited, cuda.driver_for_runtime(cuda_major) if cuda_major else None)
+    return max(filter(None, floors), key=numbers, default=None)
 
 
 def _probe(name: str, module: str, **expect: Any) -> Probe:
@@ -172,7 +181,7 @@ def _import_probes(stack: Stack, lock: Lock, system: System | None) -> Iterator[
         "versions",
         f"{_GENERAL}.versions",
         python=lock.python,
-        versions={entry.name: entry.version for entry in lock.packages},
+        versions=lock.versions,
         hashes={entry.name: entry.sha256 for entry in lock.packages},
         source=lock.source and lock.source.model_dump(mode="json"),
         lock_file=contents.LOCK_IN_IMAGE if system else None,
@@ -236,18 +245,35 @@ def _serving_probe(name: str, environment: Environment, **expect: Any) -> Probe:
 
 
 def _forward_probes(
-    stack: Stack, targets: Sequence[Target], environment: Environment
+    stack: Stack, lock: Lock, targets: Sequence[Target], environment: Environment
 ) -> Iterator[Probe]:
     yield _probe("hardware", f"{_GENERAL}.forward.hardware")
     needs = {"needs": "hardware"}
     yield from (probe | needs for probe in _built_in_probes(stack, targets, environment))
-    for target in targets:
-        for name, model in stack.models.items():
+    for probe in _own_model_probes(stack, lock, targets, environment, "forward"):
+        yield probe | needs
+
+
+def _own_model_probes(
+    stack: Stack, lock: Lock, targets: Sequence[Target], environment: Environment, rung: Rung
+) -> Iterator[Probe]:
+    """The forward rung reads a model's weights, where it has any."""
+    for name, model in stack.models.items():
+        own = model.model_dump(include={"args", "gpus", "prompt", "expect"})
+        own |= {"path": lock.source_of(model), "needs_weights": rung == "forward" and not model.hub}
+        own |= {"folder": f"{MODELS}/{name}", "hint": environment.models_hint}
+        attached = {} if own["needs_weights"] else environment.model_files.get(name, {})
+        if attached:
+            own["folder"] = f"models/{name}"
+        arguments = ServeArguments(tuple(model.args)).without(*OURS).words
+        probe = _serving_probe(f"model-{name}", environment, model=own)
+        probe["expect"] |= {"args": arguments, "gpus": model.gpus}
+        probe["attached"] = {f"{own['folder']}/{file}": path for file, path in attached.items()}
+        if rung == "launch":
+            probe["module"] = _WEIGHTLESS
+        for target in targets:
             if target.name in (model.targets or [target.name]):
-                own = model.model_dump(include={"path", "args", "gpus", "prompt", "expect"})
-                own |= {"folder": f"{MODELS}/{name}", "hint": environment.models_hint}
-                probe = _serving_probe(f"model-{name}", environment, model=own)
-                yield probe | needs | {"targets": [target.name]}
+                yield probe | {"targets": [target.name]}
 
 
 def _launch_probes(
@@ -256,13 +282,40 @@ def _launch_probes(
     yield _probe(f"{ON_VIRTUAL_CARD}card", f"{_GENERAL}.launch.card")
     version, roles = lock.vllm_version or "0", LAYOUT["roles"]["preloaded"]
     preload = [name_in_version(version, "modules", role) for role in roles]
-    for probe in _built_in_probes(stack, targets, environment):
+    built_in = (
+        probe | {"preload": preload} for probe in _built_in_probes(stack, targets, environment)
+    )
+    for probe in (*built_in, *_own_model_probes(stack, lock, targets, environment, "launch")):
         yield probe | {
             "name": ON_VIRTUAL_CARD + probe["name"],
             "needs": "virtual_card",
-            "preload": preload,
             "expect": probe["expect"] | {"on_virtual_card": True},
         }
+
+
+def known_of_card(card: dict[str, Any]) -> dict[str, Any]:
+    """What the probes need to know of a target that belongs to no matrix."""
+    target = {"target": f"sm{card['capability']}", "capability": card["capability"], "card": card}
+    return target | {"backend": None, "promised": (), "on_host": False, "ptx_drivers": _PTX_DRIVERS}
+
+
+def plan_for_serving(
+    known: dict[str, Any],
+    expect: dict[str, Any],
+    attached: Mapping[str, Path],
+    seconds: float | None,
+) -> Plan:
+    """One model on a virtual card, and nothing else."""
+    card = _probe(f"{ON_VIRTUAL_CARD}card", f"{_GENERAL}.launch.card", gpus=expect["gpus"])
+    model = _probe(f"{ON_VIRTUAL_CARD}model", _WEIGHTLESS, **expect, on_virtual_card=True)
+    model |= {"needs": "virtual_card", "attached": attached}
+    model |= {"log_bytes": _WHOLE_LOG, "longest": seconds}
+    launch = {"rung": "launch", "deadline": DEADLINES["launch"]}
+    return {
+        "environment": LAYOUT["variables"]["offline"],
+        "targets": {known["target"]: known},
+        "probes": [card | launch, model | launch],
+    }
 
 
 def longest_run(plan: Plan) -> float:
@@ -278,7 +331,7 @@ def probe_files(plan: Plan) -> dict[str, bytes]:
     root = Path(str(files("smokehouse")))
     packages = ("", "engines/", "engines/vllm/", "engines/vllm/runtime/")
     shipped = {f"{package}__init__.py": b"" for package in packages}  # Ours import the host's code.
-    for pattern in _SHIPPED:
+    for pattern in SHIPPED:
         for source in sorted(root.glob(pattern)):
             shipped[source.relative_to(root).as_posix()] = source.read_bytes()
     layout = {
@@ -291,4 +344,7 @@ def probe_files(plan: Plan) -> dict[str, bytes]:
     }
     shipped["engines/vllm/probes/layout.json"] = json.dumps(layout).encode()
     in_package = {f"smokehouse/{name}": content for name, content in shipped.items()}
-    return in_package | {"plan.json": json.dumps(plan).encode()}
+    probes = [dict(probe) for probe in plan["probes"]]
+    for probe in probes:  # Files of this machine that it needs, by their names there.
+        in_package |= {name: path.read_bytes() for name, path in probe.pop("attached", {}).items()}
+    return in_package | {"plan.json": json.dumps(plan | {"probes": probes}).encode()}

@@ -10,17 +10,27 @@ from smokehouse.hardware.targets import Target, fold_spelling
 
 _TABLE = tomllib.loads((files(__package__) / "cards.toml").read_text(encoding="utf-8"))
 CARDS: dict[str, dict[str, Any]] = _TABLE["cards"]
+MOST_CARDS = 16
+
+
+def card_named(name: str) -> str | None:
+    """By its short name, or by the one that nvidia-smi prints."""
+    for product, card in CARDS.items():
+        if fold_spelling(name) in map(
+            fold_spelling, (product, card["name"], card.get("also", "?"))
+        ):
+            return product
+    return None
 
 
 def card_for(target: Target, names: Iterable[str] = ()) -> str | None:
     """The first card of the target that is named, or else its commonest."""
-    own = {fold_spelling(name): name for name in CARDS if CARDS[name]["target"] == target.name}
-    named = (own.get(fold_spelling(name)) for name in names)
-    return next(filter(None, (*named, *own.values())), None)
+    candidates = (*filter(None, map(card_named, names)), *CARDS)
+    return next((name for name in candidates if CARDS[name]["target"] == target.name), None)
 
 
-def describe(product: str, driver: str) -> dict[str, Any]:
-    """A card under a driver, which may be a whole branch such as `580`."""
+def describe(product: str, driver: str, count: int = 1) -> dict[str, Any]:
+    """A machine's cards, under a driver that may be a whole branch such as `580`."""
     card = CARDS[product]
     toolkit = cuda.toolkit_of_driver(driver) or "0.0"
     compiled = [int(isa) for isa, (first, _) in cuda.PTX_TOOLKITS.items() if first == toolkit]
@@ -28,7 +38,9 @@ def describe(product: str, driver: str) -> dict[str, Any]:
         "product": product,
         "name": card["name"],
         "capability": Target(card["target"]).capability,
-        "memory": card["memory"] * 2**20,
+        "count": count,
+        "nvlink": card.get("nvlink", False),
+        "memory": round(card["memory"] * 1024) * 2**20,
         "attributes": _attributes(card),
         "driver": driver,
         "cuda": cuda.as_number(toolkit),

@@ -41,6 +41,8 @@ def header_for(card: dict[str, Any]) -> str:
         "CARD_NAME": json.dumps(card["name"]),
         "CARD_CAPABILITY": card["capability"],
         "CARD_MEMORY": f"{card['memory']}UL",
+        "CARD_COUNT": card["count"],
+        "CARD_HAS_NVLINK": int(card["nvlink"]),
         "CARD_ATTRIBUTES": ", ".join(attributes),
         "DRIVER_NAME": json.dumps(card["driver"]),
         "DRIVER_CUDA": card["cuda"],

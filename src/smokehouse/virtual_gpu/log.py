@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 VARIABLE = "SMOKEHOUSE_CARD_LOG"
-_COUNTERS = struct.Struct("<QQ")  # launches, and the Unix time of the last
+_COUNTERS = struct.Struct("<QQQ")  # the first three fields of Log
 
 
 class Kernel(NamedTuple):
@@ -32,7 +32,8 @@ class Gap(NamedTuple):
 
 class Log(NamedTuple):
     launches: int
-    last_launch: int
+    last_launch: int  # a Unix time
+    was_read: bool  # whether the host has read the card's memory since then
     kernels: list[Kernel]
     refusals: list[Refusal]  # those before the first gap
     gaps: list[Gap]
@@ -45,8 +46,8 @@ def start_log(folder: Path) -> None:
 
 
 def read_log(folder: Path) -> Log:
-    launches, last_launch = _COUNTERS.unpack((folder / "launches").read_bytes())
-    log = Log(launches, last_launch, [], [], [])
+    launches, last_launch, was_read = _COUNTERS.unpack((folder / "launches").read_bytes())
+    log = Log(launches, last_launch, bool(was_read), [], [], [])
     lines = (folder / "events").read_text(encoding="utf-8", errors="replace").splitlines()
     for line in dict.fromkeys(lines):
         event, *fields = line.split("\t")

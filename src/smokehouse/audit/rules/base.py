@@ -8,9 +8,10 @@ from smokehouse.hardware.systems import release_of, why_unbuildable
 
 
 def base(deployment: Deployment) -> Iterator[Finding]:
-    stack = deployment.installation.stack
-    if not deployment.installation.is_image:
+    installation = deployment.installation
+    if not installation.is_image or installation.system.compilers is not None:  # It was looked at.
         return
+    stack = installation.stack
     name = stack.base.partition("@")[0]
     fix = f"name a base such as python:{stack.python}-slim-trixie"
     if reason := why_unbuildable(stack.base, stack.python):

@@ -44,6 +44,7 @@ RULES = (
     kernels.ptx_driver,
     toolchain.flashinfer_toolchain,
     toolchain.triton_toolchain,
+    toolchain.system_toolchain,
     versions.requirement,
 )
 

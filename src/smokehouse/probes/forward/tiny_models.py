@@ -94,8 +94,12 @@ class Model(NamedTuple):
         yield "a changed weight", self._replace(weights={**self.weights, name: -self.weights[name]})
 
 
+def config_of(kind: str) -> dict[str, Any]:
+    return {"model_type": kind, **_SHAPE, **_KINDS[kind]}
+
+
 def make_model(kind: str) -> Model:
-    config = {"model_type": kind, **_SHAPE, **_KINDS[kind]}
+    config = config_of(kind)
     random, is_gemma = np.random.RandomState(0), kind == "gemma2"
     hidden, heads = config["hidden_size"], config["num_key_value_heads"] * config["head_dim"]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 # A virtual card's every token is 0. As a digit, that keeps to a schema that asks for an integer.
 _FIRST_TOKENS = ("7", "<s>", "</s>")
-_CHAT_TEMPLATE = (
+CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "{{ message['role'] }}: {{ message['content'] }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
@@ -24,7 +24,7 @@ def _bytes_as_letters() -> list[str]:
 
 def write_tokenizer(folder: Path, size: int) -> None:
     tokens = list(dict.fromkeys([*_FIRST_TOKENS, *_bytes_as_letters()]))
-    pairs = list(itertools.product(string.ascii_lowercase, repeat=2))[: size - len(tokens)]
+    pairs = list(itertools.product(string.ascii_lowercase, repeat=2))[: max(0, size - len(tokens))]
     tokens += map("".join, pairs)
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
@@ -43,7 +43,7 @@ def write_tokenizer(folder: Path, size: int) -> None:
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": tokens[1],
         "eos_token": tokens[2],
-        "chat_template": _CHAT_TEMPLATE,
+        "chat_template": CHAT_TEMPLATE,
     }
     for name, content in (("tokenizer.json", tokenizer), ("tokenizer_config.json", settings)):
         (folder / name).write_text(json.dumps(content), encoding="utf-8")

@@ -10,7 +10,7 @@ from ..outcome import NotRun, Seen
 
 def run(expect: dict[str, Any]) -> Seen:
     card, driver = expect["card"], machine.ask_driver()
-    if [gpu.name for gpu in driver.gpus] != [card["name"]]:
+    if [gpu.name for gpu in driver.gpus] != [card["name"]] * expect.get("gpus", 1):
         raise NotRun(f"the virtual card does not answer: {driver.trouble or 'another one does'}.")
     detail = (
         f"a virtual {driver.gpus[0]} of {card['memory'] / 2**30:.0f} GiB, with driver "

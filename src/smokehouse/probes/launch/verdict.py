@@ -12,9 +12,10 @@ from typing import Any
 
 from ...virtual_gpu.log import Gap, Kernel, Log, Refusal
 from ..cuda_errors import fix_for_rule
-from ..outcome import demangled
+from ..outcome import PIN_OTHERS, demangled
 
 _STILL_LAUNCHING = 10  # seconds before a hang's end
+_OF_VALUES = ("AssertionError", "IndexError", "RuntimeError", "ValueError", "ZeroDivisionError")
 _AT_RUN_TIME = "run-time compilers"
 
 
@@ -26,11 +27,15 @@ def with_card_log(result: dict[str, Any], log: Log, expect: dict[str, Any]) -> d
         wheel = _wheel_of(refusal.kernel.library)
         fix = fix_for_rule(refusal.rule, refusal.reason, wheel, expect)
         said = said or "\nThe stack did not notice, and went on without that kernel's result."
-        return _changed(result, "fail", _describe(refusal, wheel) + said, fix)
+        result = _changed(result, "fail", _describe(refusal, wheel) + said, fix)
+        return result | {"found": {"wheel": wheel}}
     if log.gaps:
         return _changed(result, "not-run", _describe_gaps(log.gaps) + said)
     if result["detail"].startswith("hung") and time.time() - log.last_launch < _STILL_LAUNCHING:
         cause = "it kept launching kernels, and may have waited for a number that none computes."
+        return _changed(result, "not-run", cause + said)
+    if log.was_read and _may_follow_from_a_number(result):
+        cause = "it failed just after reading a number from the card, which computes none."
         return _changed(result, "not-run", cause + said)
     if result["outcome"] != "pass" or not expect.get("on_virtual_card"):
         return result
@@ -45,6 +50,12 @@ def _changed(
     result: dict[str, Any], outcome: str, detail: str, fix: str | None = None
 ) -> dict[str, Any]:
     return result | {"outcome": outcome, "detail": detail, "fix": fix, "limit": None, "found": {}}
+
+
+def _may_follow_from_a_number(result: dict[str, Any]) -> bool:
+    raised = result.get("found", {}).get("raised", {})
+    is_of_a_value = raised.get("kind") in _OF_VALUES and result.get("fix") == PIN_OTHERS
+    return bool(is_of_a_value and raised["uses_the_card"] and "memory" not in raised["text"])
 
 
 def _culprit(result: dict[str, Any], log: Log) -> Refusal | None:
@@ -101,7 +112,7 @@ def _short_names(symbols: list[str]) -> list[str]:
 
 
 def _in_wheel(library: str) -> str:
-    return re.sub(r".*/site-packages/", "", str(Path(library).resolve()))
+    return re.sub(r".*/(site|dist)-packages/", "", str(Path(library).resolve()))
 
 
 @functools.cache

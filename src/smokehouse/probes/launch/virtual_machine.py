@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import shutil
 import sysconfig
 import tempfile
@@ -22,10 +23,14 @@ from .warm import WarmParent
 class VirtualMachine:
     def __init__(self, found: dict[str, Any], environment: dict[str, str], scratch: Path) -> None:
         """Raises CannotBuild."""
+        torch = importlib.util.find_spec("torch")  # NVIDIA's wheels lie beside it.
         packages = Path(sysconfig.get_path("platlib"))
+        if torch and torch.origin:
+            packages = Path(torch.origin).parents[1]
         _check_fitness(found, packages)
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
-        build_card(found["card"], packages, self._folder / "card")
+        card = found["card"] | {"count": found.get("gpus", 1)}
+        build_card(card, packages, self._folder / "card")
         self._environment = with_card(environment, self._folder / "card")
         self._warm: WarmParent | None = None
 

@@ -17,6 +17,8 @@
 
 #include "description.h" /* Generated: the card, its driver, and the numbers of attributes. */
 
+enum { PAGE = 4096 };
+
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define CALLER __builtin_return_address(0)
 #define SAME_AS(function) __attribute__((alias(#function)))
@@ -34,6 +36,7 @@ typedef enum {
   INVALID_DEVICE = 101,
   INVALID_IMAGE = 200,
   NO_BINARY_FOR_GPU = 209,
+  PEER_ACCESS_UNSUPPORTED = 217,
   UNSUPPORTED_PTX_VERSION = 222,
   FILE_NOT_FOUND = 301,
   INVALID_HANDLE = 400,
@@ -79,6 +82,7 @@ typedef struct {
 const char *vg_library_at(const void *address);
 void vg_log_kernel(const char *library, const char *name);
 void vg_count_launch(void);
+void vg_note_reading(void);
 void vg_log_refusal(Refusal refusal, const char *error, const char *reason);
 Status vg_refuse(Refusal refusal, Status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
@@ -87,18 +91,29 @@ Status vg_unimplemented(const void *caller, const char *format, ...)
 
 /* device.c */
 
-extern const unsigned char vg_uuid[16];
 int vg_attribute(int attribute);
-bool vg_is_visible(void);
+int vg_visible_devices(void);
+int vg_card_of(int device);
+void vg_write_uuid(unsigned char uuid[16], int card);
+int vg_current_device(void);
+Status vg_set_device(int device);
 void vg_activate_context(void);
+Status vg_cuDeviceCanAccessPeer(int *can, int device, int peer);
 Status vg_device_attribute(int *value, int attribute, int device, const void *caller);
 
 /* memory.c */
 
 typedef enum { UNKNOWN_MEMORY, HOST_MEMORY, DEVICE_MEMORY } MemoryKind;
 
+typedef struct {
+  size_t size;
+  char room[56];
+} SharedMemory; /* CUipcMemHandle */
+
 MemoryKind vg_kind_of_memory(const void *address);
-void vg_fill(void *start, size_t count, const void *value, size_t width);
+int vg_device_of_memory(const void *address);
+Status vg_cuIpcGetMemHandle(SharedMemory *handle, void *address);
+Status vg_cuIpcOpenMemHandle_v2(void **address, SharedMemory handle, unsigned flags);
 Status vg_cuMemAlloc_v2(void **address, size_t size);
 Status vg_cuMemFree_v2(void *address);
 Status vg_cuMemGetInfo_v2(size_t *available, size_t *total);
@@ -106,6 +121,10 @@ Status vg_cuMemHostAlloc(void **address, size_t size, unsigned flags);
 Status vg_cuMemHostRegister_v2(void *address, size_t size, unsigned flags);
 Status vg_cuMemHostUnregister(void *address);
 Status vg_cuMemHostGetDevicePointer_v2(void **on_device, void *on_host, unsigned flags);
+
+/* copies.c */
+
+void vg_fill(void *start, size_t count, const void *value, size_t width);
 
 /* streams.c */
 

@@ -12,11 +12,6 @@ from smokehouse.hardware.cuda import NVCC
 from smokehouse.hardware.systems import numbers
 
 _FIRST_BLACKWELL = 100
-_PARTS_OF_NVCC = {
-    "nvidia-cuda-runtime": "headers",
-    "nvidia-cuda-crt": "headers",
-    "nvidia-nvvm": "compiler",
-}
 
 
 def triton_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
@@ -42,6 +37,20 @@ def triton_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
         yield Finding("layout", "warning", triton.name, message, fix)
 
 
+def system_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
+    """Triton compiles a Python extension of its own before its first kernel."""
+    triton, compilers = deployment.package_for("triton"), deployment.installation.system.compilers
+    if not (triton and deployment.target.is_gpu) or compilers is None:
+        return
+    has_backend = deployment.wheel and deployment.wheel.backend_modules["triton"]
+    for name, package in (("gcc", "g++"), ("Python.h", "the Python's headers, as in python3-dev")):
+        if name not in compilers:
+            message = f"The image has no {name}, which {triton} needs before its first kernel."
+            yield Finding(
+                "toolchain", error_if(has_backend), triton.name, message, f"add {package}."
+            )
+
+
 def _samples_with_flashinfer(deployment: VllmDeployment) -> bool:
     is_default = deployment.engine and deployment.engine.stamp("flashinfer-sampler")
     written = deployment.installation.stack.env.get(SAMPLER_VARIABLE)
@@ -56,6 +65,14 @@ def flashinfer_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
     if not (attends or _samples_with_flashinfer(deployment)):
         return
     use = "attention backend" if attends else "sampler"
+    compilers = deployment.installation.system.compilers
+    if compilers is not None:
+        if lacking := sorted({"nvcc", "g++"} - compilers):
+            message = f"vLLM's {use} here is {flashinfer}, which compiles its kernels at run time."
+            message += f" The image has no {' and no '.join(lacking)} where it looks."
+            fix = f"install that, and set CUDA_HOME; or add {PREBUILT_FLASHINFER}."
+            yield Finding("toolchain", error_if(attends), flashinfer.name, message, fix)
+        return
     if nvcc := deployment.packages.get(NVCC):
         yield from _unfit_nvcc(deployment, nvcc, use)
         return
@@ -74,7 +91,7 @@ def flashinfer_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
 def _unfit_nvcc(deployment: VllmDeployment, nvcc: Package, use: str) -> Iterator[Finding]:
     # Outside our images nothing points at the wheel's nvcc, and the system's may be the one used.
     severity = error_if(deployment.installation.is_image)
-    for name, role in _PARTS_OF_NVCC.items():
+    for name, role in cuda.PARTS_OF_NVCC.items():
         part = deployment.packages.get(name)
         if part and numbers(part.version)[:2] != numbers(nvcc.version)[:2]:
             runtime = deployment.packages.get("nvidia-cuda-runtime", nvcc)

@@ -37,6 +37,7 @@ def _stamps() -> tuple[Stamp, ...]:
     stamps = [
         Stamp("flashinfer-from", _files_of(BACKEND_MODULES["flashinfer"]), floor),
         Stamp("flashinfer-sampler", _files_of(MODULES["settings"]), sampler),
+        Stamp("backend-flag", _files_of(MODULES["arguments"]), '"(--attention-backend)"'),
         Stamp("knows-fallback", _files_of(MODULES["cuda-platform"]), rf"\b({fallback})\b"),
     ]
     for role in ("cpu-avx512", "cpu-avx2"):

@@ -13,6 +13,7 @@
 
 static struct {
   uint64_t count, time_of_last;
+  uint64_t was_read; /* whether the host has read the card's memory since the last */
 } *launches;
 
 static int open_in_log(const char *name, int flags) {
@@ -58,13 +59,22 @@ static __attribute__((constructor)) void watch_forks(void) {
   pthread_atfork(NULL, NULL, forget_count);
 }
 
+static bool has_counters(void) {
+  if (launches) return true;
+  int file = open_in_log("launches", O_RDWR);
+  if (file < 0) return false;
+  launches = mmap(NULL, sizeof *launches, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  close(file);
+  return true;
+}
+
+void vg_note_reading(void) {
+  if (has_counters()) launches->was_read = true;
+}
+
 void vg_count_launch(void) {
-  if (!launches) {
-    int file = open_in_log("launches", O_RDWR);
-    if (file < 0) return;
-    launches = mmap(NULL, sizeof *launches, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    close(file);
-  }
+  if (!has_counters()) return;
+  launches->was_read = false;
   __atomic_fetch_add(&launches->count, 1, __ATOMIC_RELAXED);
   launches->time_of_last = time(NULL);
 }

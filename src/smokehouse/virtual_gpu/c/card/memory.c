@@ -4,29 +4,32 @@
 #include <pthread.h>
 #include <sys/mman.h>
 
-enum { PAGE = 4096, GRANULE = 2 << 20 };
+enum { GRANULE = 2 << 20 };
 
 /* What cuMemCreate makes. It lives until it is released and no longer mapped. */
 typedef struct {
   size_t size;
-  int references;
+  int references, device;
 } Physical;
 
 typedef struct Region {
   char *start;
   size_t size;
   MemoryKind kind;
+  int device;
+  bool is_lent;       /* by another process */
   Physical *physical; /* if cuMemMap made it */
   struct Region *next;
 } Region;
 
 static Region *regions;
-static size_t used;
+static size_t used[CARD_COUNT]; /* by device, and by this process alone */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void add(Region region) {
   Region *added = malloc(sizeof *added);
   *added = region;
+  added->device = vg_current_device();
   pthread_mutex_lock(&lock);
   added->next = regions;
   regions = added;
@@ -52,6 +55,7 @@ static Region look_up(const void *address, bool remove) {
 }
 
 MemoryKind vg_kind_of_memory(const void *address) { return look_up(address, false).kind; }
+int vg_device_of_memory(const void *address) { return look_up(address, false).device; }
 
 static void *map(void *at, size_t size, int protection) {
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0);
@@ -64,8 +68,8 @@ static void *map(void *at, size_t size, int protection) {
 /* Source: the Driver API, cuMemAlloc and cuMemCreate. */
 static Status take(size_t size) {
   pthread_mutex_lock(&lock);
-  size_t available = CARD_MEMORY - used;
-  if (size <= available) used += size;
+  size_t available = CARD_MEMORY - used[vg_current_device()];
+  if (size <= available) used[vg_current_device()] += size;
   pthread_mutex_unlock(&lock);
   if (size <= available) return SUCCESS;
   return vg_refuse((Refusal){.rule = "memory"}, OUT_OF_MEMORY,
@@ -73,14 +77,14 @@ static Status take(size_t size) {
                    available >> 20, (size_t)CARD_MEMORY >> 20);
 }
 
-static void give_back(size_t size) {
+static void give_back(int device, size_t size) {
   pthread_mutex_lock(&lock);
-  used -= size;
+  used[device] -= size;
   pthread_mutex_unlock(&lock);
 }
 
 Status vg_cuMemGetInfo_v2(size_t *available, size_t *total) {
-  *available = CARD_MEMORY - used;
+  *available = CARD_MEMORY - used[vg_current_device()];
   *total = CARD_MEMORY;
   return SUCCESS;
 }
@@ -111,7 +115,7 @@ Status vg_cuMemFree_v2(void *address) {
   if (!address) return SUCCESS;
   Region region = look_up(address, true);
   if (!region.kind) return INVALID_VALUE;
-  if (region.kind == DEVICE_MEMORY) give_back(region.size);
+  if (region.kind == DEVICE_MEMORY && !region.is_lent) give_back(region.device, region.size);
   munmap(region.start, region.size);
   return SUCCESS;
 }
@@ -138,7 +142,7 @@ Status vg_cuPointerGetAttribute(void *value, int attribute, void *address) {
   switch (attribute) {
     case MEMORY_TYPE: *(int *)value = region.kind; break;
     case DEVICE_POINTER: *(void **)value = address; break;
-    case DEVICE_ORDINAL: *(int *)value = 0; break;
+    case DEVICE_ORDINAL: *(int *)value = region.device; break;
     case RANGE_START: *(void **)value = region.start; break;
     case RANGE_SIZE: *(size_t *)value = region.size; break;
     default: return vg_unimplemented(CALLER, "the pointer attribute %d", attribute);
@@ -174,13 +178,13 @@ Status vg_cuMemCreate(Physical **physical, size_t size, const int *properties,
   Status status = take(size);
   if (status) return status;
   *physical = malloc(sizeof **physical);
-  **physical = (Physical){.size = size, .references = 1};
+  **physical = (Physical){.size = size, .references = 1, .device = vg_current_device()};
   return SUCCESS;
 }
 
 Status vg_cuMemRelease(Physical *physical) {
   if (__atomic_sub_fetch(&physical->references, 1, __ATOMIC_SEQ_CST) == 0) {
-    give_back(physical->size);
+    give_back(physical->device, physical->size);
     free(physical);
   }
   return SUCCESS;
@@ -208,51 +212,18 @@ Status vg_cuMemUnmap(char *start, size_t size) {
   return SUCCESS;
 }
 
-/* Copies and fills. */
+/* Memory that the processes of several cards share. Only kernels would write to it, so the other
+ * process gets a blank of the same size, which is not its card's. */
 
-/* Whole pages go back to the host, so that clearing a cache of many gigabytes takes no memory. */
-static void clear(char *start, size_t size) {
-  char *first = (char *)round_up((uintptr_t)start, PAGE);
-  char *last = (char *)((uintptr_t)(start + size) / PAGE * PAGE);
-  if (first >= last || vg_kind_of_memory(start) != DEVICE_MEMORY) {
-    memset(start, 0, size);
-    return;
-  }
-  memset(start, 0, first - start);
-  madvise(first, last - first, MADV_DONTNEED);
-  memset(last, 0, start + size - last);
+Status vg_cuIpcGetMemHandle(SharedMemory *handle, void *address) {
+  Region region = look_up(address, false);
+  *handle = (SharedMemory){.size = region.size};
+  return region.kind == DEVICE_MEMORY && !region.physical ? SUCCESS : INVALID_VALUE;
 }
 
-void vg_fill(void *start, size_t count, const void *value, size_t width) {
-  static const char zeros[16];
-  if (!memcmp(value, zeros, width)) {
-    clear(start, count * width);
-    return;
-  }
-  for (size_t i = 0; i < count; i++) memcpy((char *)start + i * width, value, width);
-}
-
-Status vg_cuMemcpyAsync(void *to, const void *from, size_t size, Stream *stream) {
-  if (!vg_captures_work(stream)) memmove(to, from, size);
+Status vg_cuIpcOpenMemHandle_v2(void **address, SharedMemory handle, unsigned flags) {
+  if (!(*address = map(NULL, handle.size, PROT_READ | PROT_WRITE))) return OUT_OF_MEMORY;
+  add((Region){.start = *address, .size = handle.size, .kind = DEVICE_MEMORY, .is_lent = true});
   return SUCCESS;
 }
-Status vg_cuMemcpyHtoDAsync_v2(void *, const void *, size_t, Stream *) SAME_AS(vg_cuMemcpyAsync);
-Status vg_cuMemcpyDtoHAsync_v2(void *, const void *, size_t, Stream *) SAME_AS(vg_cuMemcpyAsync);
-Status vg_cuMemcpyDtoDAsync_v2(void *, const void *, size_t, Stream *) SAME_AS(vg_cuMemcpyAsync);
-
-Status vg_cuMemcpy(void *to, const void *from, size_t size) {
-  return vg_cuMemcpyAsync(to, from, size, NULL);
-}
-Status vg_cuMemcpyHtoD_v2(void *, const void *, size_t) SAME_AS(vg_cuMemcpy);
-Status vg_cuMemcpyDtoH_v2(void *, const void *, size_t) SAME_AS(vg_cuMemcpy);
-Status vg_cuMemcpyDtoD_v2(void *, const void *, size_t) SAME_AS(vg_cuMemcpy);
-
-Status vg_cuMemsetD8Async(void *start, unsigned char value, size_t size, Stream *stream) {
-  if (!vg_captures_work(stream)) vg_fill(start, size, &value, sizeof value);
-  return SUCCESS;
-}
-
-Status vg_cuMemsetD32Async(void *start, unsigned value, size_t count, Stream *stream) {
-  if (!vg_captures_work(stream)) vg_fill(start, count, &value, sizeof value);
-  return SUCCESS;
-}
+Status vg_cuIpcCloseMemHandle(void *) SAME_AS(vg_cuMemFree_v2);

@@ -19,24 +19,39 @@ NvmlStatus nvmlSystemGetCudaDriverVersion(int *version) {
 }
 NvmlStatus nvmlSystemGetCudaDriverVersion_v2(int *) SAME_AS(nvmlSystemGetCudaDriverVersion);
 
+/* A card's handle is its place here. */
+static const char cards[CARD_COUNT];
+
 NvmlStatus nvmlDeviceGetCount_v2(unsigned *count) {
-  *count = 1;
+  *count = CARD_COUNT;
   return DONE;
 }
 
-NvmlStatus nvmlDeviceGetHandleByIndex_v2(unsigned index, const void **device) {
-  *device = vg_uuid;
-  return index == 0 ? DONE : INVALID_ARGUMENT;
+NvmlStatus nvmlDeviceGetHandleByIndex_v2(unsigned index, const char **device) {
+  if (index >= CARD_COUNT) return INVALID_ARGUMENT;
+  *device = cards + index;
+  return DONE;
 }
 
-NvmlStatus nvmlDeviceGetHandleByUUID(const char *uuid, const void **device) {
-  return nvmlDeviceGetHandleByIndex_v2(0, device);
+NvmlStatus nvmlDeviceGetHandleByUUID(const char *uuid, const char **device) {
+  if (strlen(uuid) < 2) return INVALID_ARGUMENT;
+  return nvmlDeviceGetHandleByIndex_v2(strtol(uuid + strlen(uuid) - 2, NULL, 16), device);
 }
-NvmlStatus nvmlDeviceGetHandleByPciBusId_v2(const char *, const void **)
-    SAME_AS(nvmlDeviceGetHandleByUUID);
 
-NvmlStatus nvmlDeviceGetIndex(void *device, unsigned *index) {
-  *index = 0;
+NvmlStatus nvmlDeviceGetHandleByPciBusId_v2(const char *address, const char **device) {
+  unsigned bus;
+  if (sscanf(address, "%*x:%x:", &bus) != 1) return INVALID_ARGUMENT;
+  return nvmlDeviceGetHandleByIndex_v2(bus - vg_attribute(DEVICE_PCI_BUS_ID), device);
+}
+
+NvmlStatus nvmlDeviceGetIndex(const char *device, unsigned *index) {
+  *index = device - cards;
+  return DONE;
+}
+
+NvmlStatus nvmlDeviceGetP2PStatus(void *device, void *peer, int capability, int *status) {
+  enum { OK = 0, NOT_SUPPORTED_BY_THE_CARD = 5 };
+  *status = CARD_HAS_NVLINK ? OK : NOT_SUPPORTED_BY_THE_CARD;
   return DONE;
 }
 
@@ -45,11 +60,13 @@ NvmlStatus nvmlDeviceGetName(void *device, char *text, unsigned room) {
   return DONE;
 }
 
-NvmlStatus nvmlDeviceGetUUID(void *device, char *text, unsigned room) {
+NvmlStatus nvmlDeviceGetUUID(const char *device, char *text, unsigned room) {
+  unsigned char bytes[16];
+  vg_write_uuid(bytes, device - cards);
   char uuid[48] = "GPU";
-  for (size_t i = 0; i < sizeof vg_uuid; i++) {
+  for (size_t i = 0; i < sizeof bytes; i++) {
     bool starts_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
-    sprintf(uuid + strlen(uuid), "%s%02x", starts_group ? "-" : "", vg_uuid[i]);
+    sprintf(uuid + strlen(uuid), "%s%02x", starts_group ? "-" : "", bytes[i]);
   }
   snprintf(text, room, "%s", uuid);
   return DONE;

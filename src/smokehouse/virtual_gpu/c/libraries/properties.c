@@ -54,13 +54,14 @@ static const Field FIELDS[] = {
     ZEROS(LIBRARY_VERSION < 12000 ? 0 : 63),
 };
 
-void write_properties(void *properties) {
+void write_properties(void *properties, int card) {
   Head *head = properties;
   *head = (Head){.name = CARD_NAME, .memory = CARD_MEMORY};
-  memcpy(head->uuid, vg_uuid, sizeof vg_uuid);
+  vg_write_uuid(head->uuid, card);
   size_t at = sizeof *head;
   for (const Field *field = FIELDS; field < FIELDS + COUNT(FIELDS); field++) {
     size_t value = field->attribute ? vg_attribute(field->attribute) : 0;
+    if (field->attribute == DEVICE_PCI_BUS_ID) value += card;
     for (size_t i = 0; i < field->count; i++) {
       at = round_up(at, field->width);
       memcpy((char *)properties + at, &value, field->width);

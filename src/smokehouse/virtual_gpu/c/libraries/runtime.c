@@ -9,7 +9,7 @@ static Status start(void) {
     return vg_refuse((Refusal){.rule = "driver", .library = LIBRARY_PATH}, INSUFFICIENT_DRIVER,
                      "the runtime is CUDA %d's, and driver %s is for CUDA %d",
                      LIBRARY_VERSION / 1000, DRIVER_NAME, DRIVER_CUDA / 1000);
-  return vg_is_visible() ? SUCCESS : NO_DEVICE;
+  return vg_visible_devices() ? SUCCESS : NO_DEVICE;
 }
 
 static Status remember(Status status) {
@@ -59,34 +59,39 @@ Status cudaGetDriverEntryPoint(const char *name, void **function, unsigned long 
 
 Status cudaGetDeviceCount(int *count) {
   Status status = ANSWER(SUCCESS);
-  *count = status ? 0 : 1;
+  *count = status ? 0 : vg_visible_devices();
   return status;
 }
 
 Status cudaGetDevice(int *device) {
-  *device = 0;
+  *device = vg_current_device();
   return ANSWER(SUCCESS);
 }
 
-Status cudaSetDevice(int device) {
-  vg_activate_context();
-  return ANSWER(device == 0 ? SUCCESS : INVALID_DEVICE);
+Status cudaSetDevice(int device) { return ANSWER(vg_set_device(device)); }
+
+Status cudaDeviceCanAccessPeer(int *can, int device, int peer) {
+  return ANSWER(vg_cuDeviceCanAccessPeer(can, device, peer));
+}
+
+Status cudaDeviceEnablePeerAccess(int peer, unsigned flags) {
+  return ANSWER(CARD_HAS_NVLINK ? SUCCESS : PEER_ACCESS_UNSUPPORTED);
 }
 
 Status cudaDeviceGetAttribute(int *value, int attribute, int device) {
   return ANSWER(vg_device_attribute(value, attribute, device, CALLER));
 }
 
-void write_properties(void *properties); /* properties.c */
+void write_properties(void *properties, int card); /* properties.c */
 
 Status cudaGetDeviceProperties(void *properties, int device) {
-  write_properties(properties);
-  return ANSWER(device == 0 ? SUCCESS : INVALID_DEVICE);
+  write_properties(properties, vg_card_of(device));
+  return ANSWER(vg_card_of(device) >= 0 ? SUCCESS : INVALID_DEVICE);
 }
 Status cudaGetDeviceProperties_v2(void *, int) SAME_AS(cudaGetDeviceProperties);
 
 Status cudaDeviceGetPCIBusId(char *text, int room, int device) {
-  snprintf(text, room, "0000:%02X:00.0", vg_attribute(DEVICE_PCI_BUS_ID));
+  snprintf(text, room, "0000:%02X:00.0", vg_attribute(DEVICE_PCI_BUS_ID) + vg_card_of(device));
   return ANSWER(SUCCESS);
 }
 
@@ -121,6 +126,15 @@ Status cudaHostGetDevicePointer(void **on_device, void *on_host, unsigned flags)
   return ANSWER(vg_cuMemHostGetDevicePointer_v2(on_device, on_host, flags));
 }
 
+Status cudaIpcGetMemHandle(SharedMemory *handle, void *address) {
+  return ANSWER(vg_cuIpcGetMemHandle(handle, address));
+}
+
+Status cudaIpcOpenMemHandle(void **address, SharedMemory handle, unsigned flags) {
+  return ANSWER(vg_cuIpcOpenMemHandle_v2(address, handle, flags));
+}
+Status cudaIpcCloseMemHandle(void *) SAME_AS(cudaFree);
+
 Status cudaMemGetInfo(size_t *available, size_t *total) {
   return ANSWER(vg_cuMemGetInfo_v2(available, total));
 }
@@ -133,7 +147,7 @@ typedef struct {
 
 Status cudaPointerGetAttributes(PointerAttributes *attributes, void *address) {
   MemoryKind kind = vg_kind_of_memory(address);
-  *attributes = (PointerAttributes){.kind = kind, .device = kind ? 0 : -2};
+  *attributes = (PointerAttributes){.kind = kind, .device = kind ? vg_device_of_memory(address) : -2};
   if (kind != UNKNOWN_MEMORY) attributes->on_device = address;
   if (kind != DEVICE_MEMORY) attributes->on_host = address;
   return ANSWER(SUCCESS);

@@ -2,62 +2,143 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import re
+from typing import Any
 
-from smokehouse.engines.vllm.probes.forward.server import READ_THE_LOG, Server
-from smokehouse.probes.outcome import Failed
+from smokehouse.engines.vllm.probes.forward.server import Server
+from smokehouse.probes.forward.model_folder import ModelFolder
+from smokehouse.probes.outcome import Failed, NotRun
 
 BATCH_TOKENS = 128  # what the server takes in one step
 _LONG_PROMPT = "0123456789" * 20  # a token for each digit
 _GREETING = [{"role": "user", "content": "Name a number."}]
+_SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer"}}}
+_GREY_PICTURE = b"P6 64 64 255 " + bytes([128]) * 3 * 64 * 64
+_USUAL_STEP = 8192
 _SHORT = {"max_tokens": 4, "ignore_eos": True}
 
 
-def _require(is_right: object, fault: str) -> None:
+def _require(server: Server, is_right: object, fault: str) -> None:
     if not is_right:
-        raise Failed(fault, READ_THE_LOG)
+        raise server.failure(fault)
 
 
-def _complete(server: Server, subject: str, prompt: str, **sampling: float) -> int:
+def _complete(server: Server, subject: str, prompt: object, **sampling: float) -> int:
     """Returns the number of the prompt's tokens."""
     request = {"prompt": prompt, **_SHORT, **sampling}
     usage = json.loads(server.answer(subject, "/v1/completions", request))["usage"]
-    _require(usage["completion_tokens"] == 4, f"{subject} has {usage['completion_tokens']} tokens.")
+    _require(
+        server,
+        usage["completion_tokens"] == 4,
+        f"{subject} has {usage['completion_tokens']} tokens.",
+    )
     return int(usage["prompt_tokens"])
 
 
-def _stream_a_chat(server: Server) -> None:
-    request = {"messages": _GREETING, "stream": True, **_SHORT}
-    text = server.answer("a streamed chat", "/v1/chat/completions", request).decode()
+def _stream_a_chat(server: Server, subject: str, messages: object) -> None:
+    request = {"messages": messages, "stream": True, **_SHORT}
+    text = server.answer(subject, "/v1/chat/completions", request).decode()
     events = re.findall(r"(?m)^data: (.*)", text)
-    _require(events[-1:] == ["[DONE]"], f"a streamed chat ends with {text[-300:]!r}.")
+    _require(server, events[-1:] == ["[DONE]"], f"{subject} ends with {text[-300:]!r}.")
     # A stream has the status 200 before it can fail.
     chunks = [json.loads(event) for event in events[:-1]]
     endings = [choice["finish_reason"] for chunk in chunks for choice in chunk.get("choices", ())]
-    _require("length" in endings, f"a streamed chat breaks off: {text[-500:]}")
+    _require(server, "length" in endings, f"{subject} breaks off: {text[-500:]}")
 
 
 def _keep_to_a_schema(server: Server) -> None:
-    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer"}}}
-    request = {"messages": _GREETING, "max_tokens": 4, "response_format": schema}
+    request = {"messages": _GREETING, "max_tokens": 4, "response_format": _SCHEMA}
     answer = json.loads(server.answer("a JSON schema", "/v1/chat/completions", request))
     text = answer["choices"][0]["message"]["content"] or ""
-    _require(re.fullmatch(r"\s*-?\d+\s*", text), f"asked for a JSON integer, it says {text!r}.")
+    _require(
+        server, re.fullmatch(r"\s*-?\d+\s*", text), f"asked for a JSON integer, it says {text!r}."
+    )
+
+
+def _compile_a_schema(server: Server) -> None:
+    """With no weights the model's token may be one that the schema forbids, and vLLM sees that."""
+    request = {"messages": _GREETING, "max_tokens": 1, "response_format": _SCHEMA}
+    try:
+        server.answer("a JSON schema", "/v1/chat/completions", request)
+    except Failed:
+        forbidden = re.compile("Failed to advance FSM|grammar rejected")
+        if not any(map(forbidden.search, server.log.lines)) or server.process.poll() is not None:
+            raise
+
+
+def _sample_and_chat(server: Server) -> None:
+    _complete(server, "a sampled completion", "Hello", temperature=0.8, top_p=0.9, top_k=20)
+    _stream_a_chat(server, "a streamed chat", _GREETING)
+
+
+def _read_metrics(server: Server) -> str:
+    server.answer("/health", "/health")
+    return server.answer("/metrics", "/metrics").decode()
+
+
+def _cache_hits(metrics: str) -> str:
+    hits = re.search(r"(?m)^vllm:(?:gpu_)?prefix_cache_hits\w*_total\S* ([1-9]\d*)", metrics)
+    return f"{hits[1] if hits else 'no'} tokens came from the prefix cache"
 
 
 def converse(server: Server) -> str:
-    _complete(server, "a sampled completion", "Hello", temperature=0.8, top_p=0.9, top_k=20)
-    _stream_a_chat(server)
+    """With the built-in model, whose answers are known."""
+    _sample_and_chat(server)
     _keep_to_a_schema(server)
     tokens = _complete(server, "a long prompt", _LONG_PROMPT)
-    _require(tokens > BATCH_TOKENS, f"a prompt of {len(_LONG_PROMPT)} digits has {tokens} tokens.")
+    _require(server, tokens > BATCH_TOKENS, f"{len(_LONG_PROMPT)} digits make {tokens} tokens.")
     _complete(server, "the long prompt again", _LONG_PROMPT)
-    server.answer("/health", "/health")
-    metrics = server.answer("/metrics", "/metrics").decode()
-    _require(re.search(r"(?m)^vllm:", metrics), "/metrics has none of vLLM's own.")
-    hits = re.search(r"(?m)^vllm:(?:gpu_)?prefix_cache_hits\w*_total\S* ([1-9]\d*)", metrics)
+    metrics = _read_metrics(server)
+    _require(server, re.search(r"(?m)^vllm:", metrics), "/metrics has none of vLLM's own.")
     return (
         "It answered a sampled completion, a streamed chat, a JSON schema, a chunked prompt twice "
-        f"({hits[1] if hits else 'no'} tokens came from the prefix cache), /health and /metrics."
+        f"({_cache_hits(metrics)}), /health and /metrics."
     )
+
+
+def _show_a_picture(server: Server) -> bool:
+    """False if the server's arguments allow none."""
+    address = f"data:image/x-portable-pixmap;base64,{base64.b64encode(_GREY_PICTURE).decode()}"
+    parts: list[dict[str, Any]] = [{"type": "image_url", "image_url": {"url": address}}]
+    parts.append({"type": "text", "text": "Name its colour."})
+    try:
+        _stream_a_chat(server, "a chat with a picture", [{"role": "user", "content": parts}])
+    except Failed as failure:
+        if "At most 0 image" not in str(failure):
+            raise
+        return False
+    return True
+
+
+def _generate(server: Server, model: ModelFolder, served: list[dict[str, Any]]) -> list[str]:
+    _sample_and_chat(server)
+    answered = ["a sampled completion", "a streamed chat"]
+    room = served[0]["max_model_len"] - _SHORT["max_tokens"] - 1
+    length = min(room, (server.startup.step or _USUAL_STEP) + BATCH_TOKENS)
+    for subject in ("a long prompt", "the long prompt again"):
+        _complete(server, subject, [100] * length)
+    answered.append(f"a prompt of {length:,} tokens twice")
+    if "vision_config" in model.config and _show_a_picture(server):
+        answered.append("a picture")
+    for adapter in served[1:]:
+        request = {"model": adapter["id"], "prompt": "Hello", **_SHORT}
+        server.answer(f"the adapter {adapter['id']}", "/v1/completions", request)
+        answered.append(f"the adapter {adapter['id']}")
+    _compile_a_schema(server)
+    return [*answered, "a JSON schema"]
+
+
+def converse_with_any_model(server: Server, model: ModelFolder) -> str:
+    served = json.loads(server.answer("/v1/models", "/v1/models"))["data"]
+    tasks = re.findall(r"Supported[ _]tasks: (.*)", "\n".join(server.log.lines))
+    if not tasks or "generate" in tasks[-1]:
+        answered = _generate(server, model, served)
+    elif "'embed'" in tasks[-1]:
+        server.answer("an embedding", "/v1/embeddings", {"input": "Hello"})
+        answered = ["an embedding"]
+    else:
+        raise NotRun(f"the server starts, but no request is known for the tasks {tasks[-1]}.")
+    _read_metrics(server)
+    return f"It answered {', '.join(answered)}, /health and /metrics."

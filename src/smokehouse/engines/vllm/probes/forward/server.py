@@ -6,7 +6,6 @@ import contextlib
 import http.client
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -16,13 +15,11 @@ from typing import Any
 
 from smokehouse.engines.vllm.probes.forward.model import CPU_CACHE
 from smokehouse.engines.vllm.probes.forward.server_log import ServerLog
+from smokehouse.engines.vllm.probes.forward.startup import Startup, read_startup
 from smokehouse.probes.outcome import Failed, NotRun, death, diagnose, doing
 
 GRACE_SECONDS = 30  # what Kubernetes gives a pod before it kills it
 READ_THE_LOG = "read the server's output in this check's log."
-_BACKEND = re.compile(
-    r"Using (?:\w+\.)?([A-Z_]{6,}) (?:attention )?backend|attention \|.*?\| (\w+)"
-)
 
 
 class Server:
@@ -34,7 +31,6 @@ class Server:
         environment = {**({} if is_gpu else CPU_CACHE), **environment}
         self._key = environment.get("VLLM_API_KEY", "")
         self.log = ServerLog()
-        self.backend: str | None = None  # in vLLM's spelling, once its log has named it
         self.process = subprocess.Popen(
             [*command, "--host=127.0.0.1", f"--port={self.port}", "--served-model-name=probe"],
             env=environment,
@@ -51,9 +47,11 @@ class Server:
     def _read(self) -> None:
         for line in self.process.stdout or ():
             self.log.read(line)
-            if named := _BACKEND.search(line):
-                self.backend = named[1] or named[2]
             print(line, end="", flush=True)
+
+    @property
+    def startup(self) -> Startup:
+        return read_startup("\n".join(self.log.lines))
 
     def ask(self, path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
@@ -74,16 +72,18 @@ class Server:
         self._reader.join(5)
         if self.process.returncode == -9:
             raise NotRun("the server was killed from outside, most likely for lack of memory.")
-        raise self._failure(f"the server {death(self.process.returncode)}.")
+        raise self.failure(f"the server {death(self.process.returncode)}.")
 
-    def _failure(self, symptom: str) -> Failed:
+    def failure(self, symptom: str) -> Failed:
+        self._reader.join(2)  # for the cause to reach the log
         if not (errors := self.log.errors()):
             return Failed(symptom, READ_THE_LOG)
         if errors[0].kind == "smokehouse":  # The entrypoint gives its own fix.
             return Failed(f"{symptom} {errors[0]}", READ_THE_LOG)
         cause = diagnose(errors[0], "It", "vllm", self.log.complaints)
         others = "".join(f"\nIt also raised {error}" for error in errors[1:3])
-        return Failed(f"{symptom} {cause}{others}", cause.fix)
+        found = {"raised": errors[0]._asdict()}
+        return Failed(f"{symptom} {cause}{others}", cause.fix, found)
 
     def answer(self, subject: str, path: str, request: dict[str, Any] | None = None) -> bytes:
         doing(f"waiting for {subject}")
@@ -93,9 +93,8 @@ class Server:
         except (OSError, http.client.HTTPException) as error:
             status, body = 0, repr(error).encode()
         if status != 200:
-            self._reader.join(2)  # for the cause to reach the log
             text = body[:500].decode(errors="replace")
-            raise self._failure(f"the server answers {subject} with {status or 'nothing'}: {text}")
+            raise self.failure(f"the server answers {subject} with {status or 'nothing'}: {text}")
         return body
 
     def complete(self, **request: Any) -> dict[str, Any]:

@@ -81,7 +81,8 @@ class _Stream:
 
     def _begin(self, kind: str, message: str) -> None:
         if not self._follows_its_cause:
-            self.errors.append(Raised(kind, message, self._place, self._code.strip()))
+            code, is_engine = self._code.strip(), _is_engine(self.process)
+            self.errors.append(Raised(kind, message, self._place, code, is_engine))
         self._in_message = not self._follows_its_cause
         self._in_traceback = self._follows_its_cause = False
         self._place = self._code = ""

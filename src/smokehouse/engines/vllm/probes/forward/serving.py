@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from smokehouse.engines.vllm.probes.forward import weightless
 from smokehouse.engines.vllm.probes.forward.conversation import BATCH_TOKENS, converse
 from smokehouse.engines.vllm.probes.forward.model import ENGINE, ON_GPU
 from smokehouse.engines.vllm.probes.forward.server import READ_THE_LOG, Server
@@ -18,6 +19,7 @@ from smokehouse.engines.vllm.probes.installed_vllm import our_name
 from smokehouse.probes.forward import tiny_models
 from smokehouse.probes.forward.tiny_models import Completion
 from smokehouse.probes.forward.tokenizer import write_tokenizer
+from smokehouse.probes.model_files import has_weights
 from smokehouse.probes.outcome import Failed, NotRun, Seen
 
 
@@ -64,18 +66,23 @@ def _tiny_model(expect: dict[str, Any]) -> Seen:
     subject = f"llama in {expect['dtype']}, served by the entrypoint,"
     verdict = tiny_models.verdict_on(subject, model, completions, expect)
     detail = " ".join([verdict, *answered, "SIGTERM stopped it."])
-    return Seen(detail, backend=server.backend and our_name(server.backend))
+    backend = server.startup.backend
+    return Seen(detail, backend=backend and our_name(backend))
 
 
 def _id(token: str) -> int:
     return int(token.removeprefix("token_id:"))
 
 
-def _own_model(own: dict[str, Any], expect: dict[str, Any]) -> str:
+def _own_model(own: dict[str, Any], expect: dict[str, Any]) -> str | Seen:
     if expect["capability"] and len(expect["cards"]) < own["gpus"]:
         raise NotRun(
             f"needs {own['gpus']} cards of {expect['target']}, and has {len(expect['cards'])}."
         )
+    if not has_weights(Path(own["folder"])):
+        if own["expect"]:
+            raise NotRun(f"{own['path']} has no weights here, so its `expect` cannot be met.")
+        return weightless.run(expect)
     with _serving([own["folder"], *own["args"]], expect) as server:
         answer = server.complete(prompt=own["prompt"], max_tokens=32, logprobs=1)
     text, scores = answer["text"], answer["logprobs"]["token_logprobs"]

@@ -1,0 +1,105 @@
+"""`check --env` and `check --image`: the audit of what is installed there."""
+
+import tarfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from smokehouse.adhoc.check import Subject, stack_for
+from smokehouse.adhoc.request import Request
+from smokehouse.adhoc.run.sites import (
+    EnvironmentSite,
+    ImageSite,
+    Inventory,
+    inventory_of,
+    toolkit_of_this_machine,
+)
+from smokehouse.audit.installation import Installation
+from smokehouse.audit.package import Package, Unread
+from smokehouse.engines.vllm.rules.wheel import reading_of
+from smokehouse.errors import BadInput
+from smokehouse.facts.installed import Found, read_installed, state_of
+from smokehouse.files import scratch_folder
+from smokehouse.hardware.systems import COMMON_LIBRARIES, System
+from smokehouse.matrix.pins import Pin
+from smokehouse.oci.engine import Engine
+from smokehouse.progress import Progress
+from smokehouse.watchdog import if_killed
+
+
+def _installation(
+    request: Request, name: str, inventory: Inventory, found: Sequence[Found], system: System
+) -> Installation:
+    if request.python not in (None, inventory.python):
+        raise BadInput(f"{name} has Python {inventory.python}.", "leave out --python.")
+    if not found:
+        raise BadInput(f"{name} has no packages.", "name the one that vLLM is installed in.")
+    packages = {each.name: Package(each.name, each.version, each.facts) for each in found}
+    # A system's own packages come with no list of files, and matter only if the stack needs them.
+    needed = {"vllm", *(need.name for each in packages.values() for need in each.requires)}
+    unread = {}
+    for each in found:
+        if each.trouble and each.name in needed:
+            why = f"{each.name} {each.version} was not read: {each.trouble}."
+            unread[each.name] = Unread(why, "install it from a wheel.")
+    pins = tuple(Pin(each.name, f"=={each.version}") for each in found)
+    stack = stack_for(replace(request, pins=pins), name, inventory.python)
+    return Installation(stack, packages, system, False, request.dtype, unread)
+
+
+def in_environment(request: Request, folder: Path, progress: Progress) -> Subject:
+    folder = folder.expanduser().resolve()
+    if not (folder / "bin/python").exists():
+        fix = "name the top folder of a virtual or conda environment."
+        raise BadInput(f"there is no {folder / 'bin/python'}.", fix)
+    toolkit = toolkit_of_this_machine()
+    inventory = inventory_of(folder, toolkit)
+    folders = [Path(each) for each in inventory.folders]
+    state = state_of(folders)
+    found = read_installed(state, lambda: folders, reading_of, progress)
+    # It may be meant for another machine, so what this one lacks is not held against it.
+    system = System(request.glibc, libraries=COMMON_LIBRARIES.union(inventory.libraries))
+    installation = _installation(request, str(folder), inventory, found, system)
+    site = EnvironmentSite(folder, state, inventory, toolkit, is_ours=False)
+    return Subject(installation, lambda: site, {"environment": str(folder)})
+
+
+def _copy_out(site: ImageSite, folders: Sequence[str], work: Path) -> list[Path]:
+    def keep(member: tarfile.TarInfo, place: str) -> tarfile.TarInfo | None:
+        try:
+            return None if "__pycache__" in member.name else tarfile.data_filter(member, place)
+        except tarfile.FilterError:
+            return None  # A link that leaves the folder would be read from this machine.
+
+    copies = []
+    for number, folder in enumerate(folders):
+        with site.engine.files_of(site.key, f"{folder}/.") as archive:
+            archive.extractall(work / str(number), filter=keep)
+        copies.append(work / str(number))
+    return copies
+
+
+def in_image(request: Request, reference: str, progress: Progress) -> Subject:
+    engine = Engine()
+    if not (image_id := engine.image_id(reference)):
+        with progress.step(f"Pulling {reference}"):
+            image_id = engine.pull(reference)
+    site = ImageSite(engine, image_id)
+    inventory = site.inventory(reference)
+    with scratch_folder() as work, if_killed("rm", "-rf", work):
+
+        def copied() -> list[Path]:
+            with progress.step(f"Copying the packages out of {reference}"):
+                return _copy_out(site, inventory.folders, work)
+
+        found = read_installed(image_id, copied, reading_of, progress)
+    system = System(
+        inventory.glibc or None,
+        libraries=frozenset(inventory.libraries),
+        is_complete=True,
+        compilers=frozenset(inventory.compilers),
+    )
+    installation = _installation(request, reference, inventory, found, system)
+    stack = replace(installation.stack, env=engine.variables_of(image_id), base=reference)
+    installation = replace(installation, stack=stack, is_image=bool(site.entrypoint))
+    return Subject(installation, lambda: site, {"image": reference})

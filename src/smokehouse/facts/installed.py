@@ -1,0 +1,88 @@
+"""The facts of packages that are installed, from the files that are really there."""
+
+import csv
+import importlib.metadata
+import json
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from smokehouse.facts.extract import READER, facts_of
+from smokehouse.facts.members import OnDisk
+from smokehouse.facts.model import Damaged, Facts, Reading
+from smokehouse.files import cache_folder, checksum_of, code_version, write_text
+from smokehouse.progress import Progress
+from smokehouse.stored import Frozen
+from smokehouse.verbose import cache_hit
+
+
+class Found(Frozen):
+    name: str
+    version: str
+    facts: Facts | None = None
+    trouble: str = ""  # why there are none
+
+
+class _Kept(Frozen):
+    packages: list[Found]
+
+
+def state_of(folders: Sequence[Path]) -> str:
+    """It changes with any file. The time of the last change of status cannot be set back."""
+    stamps = []
+    for path in sorted(path for folder in folders for path in folder.rglob("*")):
+        if "__pycache__" not in path.parts and path.is_file():
+            status = path.stat()
+            stamps.append((str(path), status.st_size, status.st_ctime_ns))
+    return checksum_of(stamps)
+
+
+def _members(distribution: importlib.metadata.Distribution) -> Iterator[OnDisk]:
+    if (
+        json.loads(distribution.read_text("direct_url.json") or "{}")
+        .get("dir_info", {})
+        .get("editable")
+    ):
+        raise Damaged("it is installed as editable")
+    if not (record := distribution.read_text("RECORD")):
+        raise Damaged("it has no list of its files")
+    for name, *rest in filter(None, csv.reader(record.splitlines())):
+        path = Path(str(distribution.locate_file(name)))
+        if not name.startswith(("../", "/")) and "__pycache__" not in name and path.is_file():
+            # As recorded, which shows where one package wrote over another's file.
+            yield OnDisk(name, zlib.crc32(",".join(rest).encode()), path)
+
+
+def _read(folders: Sequence[Path], reading_of: Callable[[str], Reading]) -> list[Found]:
+    found: dict[str, Found] = {}
+    for distribution in importlib.metadata.distributions(path=list(map(str, folders))):
+        name = canonicalize_name(distribution.name or "")
+        if not name or name in found:  # An earlier folder hides it.
+            continue
+        try:
+            facts = facts_of(name, reading_of(name), list(_members(distribution)), verified=False)
+            found[name] = Found(name=name, version=distribution.version, facts=facts)
+        except (Damaged, OSError, ValueError) as error:
+            found[name] = Found(name=name, version=distribution.version, trouble=str(error))
+    return sorted(found.values(), key=lambda each: each.name)
+
+
+def read_installed(
+    state: str,
+    folders: Callable[[], Sequence[Path]],
+    reading_of: Callable[[str], Reading],
+    progress: Progress,
+) -> list[Found]:
+    """`folders` is called only if the facts of this `state` are not kept."""
+    key = checksum_of(state, reading_of("vllm"), code_version("engines/vllm/layout.toml"))
+    entry = cache_folder() / "facts" / code_version(*READER)[:12] / f"{key}.json"
+    if entry.exists():
+        cache_hit("the facts of the installed packages")
+        return _Kept.model_validate_json(entry.read_bytes()).packages
+    at_hand = folders()
+    with progress.step("Reading the installed packages"):
+        packages = _read(at_hand, reading_of)
+    write_text(entry, _Kept(packages=packages).model_dump_json(exclude_defaults=True))
+    return packages

@@ -1,0 +1,61 @@
+"""Models on Hugging Face's hub, through its own library, which reads HF_TOKEN and its kin."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from smokehouse.errors import BadInput, SmokehouseError, Unavailable
+from smokehouse.probes.model_files import CODE, CONFIG, DESCRIPTION
+
+_LOG_IN = "set HF_TOKEN, or run `hf auth login`; or save its config.json, and name that."
+
+
+def _explained(name: str, error: BaseException) -> SmokehouseError:
+    from huggingface_hub import errors
+
+    cause = error.__cause__ or error  # With nothing cached, the library wraps what the hub said.
+    for each in (error, cause):
+        if isinstance(each, errors.GatedRepoError):
+            return BadInput(f"{name} is gated.", f"accept its terms on the hub, and {_LOG_IN}")
+        if isinstance(each, errors.RevisionNotFoundError):
+            return BadInput(f"the hub has no revision {name}.", "correct what follows the @.")
+        if isinstance(each, (errors.RepositoryNotFoundError, errors.HFValidationError)):
+            message = f"{name} is neither a path here nor a model that the hub shows you."
+            return BadInput(message, f"correct the name. If it is private, {_LOG_IN}")
+        if isinstance(each, errors.RemoteEntryNotFoundError):
+            return BadInput(f"{name} has no {CONFIG}.", "name a model in Hugging Face's layout.")
+    reason = " ".join(str(cause).split())[:300]
+    fix = f"check the network and HF_ENDPOINT. If the hub refuses, {_LOG_IN}"
+    return Unavailable(f"the hub does not give {name}: {reason}", fix)
+
+
+@contextmanager
+def _asking_for(name: str) -> Iterator[None]:
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+    disable_progress_bars()
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - its HTTP client's errors share no base with its own
+        raise _explained(name, error) from None
+
+
+def revision_of(name: str) -> str:
+    """The commit that `org/model`, or `org/model@branch`, is at."""
+    from huggingface_hub import hf_hub_download  # It is slow to import, and seldom needed.
+
+    repository, _, revision = name.partition("@")
+    with _asking_for(name):
+        return Path(hf_hub_download(repository, CONFIG, revision=revision or None)).parent.name
+
+
+def download_description(name: str, revision: str) -> Path:
+    """A folder in the hub's own cache. No pattern matches weights."""
+    from huggingface_hub import snapshot_download
+
+    with _asking_for(name):
+        patterns = [*DESCRIPTION, CODE]
+        folder = snapshot_download(
+            name.partition("@")[0], revision=revision, allow_patterns=patterns
+        )
+    return Path(folder)

@@ -1,0 +1,72 @@
+"""A folder that a server can start from: a model's description, with what it lacks of ours."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..model_files import CONFIG, TOKENIZERS, checksum_of_files, description_in
+from .tiny_models import config_of
+from .tokenizer import CHAT_TEMPLATE, write_tokenizer
+
+_LONGEST_CONTEXT = 131_072  # of the built-in model, so that it takes the user's arguments
+_SETTINGS = "tokenizer_config.json"
+
+
+class ModelFolder(NamedTuple):
+    folder: Path
+    config: dict[str, Any]
+    has_tokenizer: bool  # of its own
+    has_processor: bool
+    remarks: list[str]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+
+def _lend_template(folder: Path) -> bool:
+    settings = _read(folder / _SETTINGS)
+    if settings.get("chat_template") or any(folder.glob("chat_template*")):
+        return False
+    text = json.dumps(settings | {"chat_template": CHAT_TEMPLATE})
+    (folder / _SETTINGS).write_text(text, encoding="utf-8")
+    return True
+
+
+def write_model_folder(source: Path | None) -> ModelFolder:
+    """With no source, it is the built-in model."""
+    files = description_in(source) if source else {}
+    folder = Path(tempfile.mkdtemp(dir=Path.home()))
+    for name, path in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / name)
+    built_in = config_of("llama") | {"max_position_embeddings": _LONGEST_CONTEXT}
+    config = _read(folder / CONFIG) if source else built_in
+    (folder / CONFIG).write_text(json.dumps(config), encoding="utf-8")  # with no BOM
+
+    remarks = []
+    has_tokenizer = any(Path(name).match(pattern) for name in files for pattern in TOKENIZERS)
+    if not has_tokenizer:
+        write_tokenizer(folder, config.get("text_config", config).get("vocab_size", 512))
+        remarks += ["It has no tokenizer, so the built-in one and its chat template served."]
+    elif _lend_template(folder):
+        remarks += ["It has no chat template, so the built-in one served."]
+    has_processor = has_tokenizer and any("processor_config" in name for name in files)
+    return ModelFolder(
+        _settle(folder), config, has_tokenizer, has_processor, remarks if source else []
+    )
+
+
+def _settle(draft: Path) -> Path:
+    """The same files get the same path, since that is a part of torch.compile's key."""
+    files = {path.name: path for path in sorted(draft.iterdir()) if path.is_file()}
+    folder = draft.with_name(f"model-{checksum_of_files(files)[:16]}")
+    try:
+        draft.rename(folder)
+    except OSError:  # An earlier run has left it.
+        shutil.rmtree(draft)
+    return folder

@@ -1,0 +1,54 @@
+"""Prints, as JSON, what this Python and its system have. It is run as a script, by itself."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+
+def output_of(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, errors="replace").stdout
+    except OSError:
+        return ""
+
+
+def libraries() -> list[str]:
+    names = set(re.findall(r"(?m)^\s+(\S+) \(.*x86-64", output_of("/sbin/ldconfig", "-p")))
+    folders = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64", f"{sys.base_prefix}/lib"]
+    for folder in filter(None, [*folders, *os.environ.get("LD_LIBRARY_PATH", "").split(":")]):
+        names.update(path.name for path in Path(folder).glob("*.so*") if path.exists())
+    return sorted(names)
+
+
+def compilers() -> dict[str, str]:
+    """Each with its version. nvcc is looked for where FlashInfer looks."""
+    found = {}
+    for name in ("gcc", "g++"):
+        found[name] = output_of(name, "-dumpfullversion").strip()
+    home = os.environ.get("CUDA_HOME")
+    nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+    release = re.search(r"release (\d+\.\d+)", output_of(nvcc, "--version"))
+    found["nvcc"] = release[1] if release else ""
+    headers = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
+    found["Python.h"] = platform.python_version() if headers.exists() else ""
+    return {name: version for name, version in found.items() if version}
+
+
+if __name__ == "__main__":
+    inventory = {
+        "python": "{}.{}".format(*sys.version_info),
+        "executable": sys.executable,
+        "folders": [each for each in sys.path if each and any(Path(each).glob("*-info"))],
+        "glibc": platform.libc_ver()[1],
+        "libraries": libraries(),
+        "compilers": compilers(),
+    }
+    print(json.dumps(inventory))
