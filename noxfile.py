@@ -59,10 +59,17 @@ def real_stacks(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """The audit, the splice and the launch rung, each beside its plain peer. Or name one."""
+    """The audit, the splice, the launch rung and a run, each beside its plain peer. Or name one."""
     install(session)
-    for name in session.posargs or ("audit", "images", "launch"):
+    for name in session.posargs or ("audit", "images", "launch", "run"):
         session.run("python", f"scripts/bench_{name}.py")
+
+
+@nox.session(name="model-table")
+def model_table(session: nox.Session) -> None:
+    """Serve a model of each kind on three virtual cards. Or name models and cards."""
+    install(session)
+    session.run("python", "scripts/model_table.py", *session.posargs)
 
 
 @nox.session

@@ -24,8 +24,8 @@ def _memory_of(run: Run) -> str:
         parts.append(f"weights {run.weights_bytes / _GIB:.2f} GiB")
     if run.kv_cache_bytes is not None and run.margin_bytes:
         parts.append(
-            f"KV cache {run.kv_cache_bytes / _GIB:.2f} GiB, of which a real card's workspaces may "
-            f"take {run.margin_bytes / _GIB:g}"
+            f"KV cache {run.kv_cache_bytes / _GIB:.2f} GiB, of which the driver and libraries "
+            f"of a real card may take {run.margin_bytes / _GIB:g}"
         )
     if run.max_model_len is not None:
         parts.append(f"longest context {run.max_model_len:,} tokens")

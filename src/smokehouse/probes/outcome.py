@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from .cuda_errors import fix_for_error
 
 DOING = "SMOKEHOUSE_PROBE_DOING"
-PIN_OTHERS = (
+_PIN_OTHERS = (
     "pin the packages named here to releases that work together, or move `as-of` nearer to this "
     "vLLM's release."
 )
@@ -168,4 +168,4 @@ def diagnose(raised: Raised, subject: str, package: str, logged: Sequence[str] =
     cause = f"{subject} raised {raised}"
     if logged:
         cause += f" Before that it logged: {shortened(' '.join(dict.fromkeys(logged)), 600)}"
-    return Failed(cause, fix_for_error(text) or _fix_for_backend(cause) or PIN_OTHERS)
+    return Failed(cause, fix_for_error(text) or _fix_for_backend(cause) or _PIN_OTHERS)

@@ -21,6 +21,7 @@ from .description import driver_functions, header_for, rows_of
 SOURCE = Path(__file__).with_name("c")
 CORE = "libvirtualgpu.so"
 _TORCH_REPORTS_BLOCKS = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"  # see card/torch.c
+_VERSIONED = ("libcudart", "libcublas", "libcudnn")  # Their symbols' version is their own name.
 _PER_THREAD = ("_ptsz", "_ptds")  # the same call, for a program with a default stream per thread
 
 
@@ -38,6 +39,7 @@ _OF_THE_STACK = {
     "libcudart": Kind(("runtime.c", "properties.c"), 801),
     "libcublasLt": Kind(("cublas.c",), 15),
     "libcublas": Kind(("cublas.c",), 15),
+    "libcudnn": Kind(("cudnn.c",), 3000),
     "libnccl": Kind(("nccl.c",), 5),
 }
 
@@ -60,6 +62,8 @@ def _version_of(path: Path) -> int:
         library = ctypes.CDLL(str(path))
         if path.name.startswith("libcublas"):
             return int(library.cublasLtGetVersion())
+        if path.name.startswith("libcudnn"):
+            return int(library.cudnnGetVersion())
         ask = "ncclGetVersion" if path.name.startswith("libnccl") else "cudaRuntimeGetVersion"
         library[ask](ctypes.byref(number))
     except (OSError, AttributeError) as error:
@@ -107,8 +111,7 @@ class _Builder:
         assembly, exports = (self.folder / f"{output.name}.{end}" for end in ("s", "exports"))
         lines = _fallbacks(names, elf.symbols(core, defined=True), kind.not_supported)
         assembly.write_text("\n".join([*lines, ""]), encoding="utf-8")
-        # The runtime and cuBLAS give their symbols a version, which is the library's name.
-        version = output.name if output.name.startswith(("libcudart", "libcublas")) else ""
+        version = output.name if output.name.startswith(_VERSIONED) else ""
         listing = "".join(f"{name}; " for name in sorted(names))
         exports.write_text(f"{version} {{ global: {listing}local: *; }};", encoding="utf-8")
         sources = [SOURCE / "libraries" / name for name in kind.sources]

@@ -33,7 +33,7 @@ class Gap(NamedTuple):
 class Log(NamedTuple):
     launches: int
     last_launch: int  # a Unix time
-    was_read: bool  # whether the host has read the card's memory since then
+    launches_at_reading: int  # when the host last read the card's memory; 0 if it never did
     kernels: list[Kernel]
     refusals: list[Refusal]  # those before the first gap
     gaps: list[Gap]
@@ -46,8 +46,8 @@ def start_log(folder: Path) -> None:
 
 
 def read_log(folder: Path) -> Log:
-    launches, last_launch, was_read = _COUNTERS.unpack((folder / "launches").read_bytes())
-    log = Log(launches, last_launch, bool(was_read), [], [], [])
+    launches, last_launch, at_reading = _COUNTERS.unpack((folder / "launches").read_bytes())
+    log = Log(launches, last_launch, at_reading, [], [], [])
     lines = (folder / "events").read_text(encoding="utf-8", errors="replace").splitlines()
     for line in dict.fromkeys(lines):
         event, *fields = line.split("\t")

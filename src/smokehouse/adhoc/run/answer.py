@@ -13,7 +13,6 @@ from smokehouse.adhoc.run.trial import Trial, try_serving
 from smokehouse.audit.findings import RUN, Cell, Finding, Fix, Report, Run, verdict_of
 from smokehouse.audit.installation import Installation
 from smokehouse.engines.vllm.backends import BACKENDS
-from smokehouse.engines.vllm.probes.forward.startup import unseen_bytes
 from smokehouse.engines.vllm.remedies import BAD_INPUT, Setup, remedy_for
 from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable
 from smokehouse.files import scratch_folder
@@ -95,7 +94,7 @@ class _CardRun:
             launches=check.launches,
             weights_bytes=startup.weights,
             kv_cache_bytes=startup.cache and max(startup.cache, 0),
-            margin_bytes=unseen_bytes(setup.gpus),
+            margin_bytes=startup.margin(setup.gpus),
             max_model_len=longest_context(startup, setup.gpus, self.config),
             seconds=check.seconds,
             log=str(trial.log),

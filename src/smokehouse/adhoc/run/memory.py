@@ -9,7 +9,6 @@ from smokehouse.engines.vllm.probes.forward.startup import (
     GIB,
     OUTSIDE_THE_SHARE,
     Startup,
-    unseen_bytes,
 )
 from smokehouse.engines.vllm.remedies import Setup
 
@@ -18,7 +17,7 @@ _SHARE = "--gpu-memory-utilization"
 
 def longest_context(startup: Startup, gpus: int, config: dict[str, Any]) -> int | None:
     """That the cache holds, with the margin allowed for, and that the model has positions for."""
-    fitting = startup.tokens_with(unseen_bytes(gpus))
+    fitting = startup.sure_tokens(gpus)
     positions = (config.get("text_config") or config).get("max_position_embeddings")
     limit = max(startup.context or 0, positions or 0)
     return min(fitting, limit) if fitting and limit else fitting
@@ -30,7 +29,7 @@ def warnings_of(trial: Trial, setup: Setup, card_bytes: int) -> Iterator[Finding
         message = f"It is a narrow fit: {trial.check.limit}"
         yield Finding("memory", "warning", "vllm", message, "lower --max-model-len, or add cards.")
     spare = card_bytes * (1 - float(setup.arguments.get(_SHARE) or 0))
-    if spare < OUTSIDE_THE_SHARE:
+    if spare < OUTSIDE_THE_SHARE and not trial.startup.takes_all:
         yield Finding(
             "memory",
             "warning",

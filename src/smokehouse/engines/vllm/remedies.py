@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from smokehouse.engines.vllm.probes.forward.startup import Startup, unseen_bytes
+from smokehouse.engines.vllm.probes.forward.startup import Startup
 from smokehouse.engines.vllm.serve_arguments import TENSOR_PARALLEL, ServeArguments
 
 _MOST_CARDS_ON_A_BOARD = 8
@@ -48,7 +48,7 @@ Changes = Callable[[Failure], Iterator[Setup]]
 
 
 def _shorter_context(failure: Failure) -> Iterator[Setup]:
-    tokens = failure.startup.tokens_with(unseen_bytes(failure.setup.gpus)) or 0
+    tokens = failure.startup.sure_tokens(failure.setup.gpus) or 0
     if tokens >= _SHORTEST_USEFUL_CONTEXT:
         yield failure.setup.setting("--max-model-len", tokens // 1024 * 1024)
 

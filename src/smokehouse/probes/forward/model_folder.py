@@ -13,6 +13,7 @@ from .tiny_models import config_of
 from .tokenizer import CHAT_TEMPLATE, write_tokenizer
 
 _LONGEST_CONTEXT = 131_072  # of the built-in model, so that it takes the user's arguments
+_QUANTIZED = "modules_in_block_to_quantize"
 _SETTINGS = "tokenizer_config.json"
 
 
@@ -45,10 +46,15 @@ def write_model_folder(source: Path | None) -> ModelFolder:
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, folder / name)
     built_in = config_of("llama") | {"max_position_embeddings": _LONGEST_CONTEXT}
-    config = _read(folder / CONFIG) if source else built_in
+    config: dict[str, Any] = _read(folder / CONFIG) if source else built_in
+    remarks = []
+    quantization = config.get("quantization_config") or {}
+    if quantization.get("quant_method") == "gptq" and not quantization.get(_QUANTIZED):
+        # An engine would learn it from the weights' files, and with none may quantize nothing.
+        quantization[_QUANTIZED] = [".layers.", ".h."]
+        remarks += ["Every linear layer of its blocks was taken to be quantized."]
     (folder / CONFIG).write_text(json.dumps(config), encoding="utf-8")  # with no BOM
 
-    remarks = []
     has_tokenizer = any(Path(name).match(pattern) for name in files for pattern in TOKENIZERS)
     if not has_tokenizer:
         write_tokenizer(folder, config.get("text_config", config).get("vocab_size", 512))

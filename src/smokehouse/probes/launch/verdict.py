@@ -12,10 +12,12 @@ from typing import Any
 
 from ...virtual_gpu.log import Gap, Kernel, Log, Refusal
 from ..cuda_errors import fix_for_rule
-from ..outcome import PIN_OTHERS, demangled
+from ..outcome import demangled
 
 _STILL_LAUNCHING = 10  # seconds before a hang's end
 _OF_VALUES = ("AssertionError", "IndexError", "RuntimeError", "ValueError", "ZeroDivisionError")
+_OF_THE_STACK = re.compile(r"(?i)support|capabilit|sm_?\d|dtype|memory|cache|cuda|version|compil")
+_SOON = 200  # launches, which is a few layers
 _AT_RUN_TIME = "run-time compilers"
 
 
@@ -34,8 +36,8 @@ def with_card_log(result: dict[str, Any], log: Log, expect: dict[str, Any]) -> d
     if result["detail"].startswith("hung") and time.time() - log.last_launch < _STILL_LAUNCHING:
         cause = "it kept launching kernels, and may have waited for a number that none computes."
         return _changed(result, "not-run", cause + said)
-    if log.was_read and _may_follow_from_a_number(result):
-        cause = "it failed just after reading a number from the card, which computes none."
+    if _may_follow_from_a_number(result, log):
+        cause = "it failed soon after reading a number from the card, which computes none."
         return _changed(result, "not-run", cause + said)
     if result["outcome"] != "pass" or not expect.get("on_virtual_card"):
         return result
@@ -52,10 +54,13 @@ def _changed(
     return result | {"outcome": outcome, "detail": detail, "fix": fix, "limit": None, "found": {}}
 
 
-def _may_follow_from_a_number(result: dict[str, Any]) -> bool:
-    raised = result.get("found", {}).get("raised", {})
-    is_of_a_value = raised.get("kind") in _OF_VALUES and result.get("fix") == PIN_OTHERS
-    return bool(is_of_a_value and raised["uses_the_card"] and "memory" not in raised["text"])
+def _may_follow_from_a_number(result: dict[str, Any], log: Log) -> bool:
+    """As when a vision model keeps the pictures that are not blank, and finds none."""
+    raised = result.get("found", {}).get("raised")
+    if not (raised and raised["uses_the_card"] and log.launches_at_reading):
+        return False
+    is_of_a_value = raised["kind"] in _OF_VALUES and not _OF_THE_STACK.search(raised["text"])
+    return is_of_a_value and log.launches - log.launches_at_reading <= _SOON
 
 
 def _culprit(result: dict[str, Any], log: Log) -> Refusal | None:

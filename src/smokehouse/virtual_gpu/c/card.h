@@ -2,7 +2,7 @@
  *
  * card/ is the driver. A function named vg_cuX is the driver's cuX: libcuda.so.1 is generated, and
  * jumps to it. The prefix keeps a function from programs whose driver version lacks it.
- * libraries/ holds the runtime, cuBLAS, NVML and NCCL, which stand on the driver as NVIDIA's do.
+ * libraries/ holds the runtime, NVML and NVIDIA's libraries, which stand on the driver as NVIDIA's do.
  *
  * No header of NVIDIA's is needed to compile this. The tests hold its layouts against theirs.
  */

@@ -85,3 +85,11 @@ Status vg_cuMemsetD32Async(void *start, unsigned value, size_t count, Stream *st
   if (!vg_captures_work(stream)) vg_fill(start, count, &value, sizeof value);
   return SUCCESS;
 }
+
+Status vg_cuMemsetD8_v2(void *start, unsigned char value, size_t size) {
+  return vg_cuMemsetD8Async(start, value, size, NULL);
+}
+
+Status vg_cuMemsetD32_v2(void *start, unsigned value, size_t count) {
+  return vg_cuMemsetD32Async(start, value, count, NULL);
+}

@@ -13,7 +13,7 @@
 
 static struct {
   uint64_t count, time_of_last;
-  uint64_t was_read; /* whether the host has read the card's memory since the last */
+  uint64_t count_at_reading; /* when the host last read the card's memory */
 } *launches;
 
 static int open_in_log(const char *name, int flags) {
@@ -69,12 +69,11 @@ static bool has_counters(void) {
 }
 
 void vg_note_reading(void) {
-  if (has_counters()) launches->was_read = true;
+  if (has_counters()) launches->count_at_reading = launches->count;
 }
 
 void vg_count_launch(void) {
   if (!has_counters()) return;
-  launches->was_read = false;
   __atomic_fetch_add(&launches->count, 1, __ATOMIC_RELAXED);
   launches->time_of_last = time(NULL);
 }

@@ -3,6 +3,8 @@
 
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 enum { GRANULE = 2 << 20 };
 
@@ -10,6 +12,7 @@ enum { GRANULE = 2 << 20 };
 typedef struct {
   size_t size;
   int references, device;
+  bool is_lent; /* by another process */
 } Physical;
 
 typedef struct Region {
@@ -150,6 +153,13 @@ Status vg_cuPointerGetAttribute(void *value, int attribute, void *address) {
   return SUCCESS;
 }
 
+Status vg_cuMemGetAddressRange_v2(void **start, size_t *size, void *address) {
+  Region region = look_up(address, false);
+  if (start) *start = region.start;
+  if (size) *size = region.size;
+  return region.kind ? SUCCESS : NOT_FOUND;
+}
+
 /* Virtual memory management, with which an engine grows a cache in place. */
 
 Status vg_cuMemGetAllocationGranularity(size_t *granularity, const void *properties, int option) {
@@ -184,7 +194,7 @@ Status vg_cuMemCreate(Physical **physical, size_t size, const int *properties,
 
 Status vg_cuMemRelease(Physical *physical) {
   if (__atomic_sub_fetch(&physical->references, 1, __ATOMIC_SEQ_CST) == 0) {
-    give_back(physical->device, physical->size);
+    if (!physical->is_lent) give_back(physical->device, physical->size);
     free(physical);
   }
   return SUCCESS;
@@ -227,3 +237,21 @@ Status vg_cuIpcOpenMemHandle_v2(void **address, SharedMemory handle, unsigned fl
   return SUCCESS;
 }
 Status vg_cuIpcCloseMemHandle(void *) SAME_AS(vg_cuMemFree_v2);
+
+/* The handle is an empty file of the memory's size. */
+enum { FILE_DESCRIPTOR = 1 };
+
+Status vg_cuMemExportToShareableHandle(int *file, Physical *physical, int type) {
+  if (type != FILE_DESCRIPTOR) return NOT_SUPPORTED; /* as the card's attributes say */
+  *file = memfd_create("virtual-card", 0);
+  return ftruncate(*file, physical->size) ? OUT_OF_MEMORY : SUCCESS;
+}
+
+Status vg_cuMemImportFromShareableHandle(Physical **physical, intptr_t file, int type) {
+  struct stat status;
+  if (type != FILE_DESCRIPTOR) return NOT_SUPPORTED;
+  if (fstat(file, &status)) return INVALID_VALUE;
+  *physical = malloc(sizeof **physical);
+  **physical = (Physical){.size = status.st_size, .references = 1, .is_lent = true};
+  return SUCCESS;
+}

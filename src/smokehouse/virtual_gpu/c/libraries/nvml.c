@@ -55,6 +55,12 @@ NvmlStatus nvmlDeviceGetP2PStatus(void *device, void *peer, int capability, int 
   return DONE;
 }
 
+/* There is no fabric between machines: its cluster, status, clique and state are all 0. */
+NvmlStatus nvmlDeviceGetGpuFabricInfoV(void *device, unsigned version_then_facts[9]) {
+  memset(version_then_facts + 1, 0, 8 * sizeof *version_then_facts);
+  return DONE;
+}
+
 NvmlStatus nvmlDeviceGetName(void *device, char *text, unsigned room) {
   snprintf(text, room, "%s", CARD_NAME);
   return DONE;

@@ -26,9 +26,9 @@ class Server:
     def __init__(self, command: list[str], is_gpu: bool) -> None:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self.port = listener.getsockname()[1]
-        # The entrypoint must find its own temporary folder on a read-only root.
-        environment = {name: value for name, value in os.environ.items() if name != "TMPDIR"}
-        environment = {**({} if is_gpu else CPU_CACHE), **environment}
+        environment = {**({} if is_gpu else CPU_CACHE), **os.environ}
+        if os.statvfs("/").f_flag & os.ST_RDONLY and "serve" not in command[:2]:
+            del environment["TMPDIR"]  # The entrypoint must find a temporary folder by itself.
         self._key = environment.get("VLLM_API_KEY", "")
         self.log = ServerLog()
         self.process = subprocess.Popen(

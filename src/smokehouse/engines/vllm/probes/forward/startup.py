@@ -9,11 +9,13 @@ GIB = 2**30
 # What a real card spends, within vLLM's share, on things that the virtual one does not have:
 # libraries' workspaces and the kernels' code, and NCCL's buffers. docs/figures.md has the basis.
 UNSEEN, UNSEEN_WITH_NCCL = GIB // 2, 2 * GIB
-# What it spends outside that share: the driver's context, and the CUDA graphs themselves.
+# What it spends outside that share: the driver's context, and the CUDA graphs themselves. A cache
+# that grows after the warm-up takes the whole card, and so loses this too.
 OUTSIDE_THE_SHARE = GIB
 
 _WEIGHTS = r"(?:Model loading|Loading model weights) took ([\d.]+) ?Gi?B"
 _CACHE = r"(?:Available KV cache memory:|reserved for KV Cache is) (-?[\d.]+) ?GiB"
+_GROWN = r"Extended KV cache to \d+ blocks \(([\d.]+) GiB"
 _CONCURRENCY = r"Maximum concurrency for ([\d,]+) tokens per request: ([\d.]+)x"
 _ESTIMATE = r"(?:estimated maximum model length is |can be stored in KV cache \()(\d+)"
 _DTYPE = r"\bdtype=torch\.(\w+), max_seq_len"
@@ -34,22 +36,24 @@ class Startup(NamedTuple):
     tokens: int | None  # the longest context that this cache holds
     context: int | None  # the longest that the server takes
     step: int | None  # the most tokens that it takes at once
+    takes_all: bool  # whether the cache grows into all that is free
 
-    def tokens_with(self, lost: int) -> int | None:
-        """The longest context, were the cache smaller by `lost` bytes."""
+    def margin(self, cards: int) -> int:
+        """How many bytes less a real card may leave for the cache."""
+        return (UNSEEN if cards == 1 else UNSEEN_WITH_NCCL) + OUTSIDE_THE_SHARE * self.takes_all
+
+    def sure_tokens(self, cards: int) -> int | None:
+        """The longest context, with the margin taken off."""
+        lost = self.margin(cards)
         if not self.cache or self.cache <= lost:
             return None if self.cache is None else 0
         return self.tokens and int(self.tokens * (1 - lost / self.cache))
 
 
-def unseen_bytes(cards: int) -> int:
-    return UNSEEN if cards == 1 else UNSEEN_WITH_NCCL
-
-
 def read_startup(log: str) -> Startup:
     """Of several cards, the fullest counts."""
     weights = max(map(float, re.findall(_WEIGHTS, log)), default=None)
-    cache = min(map(float, re.findall(_CACHE, log)), default=None)
+    cache = min(map(float, re.findall(_GROWN, log) or re.findall(_CACHE, log)), default=None)
     tokens = context = None
     if found := re.search(_CONCURRENCY, log):
         context = int(found[1].replace(",", ""))
@@ -66,4 +70,5 @@ def read_startup(log: str) -> Startup:
         tokens=tokens,
         context=context,
         step=int(step[1]) if step else None,
+        takes_all="extensible" in log.lower(),
     )

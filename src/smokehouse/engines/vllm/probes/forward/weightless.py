@@ -11,7 +11,7 @@ from typing import Any
 
 from smokehouse.engines.vllm.probes.forward.conversation import converse_with_any_model
 from smokehouse.engines.vllm.probes.forward.server import Server
-from smokehouse.engines.vllm.probes.forward.startup import GIB, Startup, unseen_bytes
+from smokehouse.engines.vllm.probes.forward.startup import GIB, Startup
 from smokehouse.engines.vllm.probes.installed_vllm import layout, our_name, sources_of, spelling_of
 from smokehouse.probes.forward.model_folder import ModelFolder, write_model_folder
 from smokehouse.probes.outcome import Failed, NotRun, Seen
@@ -70,8 +70,7 @@ def _excuse(failure: Failed, model: ModelFolder, expect: dict[str, Any]) -> str 
 
 
 def _narrow_fit(startup: Startup, cards: int) -> str | None:
-    lost = unseen_bytes(cards)
-    surely = startup.tokens_with(lost)
+    lost, surely = startup.margin(cards), startup.sure_tokens(cards)
     if surely is None or surely >= (startup.context or 0):
         return None
     return (
