@@ -18,6 +18,7 @@ from smokehouse.wheels.store import fetch
 
 from fixtures import cpu_stack, gpu_stack, small_stack
 from fixtures.engines import second_engines, small_base
+from fixtures.hub import Hub
 from fixtures.index import LocalIndex
 from fixtures.project import Project
 from fixtures.registry import GuardedRegistry
@@ -211,6 +212,16 @@ def project(request, tmp_path, monkeypatch, capfd, index, worker_id):
 
 
 @pytest.fixture
+def hub(project, tmp_path, monkeypatch):
+    """The hub's library reads its variables once, so commands that use it run as children."""
+    with Hub() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
 def publish(index, tmp_path):
     """Put a plain Python wheel on an index."""
 
@@ -259,6 +270,13 @@ def on_cpu(compiler, real_wheels, project, index, tmp_path):
         return project.locked(**own | settings, env=env)
 
     project.lock_cpu = lock_cpu
+    return project
+
+
+@pytest.fixture
+def servable(compiler, real_wheels, cuda_runtime, project, index, tmp_path):
+    """The project, with the small CUDA stack on its index."""
+    index.add(*real_wheels, cuda_runtime, *gpu_stack.wheels(tmp_path / "gpu"))
     return project
 
 

@@ -146,6 +146,8 @@ def test_anchors_and_merges(read):
         ("features: [softcaping]", "did you mean `soft-capping`?"),
         ("models: {a: {path: a, arg: b}}", "did you mean `args`?"),
         ("models: {a: {path: a, gpus: two}}", "is not a count"),
+        ("models: {a: {path: a, hub: org/a}}", "needs `path` or `hub`"),
+        ("models: {a: {hub: 'https://example.com/a'}}", "not a name on the hub"),
         ("models: {../a: {path: a}}", "not a name for a model"),
         ("source: {patch: a}", "did you mean `patches`?"),
         ("require: {t4: compiled}", "did you mean `compile`?"),

@@ -3,11 +3,12 @@
 import pytest
 
 from smokehouse.hardware.targets import Target
-from smokehouse.probes.model_files import checksum
+from smokehouse.probes.model_files import checksum, checksum_without_weights
 from smokehouse.results.cells import Hardware, ImageUnderTest, rungs_needed
 
 from fixtures.evidence import add_build, add_result, stack_of
 from fixtures.gate import OTHER, Gate
+from fixtures.serving import write_model
 
 GEMMA = "gemma2-default-bfloat16"
 
@@ -213,6 +214,21 @@ def test_a_pass_does_not_outlive_its_model(gate, model):
     gate.refuses("model-own: its pass was for other files than weights holds now")
     prove_with(gate, model)
     assert "model" not in gate.would_release()
+
+
+def test_where_launch_is_required_so_is_each_model_as_it_is_configured_today(gate, model):
+    write_model(model)
+    gate.project.write(python="3.11", require="launch", models={"own": {"path": "weights"}})
+    gate.prove(virtual=True, outcomes={"forward": "not-run", "launch-model-own": None})
+    gate.refuses("launch-model-own")
+    files = {"path": "weights", "contents": checksum_without_weights(model)}
+    gate.prove(
+        virtual=True, outcomes={"forward": "not-run"}, fields={"launch-model-own": {"model": files}}
+    )
+    (model / "model.safetensors").write_text("two")
+    assert "ran without their weights" in gate.would_release()
+    write_model(model, layers=3)
+    gate.refuses("launch-model-own: its pass was for other files")
 
 
 def test_a_model_that_the_gate_cannot_see_goes_by_its_path_and_says_so(gate, model):

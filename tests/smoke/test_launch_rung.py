@@ -7,6 +7,8 @@ import pytest
 
 from smokehouse.files import cache_folder
 
+from fixtures.serving import config, write_model
+
 GEMMA = "launch-gemma2-default-float32"
 
 
@@ -84,6 +86,32 @@ def test_each_fault_has_its_outcome(launchable, faults, outcome, words, of_the_s
 def test_a_kernel_may_refuse_gemma_as_late_as_its_first_call(launchable):
     check = in_venv(launchable("refuses-soft-capping")).check(GEMMA)
     assert (check["outcome"], "refuses soft-capping" in check["limit"]) == ("pass", True)
+
+
+def test_the_stacks_own_models_are_served_without_weights(launchable, hub):
+    hub.models["org/big"] = {"config.json": config(20).encode(), "model.safetensors": b"w"}
+    project = launchable()
+    write_model(project.folder / "own")
+    models = {
+        "own": {"path": "own/config.json", "args": ["--dtype", "float32"]},
+        "big": {"hub": "org/big", "gpus": 2, "args": ["--tensor-parallel-size", 2]},
+        "absent": {"path": "absent"},
+    }
+    versions = project.versions
+    project.write(cuda="13.0", models=models, env={"SMOKEHOUSE_FALLBACK": "off"})
+    assert "older than its models" in project.run("render").err
+    assert project.run_as_child("lock").code == 0
+    hub.commit = "b" * 40
+    assert project.run_as_child("lock").code == 0
+    assert (project.lock["models"], project.versions) == ({"org/big": "a" * 40}, versions)
+
+    hub.commit = "a" * 40
+    run = project.run_as_child("smoke", "sm75", "--runner=venv", "--json")
+    checks = [run.check(f"launch-model-{name}") for name in models]
+    assert [check["outcome"] for check in checks] == ["fail", "pass", "not-run"]
+    assert "shared memory" in checks[0]["detail"]
+    assert checks[1]["model"]["path"] == f"org/big@{'a' * 40}"
+    assert "model.safetensors" not in hub.given
 
 
 def test_a_climb_stops_where_it_is_told_to(launchable):

@@ -149,3 +149,40 @@ def test_a_name_gives_its_card_and_an_architecture_its_commonest():
     assert all(str(find_target(name)) == card["target"] for name, card in CARDS.items())
     lacking = [str(target) for target in TARGETS if target.is_gpu and not card_for(target)]
     assert lacking == ["sm87", "sm110", "sm121"]  # These sit beside Arm processors.
+
+
+def test_each_of_several_cards_has_its_own_memory_and_may_share_it(cards):
+    code = """
+import os
+count, context, block, lent = c_int(), c_void_p(), c_void_p(), c_void_p()
+def free_on(device):
+    free, total = c_size_t(), c_size_t()
+    cuda.cuDevicePrimaryCtxRetain(byref(context), device), cuda.cuCtxSetCurrent(context)
+    cuda.cuMemGetInfo_v2(byref(free), byref(total))
+    return free.value >> 30
+class Handle(Structure): _fields_ = [("bytes", c_char * 64)]
+handle = Handle()
+free_on(1), cuda.cuMemAlloc_v2(byref(block), c_size_t(10 << 30))
+assert cuda.cuIpcGetMemHandle(byref(handle), block) == 0
+free_on(0)
+assert cuda.cuIpcOpenMemHandle_v2(byref(lent), handle, 1) == 0
+print(free_on(0), free_on(1), cuda.cuDeviceGet(byref(count), 2))
+for visible in ("1,0", "1", "1,7,0", ""):
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible
+    cuda.cuDeviceGetCount(byref(count)), print(count.value)
+"""
+    ran = cards.python("t4", "580", code, count=2)
+    assert (ran.output.split(), ran.log.gaps) == (["14", "4", "101", "2", "1", "1", "0"], [])
+
+
+def test_copying_weights_takes_no_memory_and_keeps_what_was_written(cards):
+    code = """
+import resource
+size, source, copy = 4 << 30, c_void_p(), c_void_p()
+for block in (source, copy): cuda.cuMemAlloc_v2(byref(block), c_size_t(size))
+memset(source.value + size // 2 - 1, 7, 2), memset(copy.value + 5, 9, 1)
+cuda.cuMemcpyDtoD_v2(copy, source, c_size_t(size))
+print(*string_at(copy.value + size // 2 - 2, 4), *string_at(copy.value + 5, 1))
+print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() < size // 20)
+"""
+    assert cards.python("t4", "580", code).output.split() == ["0", "7", "7", "0", "0", "True"]

@@ -1,0 +1,84 @@
+"""`check --env` and `check --image`, on the small stacks."""
+
+import subprocess
+import sys
+
+import pytest
+from uv import find_uv_bin
+
+from smokehouse.facts.installed import state_of
+from smokehouse.oci.engine import CONTAINER_LABEL
+
+from fixtures import gpu_stack, small_stack
+from fixtures.serving import findings_of, run_of
+
+
+def install(folder, *wheels):
+    if not folder.exists():
+        subprocess.run(
+            [find_uv_bin(), "venv", "-q", f"--python={sys.executable}", folder], check=True
+        )
+    command = [find_uv_bin(), "pip", "install", "-q", "--no-deps", "--no-cache", "--offline"]
+    subprocess.run([*command, f"--python={folder}", *wheels], check=True)
+    return folder
+
+
+def errors_of(run):
+    return {(f["rule"], f["package"]) for f in run.json["findings"] if f["severity"] == "error"}
+
+
+def test_an_environment_is_judged_by_the_files_that_are_really_there(compiler, project, tmp_path):
+    env = install(tmp_path / "env", *small_stack.sound_wheels(tmp_path / "sound"))
+
+    def check():
+        return project.run("check", f"--env={env}", "--target=a100", "--backend=xformers", "--json")
+
+    assert check().code == 0
+    (library,) = env.glob("lib/*/site-packages/xformers/_C.so")
+    library.write_bytes(small_stack.extension(None, "xformers::attend", torch=3))
+    assert errors_of(check()) == {("symbol", "xformers")}
+    next(env.glob("lib/*/site-packages/vllm-*/RECORD")).unlink()
+    assert "no list of its files" in findings_of(check(), "unread")[0]["message"]
+
+
+def test_a_run_leaves_an_environment_as_it_was(real_wheels, cuda_runtime, project, tmp_path):
+    env = install(tmp_path / "env", *real_wheels, cuda_runtime, *gpu_stack.wheels(tmp_path / "gpu"))
+    before = (state_of([env]), sorted(env.rglob("*")))
+    run = project.run("check", f"--env={env}", "--target=t4", "--run", "--json")
+    assert (run.code, run_of(run)["outcome"]) == (0, "pass")
+    assert (state_of([env]), sorted(env.rglob("*"))) == before
+
+
+def test_a_folder_that_is_no_environment_is_bad_input(project, tmp_path):
+    assert project.run("check", f"--env={tmp_path}", "--target=t4").code == 2
+
+
+@pytest.mark.long
+def test_an_image_is_audited_and_run_and_what_its_system_lacks_is_a_finding(
+    engine, docker, installer, index, shared_layers, launchable, publish, tmp_path
+):
+    index.add(installer)
+    publish("triton", "3.0")
+    publish("setuptools", "80")
+    project = launchable(python="3.11", packages=["triton"])
+    project.ok("build")
+
+    def check(steps, *arguments):
+        """The entrypoint is not ours, as in anybody's image."""
+        text = f'FROM {project.image}\nUSER root\n{steps}\nUSER 10001\nENTRYPOINT ["vllm", "serve"]'
+        (tmp_path / "Dockerfile").write_text(text)
+        docker("build", "--network=none", f"--tag={project.image}-theirs", tmp_path)
+        run = project.run(
+            "check", f"--image={project.image}-theirs", "--target=a100", *arguments, "--json"
+        )
+        image = engine.image_id(f"{project.image}-theirs")
+        filters = (f"--filter=label={CONTAINER_LABEL}", f"--filter=ancestor={image}")
+        assert docker("ps", "--all", "--quiet", *filters).stdout == ""
+        docker("rmi", f"{project.image}-theirs")
+        return run
+
+    sound = check("", "--run")
+    assert (errors_of(sound), run_of(sound)["outcome"]) == (set(), "pass")
+    broken = check("RUN find / -xdev -name Python.h -delete && rm /opt/venv/lib/*/*/torch/lib/*.so")
+    assert ("library", "vllm") in errors_of(broken)
+    assert any("has no Python.h" in f["message"] for f in findings_of(broken, "toolchain"))

@@ -1,0 +1,190 @@
+"""`check --run`, on a small stack with real kernels. The real vLLM is in scripts/model_table.py."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from smokehouse.files import cache_folder
+
+from fixtures.serving import PINS, config, findings_of, run_of, write_model
+
+GIB = 2**30
+
+
+def check(project, *arguments, target="t4"):
+    return project.run("check", *PINS, f"--target={target}", *arguments, "--json")
+
+
+def log_of(run):
+    return Path(run_of(run)["log"]).read_text()
+
+
+def test_a_model_serves_with_no_weights_and_no_credentials(servable, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hunter2")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".netrc").write_text("password hunter2")
+    (tmp_path / "chat.jinja").write_text("my own template")
+    model = write_model(tmp_path / "model", 4, model_safetensors="weights", notes_txt="notes")
+    (model / "config.json").write_text("\ufeff" + config(4).replace(",", ",\r\n"))
+    given = f"--api-key hunter2 --port 1 \\\n--chat-template {tmp_path}/chat.jinja"
+    arguments = (f"--model={model}", f"--serve-args={given} --peek file:{tmp_path}/.netrc")
+    run = check(servable, *arguments)
+    got = run_of(run)
+    assert (run.code, findings_of(run), "executes the packages' code" in run.err) == (0, [], True)
+    assert (got["outcome"], got["backend"], got["dtype"]) == ("pass", "flashinfer", "float16")
+    assert (got["weights_bytes"], got["kv_cache_bytes"]) == (4 * GIB, int(10.56 * GIB))
+    assert (got["launches"], got["max_model_len"]) == (2, pytest.approx(10.06 * 1024, abs=5))
+    assert {"name": "vllm", "version": "1.0", "pinned": True} in run.json["packages"]
+    assert "files: config.json tokenizer.json tokenizer_config.json\n" in log_of(run)
+    assert "read: my own template" in log_of(run)
+    assert "hunter2" not in log_of(run) + run.out
+    remarks = " ".join(got["remarks"])
+    assert all(each in remarks for each in ("built-in one", "without --port, --api-key", "had gcc"))
+
+    again = check(servable, *arguments, "--verbose")
+    assert (run_of(again), "cached: the run" in again.err) == (got, True)
+    (tmp_path / "chat.jinja").write_text("another template")
+    assert "read: another template" in log_of(check(servable, *arguments))
+
+
+def test_a_refused_kernel_is_a_finding_with_a_fix_that_was_run(servable):
+    run = check(servable, "--serve-args=--dtype float32")
+    (finding,) = findings_of(run)
+    assert (run.code, finding["severity"], finding["package"]) == (1, "error", "flashinfer-python")
+    assert "100000 bytes of shared memory" in finding["message"]
+    assert run_of(run)["log"] in finding["message"]
+    assert finding["fix"] == "this was run, and passed: vllm serve MODEL --dtype float16"
+    (advised,) = findings_of(check(servable, "--serve-args=--dtype float32", "--no-fixes"))
+    assert advised["fix"].endswith("That is advice, and was not run.")
+
+
+def test_fixes_build_on_each_other(servable, tmp_path):
+    model = write_model(tmp_path / "model", 20)
+    run = check(servable, f"--model={model}", "--serve-args=--max-model-len 8192")
+    assert "out of memory" in findings_of(run)[0]["message"]
+    tried = [
+        (fix["command"].split()[3:], fix["gpus"], fix["outcome"]) for fix in run_of(run)["fixes"]
+    ]
+    assert tried == [
+        (["--max-model-len", "8192", "--tensor-parallel-size", "2"], 2, "fail"),
+        (["--tensor-parallel-size", "2", "--max-model-len", "2048"], 2, "pass"),
+    ]
+
+
+def test_each_named_card_has_its_own_memory_and_a_narrow_fit_warns(servable, tmp_path):
+    model = write_model(tmp_path / "model", 38)
+    run = check(servable, f"--model={model}", "--target=A100-80GB", target="a100")
+    cards = [(cell["run"]["card"][-4:], cell["verdict"]) for cell in run.json["cells"]]
+    assert cards == [("40GB", "clear"), ("80GB", "clear")]
+    assert [(f["rule"], f["severity"]) for f in findings_of(run)] == [("memory", "warning")]
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "words"),
+    [
+        ("no-metrics", 1, "'_IncludedRouter' object has no attribute"),
+        ("fails-on-a-number", 1, "cannot reshape"),
+        ("reads-a-number", 3, "after reading a number from the card"),
+        ("downloads", 3, "a run has no network"),
+        ("needs-nvcc", 3, "this machine lacks nvcc"),
+    ],
+)
+def test_what_is_and_is_not_the_stacks_fault(servable, fault, code, words):
+    run = check(servable, f"--serve-args=--fault {fault}")
+    assert (run.code, words in findings_of(run)[0]["message"]) == (code, True)
+
+
+def test_a_card_that_is_not_described_gives_no_verdict_on_memory(servable, tmp_path):
+    model = write_model(tmp_path / "model", 20)
+    run = check(servable, f"--model={model}", "--no-fixes", target="titanrtx")
+    assert (run.code, "No virtual titanrtx" in findings_of(run)[-1]["message"]) == (3, True)
+
+
+def test_an_argument_that_vllm_refuses_is_bad_input(servable):
+    run = check(servable, "--serve-args=--max-model-length 9")
+    assert (run.code, "unrecognized arguments: --max-model-length" in run.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text", "words"),
+    [
+        (["--serve-args=--x 'open"], None, "check its quotes"),
+        (["--serve-args=vllm serve org/model"], None, "begins with `vllm`"),
+        (["--serve-args=-tp 4", "--gpus=2"], None, "take 4 cards, and --gpus gives 2"),
+        (["--serve-args=--tensor_parallel_size=two"], None, "is `two`"),
+        (["--gpus=0"], None, "cannot have 0 cards"),
+        (["--model=./absent"], None, "there is no ./absent"),
+        (["--env=."], None, "leave out the pins"),
+        ([], '{"model_type": "llama",\n oops}', "config.json:2: not JSON"),
+        ([], "[]", "no `model_type`"),
+        ([], '{"model_type": "llama", "hidden_size": "big"}', "`hidden_size` is 'big'"),
+        ([], "[" * 100_000, "not JSON"),
+    ],
+    ids=range(11),
+)
+def test_bad_input_is_refused_before_anything_is_installed(
+    project, tmp_path, arguments, text, words
+):
+    if text:
+        arguments = [f"--model={write_model(tmp_path / 'model', config_json=text)}"]
+    run = check(project, *arguments)
+    assert (run.code, words in run.err) == (2, True)
+
+
+def test_a_stack_that_cannot_be_installed_or_has_no_card_is_unknown(servable):
+    assert "cannot be installed" in findings_of(check(servable, "absent==1", "--run"))[0]["message"]
+    assert "no virtual sm87" in findings_of(check(servable, "--run", target="sm87"))[0]["message"]
+
+
+def test_a_model_on_the_hub_is_read_without_its_weights(servable, hub):
+    files = {"config.json": config().encode(), "tokenizer.json": b"{}", "model.safetensors": b"w"}
+    hub.models["org/open"] = files
+    run, gated, absent = (
+        servable.run_as_child("check", *PINS, "--target=t4", f"--model=org/{name}", "--json")
+        for name in ("open", "gated", "absent")
+    )
+    assert (run.code, set(hub.given)) == (0, {"config.json", "tokenizer.json"})
+    assert "no chat template, so the built-in one" in run_of(run)["remarks"][0]
+    assert (gated.code, "org/gated is gated" in gated.err) == (2, True)
+    assert (absent.code, "nor a model that the hub shows you" in absent.err) == (2, True)
+
+
+def processes_in(folder):
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            if os.fsencode(folder) in (process / "cmdline").read_bytes():
+                found.append((process / "cmdline").read_bytes())
+        except OSError:
+            continue
+    return found
+
+
+def eventually(condition):
+    end = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_command_leaves_no_server_and_no_half_of_an_environment(servable, number):
+    cache = cache_folder()
+
+    def stop_when(condition):
+        command = [sys.executable, "-m", "smokehouse", "check", *PINS, "--target=t4"]
+        with subprocess.Popen(
+            [*command, "--serve-args=--fault hangs"], start_new_session=True
+        ) as child:
+            eventually(condition)
+            os.killpg(child.pid, number)
+        eventually(lambda: not processes_in(cache))
+
+    stop_when(lambda: any(cache.glob("environments/*/venv")))
+    assert [path for path in cache.glob("environments/*") if path.is_dir()] == []
+    stop_when(lambda: any(b"--fault" in each for each in processes_in(cache)))
