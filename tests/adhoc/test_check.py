@@ -36,6 +36,14 @@ def test_a_dispute_between_two_pins_dependencies_goes_vllms_way(small, index, pu
     )
 
 
+def test_a_pin_keeps_the_extras_that_another_package_asks_of_it(small, publish):
+    publish("loop", "1")
+    publish("web", "1", "loop; extra == 'standard'")
+    publish("plugin", "1", "web[standard]")
+    run = small.run("check", "plugin==1", "web==1", "--target=sm80", "--json")
+    assert {"name": "loop", "version": "1", "pinned": False} in run.json["packages"]
+
+
 def test_a_dependency_that_is_gone_only_warns(small, publish):
     publish("plugin", "1", "gone")
     assert check(small, "plugin==1", "--target=sm80") == (0, [("warning", "requirement", "gone")])

@@ -60,7 +60,13 @@ def test_an_image_is_audited_and_run_and_what_its_system_lacks_is_a_finding(
     index.add(installer)
     publish("triton", "3.0")
     publish("setuptools", "80")
-    project = launchable(python="3.11", packages=["triton"])
+    waiver = {
+        "rule": "layout",
+        "package": "triton",
+        "reason": "It is empty.",
+        "until": "2999-01-01",
+    }
+    project = launchable(python="3.11", packages=["triton"], waive=[waiver])
     project.ok("build")
 
     def check(steps, *arguments):

@@ -36,6 +36,7 @@ def errors_in(*lines):
     ("source", "cause"),
     [
         ("raise ValueError('1 error\\n  Value error, no flashinfer')", "ValueError: 1 error Value error, no flashinfer (kit/start.py:1)"),
+        ("x = (1\n  + int(\n'one'))", "ValueError: invalid literal for int() with base 10: 'one' (kit/start.py:2)"),
         ("ready = False\nassert ready", "AssertionError: `assert ready` failed (kit/start.py:2)"),
         ("class Odd(Exception): pass\nraise Odd('no')", "Odd: no (kit/start.py:2)"),
         ("try: 1 / 0\nexcept Exception as e: raise RuntimeError('wrapped') from e", "ZeroDivisionError: division by zero (kit/start.py:1)"),

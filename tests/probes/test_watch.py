@@ -50,13 +50,13 @@ def test_a_compiler_that_never_ends_is_given_up_and_ended(wait_for, monkeypatch,
 @pytest.mark.parametrize(("quiet_for", "outcome"), [(1, "not-run"), (600, "fail")])
 def test_a_hang_that_keeps_launching_may_be_the_virtual_cards(quiet_for, outcome):
     hung = {"outcome": "fail", "detail": "hung while generating.", "log": ""}
-    log = Log(5, int(time.time()) - quiet_for, [], [], [])
+    log = Log(5, int(time.time()) - quiet_for, 0, [], [], [])
     assert with_card_log(hung, log, {"on_virtual_card": True})["outcome"] == outcome
 
 
 def test_a_pass_that_launched_nothing_is_no_pass():
     passed = {"outcome": "pass", "detail": "fine.", "log": ""}
-    result = with_card_log(passed, Log(0, 0, [], [], []), {"on_virtual_card": True})
+    result = with_card_log(passed, Log(0, 0, 0, [], [], []), {"on_virtual_card": True})
     assert result["outcome"] == "not-run"
 
 

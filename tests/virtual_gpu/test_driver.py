@@ -101,7 +101,7 @@ show(cuda.cuMemCreate(byref(handle), GIB, on_the_card, 0))
 show(cuda.cuMemMap(address, GIB, c_size_t(0), handle, 0) or cuda.cuMemRelease(handle))
 show(cuda.cuMemUnmap(address, GIB))
 """
-    assert cards.python("t4", "580", code).output == "0 15\n2 15\n0 14\n0 14\n0 15\n"
+    assert cards.python("t4", "580", code).output == "0 14\n2 14\n0 13\n0 13\n0 14\n"
 
 
 def test_a_library_that_the_loader_would_not_find_is_still_missing(cards):
@@ -126,7 +126,7 @@ for ask in (runtime.cudaGetErrorName, runtime.cudaGetErrorString):
         ask.restype = ctypes.c_char_p
         words += f"{[ask(status) for status in statuses]}\n"
     assert cards.python("t4", "580", code).output == words
-    ours = cards.folder / "t4-580/stack/libcudart.so.13"
+    ours = cards.folder / "t4-580-1/stack/libcudart.so.13"
     assert elf.symbols(ours, defined=True) == elf.symbols(RUNTIME, defined=True)
 
 
@@ -136,7 +136,7 @@ def test_the_lists_agree_with_the_real_header(cards):
     assert len(declared) > 300
     assert {re.sub(r"_v\d$", "", name) for name in declared} <= driver_functions(13000).keys()
     cards.python("t4", "580", "")
-    core = elf.symbols(cards.folder / "t4-580/libvirtualgpu.so", defined=True)
+    core = elf.symbols(cards.folder / "t4-580-1/libvirtualgpu.so", defined=True)
     implemented = {name[3:] for name in core if re.match("vg_cu[A-Z]", name)}
     assert implemented <= driver_functions(99000).keys()
     assert implemented.isdisjoint(name for row in rows_of("harmless.txt") for name in row)

@@ -142,6 +142,16 @@ def _findable(pin: Pin, python: str, catalog: Catalog) -> Pin | None:
     return None
 
 
+def _with_wanted_extras(pin: Pin, packages: Mapping[str, Package]) -> Pin:
+    """A forced pin replaces a requirement whole, but `fastapi[standard]` must keep its extra."""
+    wanted = set(pin.extras)
+    for package in packages.values():
+        for declared in package.requires:
+            if declared.name == pin.name:
+                wanted |= declared.extras
+    return pin if wanted == set(pin.extras) else replace(pin, extras=tuple(sorted(wanted)))
+
+
 def _read(request: Request, stack: Stack, catalog: Catalog, progress: Progress) -> _Read:
     python = stack.python
     found = {pin: _findable(pin, python, catalog) for pin in request.pins}
@@ -151,9 +161,13 @@ def _read(request: Request, stack: Stack, catalog: Catalog, progress: Progress) 
     glibc = request.glibc or NEWEST_GLIBC
     if not all(pin.file or offers_for(pin, python, catalog, glibc) for pin in pins):
         glibc = NEWEST_GLIBC  # The glibc rule will say what that costs.
-    with progress.step("Resolving"):
-        resolution = resolve_leniently(pins, absent, glibc, stack, catalog)
-    packages, unread = read_packages(resolution.wheels, catalog, progress)
+    while True:
+        with progress.step("Resolving"):
+            resolution = resolve_leniently(pins, absent, glibc, stack, catalog)
+        packages, unread = read_packages(resolution.wheels, catalog, progress)
+        before, pins = pins, [_with_wanted_extras(pin, packages) for pin in pins]
+        if pins == before:
+            break
     for pin, findable in found.items():
         package = packages.get(pin.name)
         is_another_build = findable != pin and package and package.stamp("version") != pin.version

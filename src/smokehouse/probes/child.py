@@ -17,10 +17,11 @@ from .outcome import Failed, NotRun, Seen, explain, root_cause, was_per_target
 
 # Faults of the machine, by what the stack says of them.
 _NOT_THE_IMAGES = {
-    r"CUDA.{0,20}out of memory|Free memory on device|No space left": "the card or the disk is full",
+    r"No space left": "the disk is full",
     r"Killed signal terminated|died due to signal 9|\bKilled\n": "a compiler ran out of memory",
     r"Failed to (download|get checksums|load cubin)": "NVIDIA's kernel store is out of reach",
 }
+_OF_A_REAL_CARD = {r"CUDA.{0,20}out of memory|Free memory on device": "the card is full"}
 
 
 def answer_for(job: dict[str, Any]) -> dict[str, Any]:
@@ -32,7 +33,8 @@ def answer_for(job: dict[str, Any]) -> dict[str, Any]:
     except (Exception, SystemExit) as error:  # noqa: BLE001 - the stack's code may raise anything
         traceback.print_exc()
         failure = error if isinstance(error, Failed) else explain(error, "the stack", "vllm")
-        for pattern, cause in _NOT_THE_IMAGES.items():
+        shared = {} if job["expect"].get("on_virtual_card") else _OF_A_REAL_CARD
+        for pattern, cause in (_NOT_THE_IMAGES | shared).items():
             if re.search(pattern, f"{failure} {root_cause(error)}"):
                 return {"outcome": "not-run", "detail": f"{cause}: {failure}"}
         return {

@@ -19,8 +19,11 @@ _PIN_OTHERS = (
     "pin the packages named here to releases that work together, or move `as-of` nearer to this "
     "vLLM's release."
 )
-# Where packages are installed, and what pydantic adds to each error.
-_NOISE = re.compile(r"/\S*-packages/|, input_value=.*(?=\])|For further information visit \S+")
+# Where packages are installed, and what pydantic and torch add to their errors.
+_NOISE = re.compile(
+    r"/\S*-packages/|, input_value=.*(?=\])|For further information visit \S+"
+    r"| Of the allocated memory .*"
+)
 _ADD_THE_BACKEND = (
     "add the backend's package to the stack, or neither promise nor force that backend."
 )

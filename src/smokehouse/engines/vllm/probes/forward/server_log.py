@@ -35,10 +35,12 @@ class _Stream:
         self.process = process
         self.errors: list[Raised] = []
         self._place, self._code = "", ""
+        self._in_group = False
         self._in_traceback = self._in_message = self._follows_its_cause = False
 
     def read(self, text: str) -> None:
-        text = _GROUP_MARGIN.sub("", text)
+        self._in_group |= "Exception Group Traceback" in text
+        text = _GROUP_MARGIN.sub("", text) if self._in_group else text
         if text.endswith("Traceback (most recent call last):"):
             self._in_traceback, self._in_message = True, False
         elif text.startswith((_CAUSED, _HANDLING)):
