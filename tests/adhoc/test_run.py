@@ -188,3 +188,15 @@ def test_a_stopped_command_leaves_no_server_and_no_half_of_an_environment(servab
     stop_when(lambda: any(cache.glob("environments/*/venv")))
     assert [path for path in cache.glob("environments/*") if path.is_dir()] == []
     stop_when(lambda: any(b"--fault" in each for each in processes_in(cache)))
+
+
+def test_a_stack_with_no_whole_toolkit_is_lent_one_of_its_own_cuda(servable, publish):
+    nvcc = {"nvidia/cu13/bin/nvcc": "#!/bin/sh\necho release 13.0"}
+    for version in ("13.0.1", "13.2.1"):
+        publish("nvidia-cuda-nvcc", version, files=nvcc)
+        for name in ("nvidia-cuda-crt", "nvidia-nvvm", "nvidia-cuda-cccl"):
+            publish(name, version)
+    run = check(servable, "nvidia-cuda-nvcc==13.2.1", "--run")
+    assert "since the stack has no whole toolkit" in run_of(run)["remarks"][-1]
+    installed = cache_folder().glob("environments/*/venv/lib/*/*/nvidia_cuda_nvcc-*")
+    assert sorted(path.name[17:23] for path in installed) == ["13.0.1", "13.2.1"]

@@ -42,6 +42,7 @@ def errors_in(*lines):
         ("try: 1 / 0\nexcept Exception as e: raise RuntimeError('wrapped') from e", "ZeroDivisionError: division by zero (kit/start.py:1)"),
         ("try: {}['cached']\nexcept KeyError: raise RuntimeError('no kernel')", "RuntimeError: no kernel (kit/start.py:2)"),
         ("try: import absent\nexcept ImportError: raise RuntimeError('no backend')", "ModuleNotFoundError: No module named 'absent' (kit/start.py:1)"),
+        ("import subprocess\ntry: subprocess.check_call('false')\nexcept Exception as e: raise RuntimeError('Ninja build failed:\\nnvcc -c a.cu\\na.cu: fatal error: curand.h') from e", "RuntimeError: a.cu: fatal error: curand.h (kit/start.py:3)"),
         ("import json\njson.loads(None)", "TypeError: the JSON object must be str, bytes or bytearray, not NoneType (kit/start.py:2)"),
     ],
 )  # fmt: skip

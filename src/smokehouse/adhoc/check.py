@@ -125,7 +125,7 @@ def from_pins(request: Request, progress: Progress) -> Subject:
         if read.unread:
             why, fix = next(iter(read.unread.values()))
             raise Unavailable(f"the stack cannot be installed as it is. {why}", fix)
-        return environment_with(read.wheels, python, catalog, progress)
+        return environment_with(read.wheels, stack, catalog, progress)
 
     names = [*map(str, request.pins), *(mention.name for mention in request.unreadable)]
     understood = {"packages": ", ".join(names), "as-of": read.as_of}

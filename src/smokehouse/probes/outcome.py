@@ -49,8 +49,9 @@ class Raised(NamedTuple):
     uses_the_card: bool = False  # whether it is known to come from a process that does
 
     def __str__(self) -> str:
-        # A bare `assert` has no words but its own.
-        text = shortened(self.text, 1000) or (self.code and f"`{self.code}` failed")
+        # A build's output is mostly commands, and a bare `assert` has no words but its own.
+        text = first_errors(self.text) if "build failed" in self.text[:100] else self.text
+        text = shortened(text, 1000) or (self.code and f"`{self.code}` failed")
         return f"{self.kind}: {text}" + (f" ({self.place})" if self.place else "")
 
 

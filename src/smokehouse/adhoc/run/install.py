@@ -10,11 +10,12 @@ from filelock import FileLock
 from uv import find_uv_bin
 
 from smokehouse.adhoc.run.sites import EnvironmentSite, inventory_of, toolkit_of_this_machine
+from smokehouse.adhoc.run.toolkit import RUNTIME, has_whole_toolkit, release_of, toolkit_to_lend
 from smokehouse.files import cache_folder, checksum_of, code_version, scratch_folder
-from smokehouse.hardware.cuda import NVCC, PARTS_OF_NVCC
 from smokehouse.hardware.systems import numbers
 from smokehouse.image.contents import toolkit_in
 from smokehouse.image.disk import check_disk_for_environment
+from smokehouse.matrix.stack import Stack
 from smokehouse.progress import Progress
 from smokehouse.smoke.host import assemble_toolkit, check_machine, create_venv, failure_to_install
 from smokehouse.verbose import cache_hit
@@ -27,9 +28,27 @@ _WHOLE = "whole"  # made last
 
 
 def environment_with(
-    wheels: Sequence[Wheel], python: str, catalog: Catalog, progress: Progress
+    wheels: Sequence[Wheel], stack: Stack, catalog: Catalog, progress: Progress
 ) -> EnvironmentSite:
     check_machine(wheels, "run it on a newer x86-64 Linux, or give --image.")
+    folder = _kept(wheels, stack.python, catalog, progress)
+    toolkit: Path | None
+    if has_whole_toolkit(wheels):
+        toolkit, origin = folder / "cuda", "was made from the stack's own nvcc wheels"
+    elif lent := toolkit_to_lend(wheels, stack, catalog):
+        toolkit = _kept(lent, stack.python, catalog, progress) / "cuda"
+        origin = "was made from NVIDIA's wheels, since the stack has no whole toolkit"
+    else:
+        toolkit, origin = toolkit_of_this_machine(), ""
+    inventory = inventory_of(folder / "venv", toolkit)
+    runtime = release_of(wheels, RUNTIME)[:1]
+    if toolkit and runtime and numbers(inventory.compilers.get("nvcc", ""))[:1] != runtime:
+        toolkit = None  # Another CUDA's nvcc would fail in ways that production need not.
+        inventory = inventory_of(folder / "venv", None)
+    return EnvironmentSite(folder / "venv", folder.name, inventory, toolkit, True, origin)
+
+
+def _kept(wheels: Sequence[Wheel], python: str, catalog: Catalog, progress: Progress) -> Path:
     recipe = code_version("image/scripts/cuda-home.sh", "adhoc/run/install.py")
     key = checksum_of(python, sorted(wheel.sha256 for wheel in wheels), recipe)[:32]
     folder = cache_folder() / "environments" / key
@@ -41,17 +60,7 @@ def environment_with(
         else:
             _make(folder, wheels, python, catalog, progress)
     os.utime(folder)  # `cache prune` goes by the last use
-    toolkit = folder / "cuda" if (folder / "cuda").exists() else toolkit_of_this_machine()
-    inventory = inventory_of(folder / "venv", toolkit)
-    runtime = _cuda_of(wheels, "nvidia-cuda-runtime")
-    if toolkit and runtime and numbers(inventory.compilers.get("nvcc", ""))[:1] != runtime[:1]:
-        toolkit = None  # Another CUDA's nvcc would fail in ways that production need not.
-        inventory = inventory_of(folder / "venv", None)
-    return EnvironmentSite(folder / "venv", key, inventory, toolkit, is_ours=True)
-
-
-def _cuda_of(wheels: Sequence[Wheel], name: str) -> tuple[int, ...]:
-    return next((numbers(w.version)[:2] for w in wheels if w.name.startswith(name)), ())
+    return folder
 
 
 def _make(
@@ -92,8 +101,6 @@ def _install(wheel: Wheel, venv: Path, work: Path, until_it_ends: int) -> None:
 
 
 def _add_toolkit(folder: Path, wheels: Sequence[Wheel], python: str) -> None:
-    """Only where the wheels' parts of it belong together."""
-    releases = {_cuda_of(wheels, name) for name in (NVCC, *PARTS_OF_NVCC)}
     toolkit = toolkit_in({wheel.name: wheel.version for wheel in wheels}, python, f"{folder}/venv")
-    if toolkit and len(releases) == 1:
+    if toolkit and has_whole_toolkit(wheels):
         assemble_toolkit(folder / "cuda", Path(toolkit.folder), toolkit.libraries)

@@ -81,6 +81,7 @@ class EnvironmentSite:
     inventory: Inventory
     toolkit: Path | None  # its CUDA_HOME
     is_ours: bool  # in the cache, where a run may write
+    toolkit_origin: str = ""  # where that is not this machine's
     entrypoint: Sequence[str] = ()
 
     @property
@@ -90,12 +91,12 @@ class EnvironmentSite:
     @property
     def borrowed(self) -> str:
         taken = dict(self.inventory.compilers)
-        if self.toolkit and self.toolkit.parent == self.folder.parent and self.is_ours:
+        if self.toolkit_origin:
             taken.pop("nvcc", None)
         listed = "".join(f"{name} {version}, " for name, version in taken.items())
         text = f"From this machine it had {listed}glibc {self.inventory.glibc} and its libraries."
-        if "nvcc" in self.inventory.compilers.keys() - taken:
-            text += " Its CUDA_HOME was made from the stack's own nvcc wheels."
+        if self.toolkit and self.toolkit_origin:
+            text += f" Its CUDA_HOME {self.toolkit_origin}."
         return text
 
     def run(self, plan: Plan) -> str:

@@ -68,7 +68,8 @@ class _Stream:
         if not self.errors:
             return
         of_loading = self.errors[-1].kind in ("ImportError", "ModuleNotFoundError", "OSError")
-        self._follows_its_cause = is_cause or of_loading
+        says_nothing = self.errors[-1].kind == "CalledProcessError"  # Its wrapper has the output.
+        self._follows_its_cause = (is_cause or of_loading) and not says_nothing
         if not self._follows_its_cause:
             self.errors.pop()
 

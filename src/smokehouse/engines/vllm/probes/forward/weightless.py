@@ -29,7 +29,7 @@ _LACKS = {
 _OF_ITS_TOKENIZER = r"(?i)processor|tokeniz|placeholder|special token|vocab"
 _OF_THE_SYSTEM = {
     r"[Cc]ould not find nvcc|nvcc: (command )?not found|No such file.*nvcc": "nvcc",
-    r"Python\.h: No such file": "Python.h",
+    r"\.h: No such file|cannot find -l": "a header or a library",
     r"Failed to find C compiler|InvalidCxxCompiler|[gc]\+\+: (command )?not found": "g++",
     r"needs lib(?!cu(?!rl)|nv|nccl|torch|c10)\S+\.so|Could not load libtorchcodec": "a library",
 }
