@@ -24,7 +24,14 @@ def received():
     return sum(int(counter.read_text()) for counter in counters if counter.parts[4] != "lo")
 
 
-def memory_of(session):
+def descends_from(process, ancestor):
+    """A probe has a session of its own, so only its parents tell whose it is."""
+    while process not in (0, ancestor):
+        process = int(Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[1])
+    return process == ancestor
+
+
+def memory_of(command):
     """Of a command and its workers together, with shared pages counted once."""
     total = 0
     for process in Path("/proc").glob("[0-9]*"):
@@ -32,7 +39,7 @@ def memory_of(session):
             compiles = (
                 b"marshal.loads(sys.stdin" in (process / "cmdline").read_bytes()
             )  # in a container
-            if compiles or os.getsid(int(process.name)) == session:
+            if compiles or descends_from(int(process.name), command):
                 sizes = re.findall(r"^Pss: +(\d+)", (process / "smaps_rollup").read_text(), re.M)
                 total += 1024 * sum(map(int, sizes))
     return total

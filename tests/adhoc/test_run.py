@@ -87,7 +87,7 @@ def test_each_named_card_has_its_own_memory_and_a_narrow_fit_warns(servable, tmp
 @pytest.mark.parametrize(
     ("fault", "code", "words"),
     [
-        ("no-metrics", 1, "'_IncludedRouter' object has no attribute"),
+        ("no-health", 1, "'_IncludedRouter' object has no attribute"),
         ("fails-on-a-number", 1, "cannot reshape"),
         ("reads-a-number", 3, "after reading a number from the card"),
         ("downloads", 3, "a run has no network"),

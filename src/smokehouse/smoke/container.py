@@ -19,8 +19,8 @@ from smokehouse.smoke.plan import (
     Plan,
     longest_run,
     part_of,
-    probe_files,
 )
+from smokehouse.smoke.shipping import probe_files
 
 MODELS_HINT = "A model is mounted from its `path`, which takes an engine on this machine."
 _BYTES_FOR_A_JOB = 6 * 2**30  # an engine's processes, and two of nvcc's on FlashInfer's sources

@@ -13,7 +13,8 @@ from uv import find_uv_bin
 from smokehouse.errors import Broken, SmokehouseError, Unavailable, tail
 from smokehouse.files import scratch_folder
 from smokehouse.image.context import SCRIPTS
-from smokehouse.smoke.plan import ARGUMENTS, Plan, probe_files
+from smokehouse.smoke.plan import ARGUMENTS, Plan
+from smokehouse.smoke.shipping import probe_files
 from smokehouse.watchdog import if_killed
 from smokehouse.wheels.wheel import Download
 

@@ -14,15 +14,8 @@ from smokehouse.hardware.targets import Target
 from smokehouse.image.contents import CACHE
 from smokehouse.matrix.stack import Stack
 from smokehouse.results.cells import Rung
-from smokehouse.smoke.plan import (
-    ARBITRARY_UID,
-    ARGUMENTS,
-    FOLDER,
-    MODELS,
-    Plan,
-    longest_run,
-    probe_files,
-)
+from smokehouse.smoke.plan import ARBITRARY_UID, ARGUMENTS, FOLDER, MODELS, Plan, longest_run
+from smokehouse.smoke.shipping import probe_files
 from smokehouse.stored import Frozen
 
 MODELS_HINT = (

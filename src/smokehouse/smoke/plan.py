@@ -1,21 +1,14 @@
 """Which probes a stack's cells get on each rung. The probes read the plan as JSON."""
 
-import json
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 from smokehouse.audit.findings import Report
 from smokehouse.engines.vllm.audit import system_of
-from smokehouse.engines.vllm.backends import BACKENDS, fallback_rule
+from smokehouse.engines.vllm.backends import fallback_rule
 from smokehouse.engines.vllm.layout import (
-    BACKEND_MODULES,
     LAYOUT,
-    LIBRARIES,
-    MODULES,
-    OPS,
     name_in_version,
 )
 from smokehouse.engines.vllm.serve_arguments import OURS, ServeArguments
@@ -46,14 +39,8 @@ _KERNELS = {
     "triton": f"{_OF_VLLM}.forward.triton_attention",
     "cpu": f"{_OF_VLLM}.forward.cpu_attention",
 }
-_WEIGHTLESS = f"{_OF_VLLM}.forward.weightless"
-_PTX_DRIVERS = {isa: first for isa, (_, first) in cuda.PTX_TOOLKITS.items()}
-_WHOLE_LOG = 2**23  # bytes
-SHIPPED = (
-    *("probes/**/*.py", "engines/vllm/probes/**/*.py", "engines/vllm/runtime/fallback.py"),
-    *("virtual_gpu/*.py", "virtual_gpu/api/*.txt", "virtual_gpu/c/**/*.[ch]"),
-    "virtual_gpu/cuda/*.cu",
-)
+WEIGHTLESS = f"{_OF_VLLM}.forward.weightless"
+PTX_DRIVERS = {isa: first for isa, (_, first) in cuda.PTX_TOOLKITS.items()}
 
 Plan = dict[str, Any]
 Probe = dict[str, Any]
@@ -140,7 +127,7 @@ def _known_of(target: Target, stack: Stack, lock: Lock, environment: Environment
         "fallback": fallback_rule(lock.names),
         "oldest_driver": driver,
         "oldest_cuda": cuda.as_number(toolkit) if toolkit else 0,
-        "ptx_drivers": _PTX_DRIVERS,
+        "ptx_drivers": PTX_DRIVERS,
         "card": _virtual_card(target, stack, stack.drivers.get(target) or driver),
         "on_host": not environment.system,
         "has_toolkit": bool(contents.toolkit(lock)),
@@ -270,16 +257,20 @@ def _own_model_probes(
         probe["expect"] |= {"args": arguments, "gpus": model.gpus}
         probe["attached"] = {f"{own['folder']}/{file}": path for file, path in attached.items()}
         if rung == "launch":
-            probe["module"] = _WEIGHTLESS
+            probe["module"] = WEIGHTLESS
         for target in targets:
             if target.name in (model.targets or [target.name]):
                 yield probe | {"targets": [target.name]}
 
 
+def card_probe(**expect: Any) -> Probe:
+    return _probe(f"{ON_VIRTUAL_CARD}card", f"{_GENERAL}.launch.card", **expect)
+
+
 def _launch_probes(
     stack: Stack, lock: Lock, targets: Sequence[Target], environment: Environment
 ) -> Iterator[Probe]:
-    yield _probe(f"{ON_VIRTUAL_CARD}card", f"{_GENERAL}.launch.card")
+    yield card_probe()
     version, roles = lock.vllm_version or "0", LAYOUT["roles"]["preloaded"]
     preload = [name_in_version(version, "modules", role) for role in roles]
     built_in = (
@@ -293,58 +284,9 @@ def _launch_probes(
         }
 
 
-def known_of_card(card: dict[str, Any]) -> dict[str, Any]:
-    """What the probes need to know of a target that belongs to no matrix."""
-    target = {"target": f"sm{card['capability']}", "capability": card["capability"], "card": card}
-    return target | {"backend": None, "promised": (), "on_host": False, "ptx_drivers": _PTX_DRIVERS}
-
-
-def plan_for_serving(
-    known: dict[str, Any],
-    expect: dict[str, Any],
-    attached: Mapping[str, Path],
-    seconds: float | None,
-) -> Plan:
-    """One model on a virtual card, and nothing else."""
-    card = _probe(f"{ON_VIRTUAL_CARD}card", f"{_GENERAL}.launch.card", gpus=expect["gpus"])
-    model = _probe(f"{ON_VIRTUAL_CARD}model", _WEIGHTLESS, **expect, on_virtual_card=True)
-    model |= {"needs": "virtual_card", "attached": attached}
-    model |= {"log_bytes": _WHOLE_LOG, "longest": seconds}
-    launch = {"rung": "launch", "deadline": DEADLINES["launch"]}
-    return {
-        "environment": LAYOUT["variables"]["offline"],
-        "targets": {known["target"]: known},
-        "probes": [card | launch, model | launch],
-    }
-
-
 def longest_run(plan: Plan) -> float:
     runs = (
         len(probe.get("targets", plan["targets"])) * (LONGEST * probe["deadline"] + 5)
         for probe in plan["probes"]
     )
     return float(60 + sum(runs))
-
-
-def probe_files(plan: Plan) -> dict[str, bytes]:
-    """The part of this package that the probes need, with their plan and vLLM's layout."""
-    root = Path(str(files("smokehouse")))
-    packages = ("", "engines/", "engines/vllm/", "engines/vllm/runtime/")
-    shipped = {f"{package}__init__.py": b"" for package in packages}  # Ours import the host's code.
-    for pattern in SHIPPED:
-        for source in sorted(root.glob(pattern)):
-            shipped[source.relative_to(root).as_posix()] = source.read_bytes()
-    layout = {
-        "modules": MODULES,
-        "backends": BACKEND_MODULES,
-        "libraries": LIBRARIES,
-        "ops": OPS,
-        "spellings": {name: backend.spellings for name, backend in BACKENDS.items()},
-        "variables": LAYOUT["variables"],
-    }
-    shipped["engines/vllm/probes/layout.json"] = json.dumps(layout).encode()
-    in_package = {f"smokehouse/{name}": content for name, content in shipped.items()}
-    probes = [dict(probe) for probe in plan["probes"]]
-    for probe in probes:  # Files of this machine that it needs, by their names there.
-        in_package |= {name: path.read_bytes() for name, path in probe.pop("attached", {}).items()}
-    return in_package | {"plan.json": json.dumps(plan | {"probes": probes}).encode()}

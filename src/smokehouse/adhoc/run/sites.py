@@ -17,14 +17,8 @@ from smokehouse.oci.engine import Container, Engine
 from smokehouse.probes import inventory
 from smokehouse.smoke.compiled import compiled_entry, compiled_folder
 from smokehouse.smoke.host import SYSTEM_PATH, run_probes
-from smokehouse.smoke.plan import (
-    ARBITRARY_UID,
-    ARGUMENTS,
-    FOLDER,
-    Plan,
-    longest_run,
-    probe_files,
-)
+from smokehouse.smoke.plan import ARBITRARY_UID, ARGUMENTS, FOLDER, Plan, longest_run
+from smokehouse.smoke.shipping import probe_files
 from smokehouse.stored import Frozen
 
 _INVENTORY = ("-B", "-s", "-c", Path(inventory.__file__).read_text(encoding="utf-8"))

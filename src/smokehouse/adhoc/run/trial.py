@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from smokehouse.adhoc.run.plan import plan_for_serving
 from smokehouse.adhoc.run.serving import with_files_attached
 from smokehouse.adhoc.run.sites import Site
 from smokehouse.engines.vllm.backends import find_backend
@@ -17,7 +18,8 @@ from smokehouse.models.local import Files
 from smokehouse.probes.model_files import checksum_of_files
 from smokehouse.results.cells import Check
 from smokehouse.smoke.answers import read_answers
-from smokehouse.smoke.plan import SHIPPED, Plan, plan_for_serving
+from smokehouse.smoke.plan import Plan
+from smokehouse.smoke.shipping import SHIPPED
 from smokehouse.stored import Frozen
 from smokehouse.verbose import cache_hit
 

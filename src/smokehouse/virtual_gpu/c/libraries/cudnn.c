@@ -12,6 +12,14 @@ typedef struct {
 size_t cudnnGetVersion(void) { return LIBRARY_VERSION; }
 size_t cudnnGetCudartVersion(void) { return DRIVER_CUDA; }
 
+/* Its major version, minor version or patch level. */
+DnnStatus cudnnGetProperty(unsigned property, int *value) {
+  int version = LIBRARY_VERSION, unit = version < 90000 ? 1000 : 10000;
+  int parts[] = {version / unit, version % unit / 100, version % 100};
+  *value = parts[property % COUNT(parts)];
+  return DONE;
+}
+
 const char *cudnnGetErrorString(DnnStatus status) {
   return status == DONE ? "CUDNN_STATUS_SUCCESS" : "CUDNN_STATUS_NOT_SUPPORTED";
 }

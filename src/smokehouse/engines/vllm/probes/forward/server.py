@@ -66,8 +66,11 @@ class Server:
         doing("waiting for the server to start")
         while self.process.poll() is None:
             with contextlib.suppress(OSError, http.client.HTTPException):
-                if self.ask("/health")[0] == 200:
+                status, _ = self.ask("/health")
+                if status == 200:
                     return
+                if status == 500:  # It is up, and waiting will not mend it.
+                    raise self.failure("the server answers /health with 500.")
             time.sleep(0.2)
         self._reader.join(5)
         if self.process.returncode == -9:
