@@ -4,13 +4,13 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from smokehouse.files import cache_folder
 
+from fixtures.project import eventually
 from fixtures.serving import PINS, config, findings_of, run_of, write_model
 
 GIB = 2**30
@@ -116,7 +116,7 @@ def test_an_argument_that_vllm_refuses_is_bad_input(servable):
         (["--serve-args=--x 'open"], None, "check its quotes"),
         (["--serve-args=vllm serve org/model"], None, "begins with `vllm`"),
         (["--serve-args=-tp 4", "--gpus=2"], None, "take 4 cards, and --gpus gives 2"),
-        (["--serve-args=--tensor_parallel_size=two"], None, "is `two`"),
+        (["--serve-args", "--tensor_parallel_size=two"], None, "is `two`"),
         (["--gpus=0"], None, "cannot have 0 cards"),
         (["--model=./absent"], None, "there is no ./absent"),
         (["--env=."], None, "leave out the pins"),
@@ -163,13 +163,6 @@ def processes_in(folder):
         except OSError:
             continue
     return found
-
-
-def eventually(condition):
-    end = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < end
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

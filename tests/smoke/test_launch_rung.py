@@ -96,6 +96,7 @@ def test_the_stacks_own_models_are_served_without_weights(launchable, hub):
         "own": {"path": "own/config.json", "args": ["--dtype", "float32"]},
         "big": {"hub": "org/big", "gpus": 2, "args": ["--tensor-parallel-size", 2]},
         "absent": {"path": "absent"},
+        "too-big": {"hub": "org/big"},
     }
     versions = project.versions
     project.write(cuda="13.0", models=models, env={"SMOKEHOUSE_FALLBACK": "off"})
@@ -108,8 +109,9 @@ def test_the_stacks_own_models_are_served_without_weights(launchable, hub):
     hub.commit = "a" * 40
     run = project.run_as_child("smoke", "sm75", "--runner=venv", "--json")
     checks = [run.check(f"launch-model-{name}") for name in models]
-    assert [check["outcome"] for check in checks] == ["fail", "pass", "not-run"]
+    assert [check["outcome"] for check in checks] == ["fail", "pass", "not-run", "not-run"]
     assert "shared memory" in checks[0]["detail"]
+    assert "does not fit a Tesla T4. Name your own card" in checks[3]["detail"]
     assert checks[1]["model"]["path"] == f"org/big@{'a' * 40}"
     assert "model.safetensors" not in hub.given
 

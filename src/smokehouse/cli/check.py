@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     run = parser.add_argument_group("a run on virtual cards, which executes the packages' code")
     run.add_argument("--run", action="store_true", help="install the stack, and serve a model")
     run.add_argument("--model", metavar="M", help="a folder, a config.json or a name on the hub")
-    run.add_argument("--serve-args", metavar='"..."', help="for `vllm serve`; write it with =")
+    run.add_argument("--serve-args", metavar='"..."', help="the flags of `vllm serve`")
     run.add_argument("--gpus", type=int, metavar="N", help="default: what the arguments take")
     text = f"for trying fixes on each card; default: {FIX_SECONDS}"
     run.add_argument("--fix-time", type=seconds, default=FIX_SECONDS, metavar="SECONDS", help=text)

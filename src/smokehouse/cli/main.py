@@ -67,8 +67,19 @@ def _overview() -> str:
     return f"usage: smokehouse COMMAND [--matrix FILE] [--json] [--verbose] [--help]\n\n{rows}"
 
 
+def _with_serve_args_joined(arguments: Sequence[str]) -> list[str]:
+    """argparse would take its value, which begins with a dash, for another flag."""
+    joined: list[str] = []
+    for word in arguments:
+        if joined[-1:] == ["--serve-args"]:
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
+
+
 def dispatch(arguments: Sequence[str], terminal: Terminal) -> int:
-    common, rest = _common_options().parse_known_args(arguments)
+    common, rest = _common_options().parse_known_args(_with_serve_args_joined(arguments))
     name = rest.pop(0) if rest else "--help"
     if name in ("-h", "--help", "--version"):
         print(f"smokehouse {__version__}" if name == "--version" else _overview())

@@ -83,6 +83,10 @@ class Model(_Section):
     prompt: str = Field("The capital of France is", description="Completed with no sampling.")
     expect: str = Field("", description="What the completion must contain.")
 
+    @property
+    def may_have_weights(self) -> bool:
+        return not (self.hub or self.path.endswith(".json"))
+
 
 class Settings(_Section):
     python: Annotated[list[f.Python], f.ONE_OR_MORE] = Field([], description="Such as 3.11.")

@@ -19,7 +19,9 @@ from .outcome import Failed, NotRun, Seen, explain, root_cause, was_per_target
 _NOT_THE_IMAGES = {
     r"No space left": "the disk is full",
     r"Killed signal terminated|died due to signal 9|\bKilled\n": "a compiler ran out of memory",
-    r"Failed to (download|get checksums|load cubin)|Invalid checksums\.txt": "NVIDIA's kernel store is out of reach",
+    r"Failed to (download|get checksums|load cubin)|Invalid checksums\.txt": (
+        "NVIDIA's kernel store is out of reach"
+    ),
 }
 _OF_A_REAL_CARD = {r"CUDA.{0,20}out of memory|Free memory on device": "the card is full"}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+LACK_OF_MEMORY = re.compile(r"out of memory|KV cache is needed|in KV cache|for the cache blocks")
 _ANOTHER_BACKEND = "choose another backend or dtype for {target}"
 _REPORT = "This is a fault of {wheel}: report it there, and pin another release of it"
 # By the rules of the virtual card.

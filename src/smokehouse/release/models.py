@@ -46,7 +46,8 @@ class CurrentModel:
         """`runs` are the checks with this model, the oldest first."""
         self._name, self._path = name, stack.models[name].path
         recorded = [check.model for check in runs if check.model]
-        reader = _description if runs and runs[-1].rung == "launch" else _contents
+        is_whole = stack.models[name].may_have_weights and all(r.rung != "launch" for r in runs)
+        reader = _contents if is_whole else _description
         self._here = reader(stack.model_folder(name)) if recorded else None
         self._last_run: ModelFiles | None = recorded[-1] if recorded else None
 

@@ -245,9 +245,13 @@ def _own_model_probes(
     stack: Stack, lock: Lock, targets: Sequence[Target], environment: Environment, rung: Rung
 ) -> Iterator[Probe]:
     """The forward rung reads a model's weights, where it has any."""
+    named_cards = set(map(cards.card_named, stack.target_names))
     for name, model in stack.models.items():
         own = model.model_dump(include={"args", "gpus", "prompt", "expect"})
-        own |= {"path": lock.source_of(model), "needs_weights": rung == "forward" and not model.hub}
+        own |= {
+            "path": lock.source_of(model),
+            "needs_weights": rung == "forward" and model.may_have_weights,
+        }
         own |= {"folder": f"{MODELS}/{name}", "hint": environment.models_hint}
         attached = {} if own["needs_weights"] else environment.model_files.get(name, {})
         if attached:
@@ -260,7 +264,9 @@ def _own_model_probes(
             probe["module"] = WEIGHTLESS
         for target in targets:
             if target.name in (model.targets or [target.name]):
-                yield probe | {"targets": [target.name]}
+                is_named = cards.card_for(target, stack.target_names) in named_cards
+                expect = probe["expect"] | {"memory_is_assumed": rung == "launch" and not is_named}
+                yield probe | {"targets": [target.name], "expect": expect}
 
 
 def card_probe(**expect: Any) -> Probe:

@@ -1,6 +1,5 @@
 """Add a run on each card to an audit's report."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ from smokehouse.errors import Broken, SmokehouseError, Unavailable
 from smokehouse.files import scratch_folder
 from smokehouse.hardware import cuda
 from smokehouse.hardware.targets import Target, find_product, find_target, fold_spelling
+from smokehouse.probes.cuda_errors import LACK_OF_MEMORY
 from smokehouse.progress import Progress
 from smokehouse.smoke.plan import driver_for
 from smokehouse.virtual_gpu.cards import card_for, card_named
@@ -65,7 +65,7 @@ def _runs_of(
 
 def _with_memory_in_doubt(findings: list[Finding], name: str, product: str) -> Iterator[Finding]:
     for finding in findings:
-        is_of_memory = re.search(r"out of memory|KV cache|cache blocks", finding.message)
+        is_of_memory = LACK_OF_MEMORY.search(finding.message)
         yield replace(finding, severity="warning") if is_of_memory else finding
     message = f"No virtual {name} is described, and its memory may differ."
     yield doubt(message, f"name {product}, if the two have the same memory.")

@@ -66,7 +66,7 @@ class CardRun:
         elif check.outcome == "not-run":
             message = f"{subject} could not be run: {check.detail}{where}"
             findings = [doubt(message, "supply what is lacking, or try it on a real card.")]
-        elif BAD_INPUT.search(check.detail):
+        elif (setup.arguments.words or self.serving.model) and BAD_INPUT.search(check.detail):
             fix = "correct --serve-args, or the model's configuration."
             raise BadInput(f"vLLM refuses its input: {check.detail}{where}", fix)
         else:

@@ -15,7 +15,9 @@ _SHORTEST_USEFUL_CONTEXT = 2048
 BAD_INPUT = re.compile(
     r"vllm[\w ]*: error: |User-specified max_model_len|StrictDataclass\w+Error"
     r"|must be divisible by tensor parallel size|Unknown quantization method: \S+\. Must"
-    r"|validation errors? for .*\[type=(?!value_error|assertion_error)"
+    r"|World size \(\d+\) is larger than|\(huggingface_hub/dataclasses\.py"
+    r"|ValueError: .*\(transformers/models/(?!auto)\w+/configuration_"
+    r"|validation errors? for \w+Config .*\[type=(?!value_error|assertion_error)"
 )
 
 

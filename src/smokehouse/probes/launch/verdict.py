@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...virtual_gpu.log import Gap, Kernel, Log, Refusal
-from ..cuda_errors import fix_for_rule
+from ..cuda_errors import LACK_OF_MEMORY, fix_for_rule
 from ..outcome import demangled
 
 _STILL_LAUNCHING = 10  # seconds before a hang's end
@@ -25,6 +25,9 @@ def with_card_log(result: dict[str, Any], log: Log, expect: dict[str, Any]) -> d
     names = _short_names([kernel.name for kernel in log.kernels])
     result = result | {"launches": log.launches, "kernels": sorted(set(names))}
     said = "" if result["outcome"] == "pass" else f"\nThe probe said: {result['detail']}"
+    if said and expect.get("memory_is_assumed") and LACK_OF_MEMORY.search(said):
+        cause = f"it does not fit a {expect['card']['name']}. Name your own card in `targets`."
+        return _changed(result, "not-run", cause + said)
     if not expect.get("means_to_be_refused") and (refusal := _culprit(result, log)):
         wheel = _wheel_of(refusal.kernel.library)
         fix = fix_for_rule(refusal.rule, refusal.reason, wheel, expect)

@@ -8,7 +8,7 @@ from smokehouse.probes.outcome import Raised
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _LINE = re.compile(
-    r"(?:\((?P<process>[^()]+) pid=\d+\) ?)?"
+    r"(?:\((?P<process>[^()]+ pid=\d+)\) ?)?"
     r"(?:(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]+ [\d:.]+ (?P<logger>\S+\]) ?)?"
     r"(?:\[rank\d+\]: ?)?(?P<text>.*)"
 )
