@@ -99,6 +99,11 @@ def test_what_is_and_is_not_the_stacks_fault(servable, fault, code, words):
     assert (run.code, words in findings_of(run)[0]["message"]) == (code, True)
 
 
+def test_a_chunked_prompt_that_needs_a_number_is_no_fault_and_is_told(servable):
+    run = check(servable, "--serve-args=--fault counts-chunks")
+    assert (run.code, "first chunk of a long prompt" in run_of(run)["remarks"][0]) == (0, True)
+
+
 def test_a_card_that_is_not_described_gives_no_verdict_on_memory(servable, tmp_path):
     model = write_model(tmp_path / "model", 20)
     run = check(servable, f"--model={model}", "--no-fixes", target="titanrtx")

@@ -1,8 +1,11 @@
 """The audit for any pins."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from smokehouse.adhoc.lenient import (
     NEWEST_GLIBC,
@@ -12,10 +15,7 @@ from smokehouse.adhoc.lenient import (
     resolve_leniently,
 )
 from smokehouse.adhoc.request import Request, one_for_each_package
-from smokehouse.adhoc.run.answer import with_runs
-from smokehouse.adhoc.run.install import environment_with
 from smokehouse.adhoc.run.serving import Serving
-from smokehouse.adhoc.run.sites import Site
 from smokehouse.audit.findings import UNREAD, Finding, Installed, Report
 from smokehouse.audit.installation import Installation
 from smokehouse.audit.package import Package, Unread
@@ -29,6 +29,9 @@ from smokehouse.progress import Progress
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import Sources, read_sources
 from smokehouse.wheels.wheel import Wheel
+
+if TYPE_CHECKING:  # What a run imports would add a quarter to the time of an audit.
+    from smokehouse.adhoc.run.sites import Site
 
 PYTHONS = ("3.12", "3.11", "3.10", "3.13", "3.9", "3.8", "3.14")  # in order of preference
 _NAME_ITS_WHEEL = "name its wheel by path or URL, or its index in UV_INDEX."
@@ -81,6 +84,8 @@ def judge_subject(
     installation = subject.installation
     report = judge(installation, request.targets, today())
     if serving:
+        from smokehouse.adhoc.run.answer import with_runs
+
         site = subject.site if "vllm" in installation.packages else _nothing_to_serve
         report = with_runs(report, installation, site, serving, request.target_names, progress)
     if subject.doubted_indexes:
@@ -122,6 +127,8 @@ def from_pins(request: Request, progress: Progress) -> Subject:
     installation = Installation(stack, read.packages, system, False, request.dtype, read.unread)
 
     def install() -> Site:
+        from smokehouse.adhoc.run.install import environment_with
+
         if read.unread:
             why, fix = next(iter(read.unread.values()))
             raise Unavailable(f"the stack cannot be installed as it is. {why}", fix)

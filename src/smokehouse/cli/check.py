@@ -3,8 +3,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from smokehouse.adhoc.check import from_pins, judge_subject
-from smokehouse.adhoc.installed import in_environment, in_image
+from smokehouse.adhoc.check import Subject, from_pins, judge_subject
 from smokehouse.adhoc.pasted.environment import MAX_BYTES
 from smokehouse.adhoc.request import Request, make_request
 from smokehouse.adhoc.run.serving import FIX_SECONDS, Serving, make_serving
@@ -71,6 +70,14 @@ def _serving(options: argparse.Namespace, request: Request, terminal: Terminal) 
     )
 
 
+def _installed(options: argparse.Namespace, request: Request, terminal: Terminal) -> Subject:
+    from smokehouse.adhoc import installed  # It brings the engine's SDK, which pins do not need.
+
+    if options.env:
+        return installed.in_environment(request, options.env, terminal)
+    return installed.in_image(request, options.image, terminal)
+
+
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
     keys = ("target", "backend", "dtype", "as_of", "python", "driver", "glibc")
     settings = {key: getattr(options, key) for key in keys}
@@ -83,12 +90,9 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         options.pins, text, options.source, is_installed=is_installed, **settings
     )
     serving = _serving(options, request, terminal)
-    if options.env:
-        subject = in_environment(request, options.env, terminal)
-    elif options.image:
-        subject = in_image(request, options.image, terminal)
-    else:
-        subject = from_pins(request, terminal)
+    subject = (
+        _installed(options, request, terminal) if is_installed else from_pins(request, terminal)
+    )
     report = judge_subject(request, subject, terminal, serving)
     terminal.answer |= report.to_json() | {"understood": dict(report.understood)}
     terminal.answer["packages"] = list(map(asdict, report.packages))

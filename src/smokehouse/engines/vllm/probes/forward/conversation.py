@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import re
+from collections.abc import Sized
 from typing import Any
 
 from smokehouse.engines.vllm.probes.forward.server import Server
@@ -78,24 +79,34 @@ def _read_metrics(server: Server) -> str:
     return server.answer("/metrics", "/metrics").decode()
 
 
-def _cache_hits(metrics: str) -> str:
+def _send_twice(server: Server, prompt: Sized) -> str:
+    """It comes last. Where a kernel tells vLLM that a chunk has no token yet, the virtual card's
+    answer ends the engine, though only after that chunk's kernels have been launched."""
+    try:
+        for subject in ("a long prompt", "the long prompt again"):
+            tokens = _complete(server, subject, prompt)
+            _require(server, tokens >= len(prompt), f"{subject} has only {tokens} tokens.")
+    except Failed as failure:
+        if not (server.is_on_virtual_card and "num_output_placeholders" in str(failure)):
+            raise
+        server.abandon()
+        return "It took the first chunk of a long prompt; the rest, and a clean stop, need numbers."
+    metrics = _read_metrics(server)
     hits = re.search(r"(?m)^vllm:(?:gpu_)?prefix_cache_hits\w*_total\S* ([1-9]\d*)", metrics)
-    return f"{hits[1] if hits else 'no'} tokens came from the prefix cache"
+    return (
+        f"It took a prompt of {len(prompt):,} tokens twice, with {hits[1] if hits else 'none'} "
+        "from the prefix cache."
+    )
 
 
 def converse(server: Server) -> str:
     """With the built-in model, whose answers are known."""
     _sample_and_chat(server)
     _keep_to_a_schema(server)
-    tokens = _complete(server, "a long prompt", _LONG_PROMPT)
-    _require(server, tokens > BATCH_TOKENS, f"{len(_LONG_PROMPT)} digits make {tokens} tokens.")
-    _complete(server, "the long prompt again", _LONG_PROMPT)
     metrics = _read_metrics(server)
     _require(server, re.search(r"(?m)^vllm:", metrics), "/metrics has none of vLLM's own.")
-    return (
-        "It answered a sampled completion, a streamed chat, a JSON schema, a chunked prompt twice "
-        f"({_cache_hits(metrics)}), /health and /metrics."
-    )
+    answered = "a sampled completion, a streamed chat, a JSON schema, /health and /metrics"
+    return f"It answered {answered}. {_send_twice(server, _LONG_PROMPT)}"
 
 
 def _show_a_picture(server: Server) -> bool:
@@ -115,11 +126,6 @@ def _show_a_picture(server: Server) -> bool:
 def _generate(server: Server, model: ModelFolder, served: list[dict[str, Any]]) -> list[str]:
     _sample_and_chat(server)
     answered = ["a sampled completion", "a streamed chat"]
-    room = served[0]["max_model_len"] - _SHORT["max_tokens"] - 1
-    length = min(room, (server.startup.step or _USUAL_STEP) + BATCH_TOKENS)
-    for subject in ("a long prompt", "the long prompt again"):
-        _complete(server, subject, [100] * length)
-    answered.append(f"a prompt of {length:,} tokens twice")
     if "vision_config" in model.config and _show_a_picture(server):
         answered.append("a picture")
     for adapter in served[1:]:
@@ -133,7 +139,8 @@ def _generate(server: Server, model: ModelFolder, served: list[dict[str, Any]]) 
 def converse_with_any_model(server: Server, model: ModelFolder) -> str:
     served = json.loads(server.answer("/v1/models", "/v1/models"))["data"]
     tasks = re.findall(r"Supported[ _]tasks: (.*)", "\n".join(server.log.lines))
-    if not tasks or "generate" in tasks[-1]:
+    generates = not tasks or "generate" in tasks[-1]
+    if generates:
         answered = _generate(server, model, served)
     elif "'embed'" in tasks[-1]:
         server.answer("an embedding", "/v1/embeddings", {"input": "Hello"})
@@ -141,4 +148,9 @@ def converse_with_any_model(server: Server, model: ModelFolder) -> str:
     else:
         raise NotRun(f"the server starts, but no request is known for the tasks {tasks[-1]}.")
     _read_metrics(server)
-    return f"It answered {', '.join(answered)}, /health and /metrics."
+    detail = f"It answered {', '.join(answered)}, /health and /metrics."
+    if not generates:
+        return detail
+    room = served[0]["max_model_len"] - _SHORT["max_tokens"] - 1
+    length = min(room, (server.startup.step or _USUAL_STEP) + BATCH_TOKENS)
+    return f"{detail} {_send_twice(server, [100] * length)}"

@@ -17,6 +17,7 @@ from smokehouse.engines.vllm.probes.forward.model import CPU_CACHE
 from smokehouse.engines.vllm.probes.forward.server_log import ServerLog
 from smokehouse.engines.vllm.probes.forward.startup import Startup, read_startup
 from smokehouse.probes.outcome import Failed, NotRun, death, diagnose, doing
+from smokehouse.virtual_gpu import log as card_log
 
 GRACE_SECONDS = 30  # what Kubernetes gives a pod before it kills it
 READ_THE_LOG = "read the server's output in this check's log."
@@ -31,6 +32,8 @@ class Server:
             del environment["TMPDIR"]  # The entrypoint must find a temporary folder by itself.
         self._key = environment.get("VLLM_API_KEY", "")
         self.log = ServerLog()
+        self.is_on_virtual_card = card_log.VARIABLE in environment
+        self.is_abandoned = False
         self.process = subprocess.Popen(
             [*command, "--host=127.0.0.1", f"--port={self.port}", "--served-model-name=probe"],
             env=environment,
@@ -104,7 +107,14 @@ class Server:
         body = self.answer("a completion", "/v1/completions", {"temperature": 0, **request})
         return dict(json.loads(body)["choices"][0])
 
+    def abandon(self) -> None:
+        """How it ends is no longer judged."""
+        self.is_abandoned = True
+        self.process.kill()
+
     def stop(self) -> None:
+        if self.is_abandoned:
+            return
         doing("waiting for the server to stop")
         if self.process.poll() is not None:
             raise Failed(f"the server {death(self.process.returncode)} unasked.", READ_THE_LOG)

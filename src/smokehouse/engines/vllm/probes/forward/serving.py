@@ -65,7 +65,8 @@ def _tiny_model(expect: dict[str, Any]) -> Seen:
             answered.append(converse(server))
     subject = f"llama in {expect['dtype']}, served by the entrypoint,"
     verdict = tiny_models.verdict_on(subject, model, completions, expect)
-    detail = " ".join([verdict, *answered, "SIGTERM stopped it."])
+    stopped = [] if server.is_abandoned else ["SIGTERM stopped it."]
+    detail = " ".join([verdict, *answered, *stopped])
     backend = server.startup.backend
     return Seen(detail, backend=backend and our_name(backend))
 
