@@ -186,3 +186,24 @@ print(*string_at(copy.value + size // 2 - 2, 4), *string_at(copy.value + 5, 1))
 print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() < size // 20)
 """
     assert cards.python("t4", "580", code).output.split() == ["0", "7", "7", "0", "0", "True"]
+
+
+def test_a_librarys_kernels_are_listed_and_torchs_all_is_true(cards, tmp_path):
+    source = """
+__noinline__ __device__ int helper(int *p) { return *p; }
+extern "C" __global__ void reduce_kernel_and_kernel_cuda(int *p) { *p = helper(p); }
+"""
+    (tmp_path / "k.cu").write_text(source)
+    subprocess.run(
+        [TOOLS / "nvcc", "-cubin", "-arch=sm_75", "k.cu", "-o=k"], cwd=tmp_path, check=True
+    )
+    code = """
+library, kernel, block, count, answer = c_void_p(), c_void_p(), c_void_p(), c_uint(), c_bool()
+cuda.cuLibraryLoadFromFile(byref(library), sys.argv[1].encode())
+cuda.cuLibraryGetKernelCount(byref(count), library), cuda.cuLibraryEnumerateKernels(byref(kernel), 1, library)
+cuda.cuMemAlloc_v2(byref(block), 4)
+for launches in (0, 1):
+    if launches: cuda.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, None, byref(block))
+    cuda.cuMemcpyDtoH_v2(byref(answer), block, c_size_t(1)), print(count.value, answer.value)
+"""
+    assert cards.python("t4", "580", code, tmp_path / "k").output == "1 False\n1 True\n"

@@ -79,6 +79,8 @@ def _narrower_dtype(failure: Failure) -> Iterator[Setup]:
 def _plain_cache(failure: Failure) -> Iterator[Setup]:
     if failure.setup.arguments.get("--kv-cache-dtype") not in (None, "auto"):
         yield replace(failure.setup, arguments=failure.setup.arguments.without("--kv-cache-dtype"))
+    elif failure.startup.dtype:  # The model's configuration asks for fp8.
+        yield failure.setup.setting("--kv-cache-dtype", failure.startup.dtype)
 
 
 def _another_backend(failure: Failure) -> Iterator[Setup]:
@@ -116,7 +118,7 @@ _REMEDIES = (
     ),
     Remedy(
         r"fp8e4nv|(?i:fp8.{0,20}kv.?cache|kv.cache.dtype)",
-        "this card lacks that fp8 type. Leave out --kv-cache-dtype, or use sm89 or later.",
+        "this card lacks that fp8 type. Keep the cache in the model's dtype, or use sm89 or later.",
         (_plain_cache,),
     ),
     Remedy(

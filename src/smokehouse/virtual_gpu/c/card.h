@@ -179,6 +179,7 @@ typedef struct {
 Status vg_choose_code(const void *image, Code *chosen, char *reason, size_t room);
 Code vg_describe_cubin(const void *cubin);
 bool vg_demands_in_cubin(const Code *code, const char *kernel, Demands *demands);
+const char *vg_kernel_in_cubin(const Code *code, unsigned number);
 Code vg_describe_ptx(const char *text);
 bool vg_demands_in_ptx(const Code *code, const char *kernel, Demands *demands);
 
@@ -247,4 +248,5 @@ Status vg_active_clusters(int *clusters, Kernel *kernel, const Launch *launch);
 
 /* torch.c */
 
-void vg_carry_out_fill(const char *kernel, void **arguments);
+void vg_carry_out(const char *kernel, void **arguments);
+void vg_answer_question(void *answer, size_t size);

@@ -58,11 +58,14 @@ static void copy_what_was_written(char *to, const char *from, size_t size) {
 Status vg_cuMemcpyAsync(void *to, const void *from, size_t size, Stream *stream) {
   if (vg_captures_work(stream)) return SUCCESS;
   bool from_device = vg_kind_of_memory(from) == DEVICE_MEMORY;
-  if (from_device && vg_kind_of_memory(to) != DEVICE_MEMORY) vg_note_reading();
   if (from_device && size >= LARGE)
     copy_what_was_written(to, from, size);
   else
     memmove(to, from, size);
+  if (from_device && vg_kind_of_memory(to) != DEVICE_MEMORY) {
+    vg_note_reading();
+    vg_answer_question(to, size);
+  }
   return SUCCESS;
 }
 Status vg_cuMemcpyHtoDAsync_v2(void *, const void *, size_t, Stream *) SAME_AS(vg_cuMemcpyAsync);

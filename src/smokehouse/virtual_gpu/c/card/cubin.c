@@ -75,6 +75,18 @@ static int registers_of(const char *cubin, const char *kernel) {
   return 0;
 }
 
+/* The name of the kernel with this number, or NULL after the last. */
+const char *vg_kernel_in_cubin(const Code *code, unsigned number) {
+  enum { IS_ENTRY = 0x10 };
+  const Elf64_Shdr *table = section(code->bytes, ".symtab", "");
+  const Elf64_Sym *symbols = (const Elf64_Sym *)(code->bytes + table->sh_offset);
+  const char *names = code->bytes + sections_of(code->bytes)[table->sh_link].sh_offset;
+  for (size_t i = 0; i < table->sh_size / sizeof *symbols; i++)
+    if (ELF64_ST_TYPE(symbols[i].st_info) == STT_FUNC && symbols[i].st_other & IS_ENTRY)
+      if (number-- == 0) return names + symbols[i].st_name;
+  return NULL;
+}
+
 static Shape shape_in(const Record *found) {
   return found ? (Shape){found->words[0], found->words[1], found->words[2]} : (Shape){0};
 }

@@ -135,7 +135,7 @@ Status vg_launch(Kernel *kernel, const Launch *launch, void **arguments, Status 
   if (!kernel->is_logged) vg_log_kernel(kernel->module->library, kernel->name);
   kernel->is_logged = true;
   vg_count_launch();
-  if (!vg_captures_work(launch->stream) && arguments) vg_carry_out_fill(kernel->name, arguments);
+  if (!vg_captures_work(launch->stream) && arguments) vg_carry_out(kernel->name, arguments);
   return SUCCESS;
 }
 

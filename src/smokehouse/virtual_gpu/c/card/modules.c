@@ -151,6 +151,22 @@ Status vg_cuLibraryGetKernel(Kernel **kernel, Module *module, const char *name) 
 }
 Status vg_cuModuleGetFunction(Kernel **, Module *, const char *) SAME_AS(vg_cuLibraryGetKernel);
 
+Status vg_cuLibraryGetKernelCount(unsigned *count, Module *module) {
+  Status status = verdict_on(module, NULL, false);
+  if (status) return status;
+  if (module->code.is_ptx) return vg_unimplemented(CALLER, "listing the kernels of PTX");
+  for (*count = 0; vg_kernel_in_cubin(&module->code, *count);) ++*count;
+  return SUCCESS;
+}
+
+Status vg_cuLibraryEnumerateKernels(Kernel **kernels, unsigned room, Module *module) {
+  unsigned count = 0;
+  Status status = vg_cuLibraryGetKernelCount(&count, module);
+  for (unsigned i = 0; !status && i < count && i < room; i++)
+    status = vg_cuLibraryGetKernel(&kernels[i], module, vg_kernel_in_cubin(&module->code, i));
+  return status;
+}
+
 /* With one context, a library is its module and a kernel is its function. */
 Status vg_cuLibraryGetModule(Module **module, Module *library) {
   *module = library;

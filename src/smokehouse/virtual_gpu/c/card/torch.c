@@ -1,4 +1,4 @@
-/* The two things that the card knows of torch. No kernel computes, so a result must read as zeros
+/* The three things that the card knows of torch. No kernel computes, so a result must read as zeros
  * or as the constant that it was filled with. Anything else would steer the program astray. */
 #include "card.h"
 
@@ -14,7 +14,7 @@ static const struct {
 };
 
 /* torch.ones, torch.full and fill_ come to this kernel, and engines count with such tensors. */
-void vg_carry_out_fill(const char *kernel, void **arguments) {
+static void carry_out_fill(const char *kernel, void **arguments) {
   static const char FUNCTOR[] = "11FillFunctorI";
   const char *functor = strstr(kernel, FUNCTOR);
   if (!functor) return;
@@ -25,6 +25,19 @@ void vg_carry_out_fill(const char *kernel, void **arguments) {
   for (size_t i = 0; i < COUNT(WIDTHS); i++)
     if (!strncmp(type, WIDTHS[i].type, strlen(WIDTHS[i].type)))
       vg_fill(*(void **)arguments[2], *(int *)arguments[0], arguments[1], WIDTHS[i].width);
+}
+
+/* Programs check their tensors with `.all()`, and read its one byte at once. Zero would fail each
+ * such check, so the answer is yes. */
+static _Thread_local bool was_asked_whether_all;
+
+void vg_carry_out(const char *kernel, void **arguments) {
+  was_asked_whether_all = strstr(kernel, "and_kernel_cuda") && strstr(kernel, "reduce_kernel");
+  carry_out_fill(kernel, arguments);
+}
+
+void vg_answer_question(void *answer, size_t size) {
+  if (was_asked_whether_all && size == sizeof(bool)) *(bool *)answer = true;
 }
 
 /* torch's allocator reuses blocks without telling the driver, and their stale bytes would pass for
