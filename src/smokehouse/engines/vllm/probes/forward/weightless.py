@@ -83,6 +83,8 @@ def run(expect: dict[str, Any]) -> Seen:
     own = expect.get("model")
     model = write_model_folder(own and Path(own["folder"]))
     os.environ.update(layout()["variables"]["patient"])
+    if expect.get("on_virtual_card") and expect["gpus"] > 1:
+        os.environ.update(layout()["variables"]["without-multicast"])
     given = [word.replace("@PROBES@", str(Path.cwd())) for word in expect["args"]]
     arguments = [*given, *_force_backend(expect.get("forced")), "--load-format=dummy"]
     server = Server([*_command(expect), str(model.folder), *arguments], bool(expect["capability"]))
