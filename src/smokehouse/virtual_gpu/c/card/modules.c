@@ -167,6 +167,12 @@ Status vg_cuLibraryEnumerateKernels(Kernel **kernels, unsigned room, Module *mod
   return status;
 }
 
+Status vg_cuKernelGetName(const char **name, Kernel *kernel) {
+  *name = kernel->name;
+  return SUCCESS;
+}
+Status vg_cuFuncGetName(const char **, Kernel *) SAME_AS(vg_cuKernelGetName);
+
 /* With one context, a library is its module and a kernel is its function. */
 Status vg_cuLibraryGetModule(Module **module, Module *library) {
   *module = library;
