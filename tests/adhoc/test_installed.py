@@ -39,6 +39,8 @@ def test_an_environment_is_judged_by_the_files_that_are_really_there(compiler, p
     assert errors_of(check()) == {("symbol", "xformers")}
     next(env.glob("lib/*/site-packages/vllm-*/RECORD")).unlink()
     assert "no list of its files" in findings_of(check(), "unread")[0]["message"]
+    (next(env.glob("lib/*/site-packages/vllm-*")) / "top_level.txt").write_text("vllm\n")
+    assert (findings_of(check(), "unread"), errors_of(check())) == ([], {("symbol", "xformers")})
 
 
 def test_a_run_leaves_an_environment_as_it_was(real_wheels, cuda_runtime, project, tmp_path):

@@ -23,6 +23,7 @@ _STAMPS = tuple(
     if name != "file"
 )
 _LIBRARY = re.compile(r"\.so(\.\d\w*)*$")
+_METADATA = re.compile(r"[^/]+\.dist-info/METADATA")
 _ASSEMBLER = re.compile(r"triton/.+/(ptxas[^/]*)")
 _CUDA_RELEASE = re.compile(rb"Cuda compilation tools, release (\d+\.\d+),")
 _OTHER_PLATFORM = re.compile(
@@ -35,13 +36,23 @@ def installed_path(member: str) -> str:
 
 
 def extract(package: str, reading: Reading, wheel: Any, size: int, verified: bool) -> Facts:
-    return facts_of(package, reading, members_in(wheel, size), verified)
+    members = members_in(wheel, size)
+    metadata = next((each for each in members if _METADATA.fullmatch(each.name)), None)
+    if not metadata:
+        raise Damaged("it has no METADATA")
+    requires = HeaderParser().parsestr(metadata.text()).get_all("Requires-Dist", [])
+    return facts_of(package, reading, members, requires, verified)
 
 
-def facts_of(package: str, reading: Reading, members: Sequence[Member], verified: bool) -> Facts:
+def facts_of(
+    package: str,
+    reading: Reading,
+    members: Sequence[Member],
+    requires: Sequence[str],
+    verified: bool,
+) -> Facts:
     wanted_stamps = (*_STAMPS, *reading.stamps)
     stamped = re.compile("|".join(f"(?:{stamp.file})" for stamp in wanted_stamps))
-    requires: list[str] | None = None
     libraries: list[Library] = []
     modules: dict[str, Module] = {}
     stamps: dict[str, str] = {}
@@ -49,8 +60,6 @@ def facts_of(package: str, reading: Reading, members: Sequence[Member], verified
         path = installed_path(member.name)
         if _LIBRARY.search(path):
             libraries += filter(None, [_library(package, reading, path, member)])
-        elif re.fullmatch(r"[^/]+\.dist-info/METADATA", path):
-            requires = HeaderParser().parsestr(member.text()).get_all("Requires-Dist", [])
         elif assembler := _ASSEMBLER.fullmatch(path):
             stamps[assembler[1]] = _cuda_release(member)
         else:
@@ -58,8 +67,6 @@ def facts_of(package: str, reading: Reading, members: Sequence[Member], verified
                 stamps |= _stamps(wanted_stamps, path, member.text())
             if _is_read(path, reading):
                 modules[module_name(path)] = _module(reading, path, member.text())
-    if requires is None:
-        raise Damaged("it has no METADATA")
     installed = (member for member in members if ".dist-info/" not in member.name)
     return Facts(
         verified=verified,

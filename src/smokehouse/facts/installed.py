@@ -40,19 +40,27 @@ def state_of(folders: Sequence[Path]) -> str:
 
 
 def _members(distribution: importlib.metadata.Distribution) -> Iterator[OnDisk]:
-    if (
-        json.loads(distribution.read_text("direct_url.json") or "{}")
-        .get("dir_info", {})
-        .get("editable")
-    ):
+    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    if origin.get("dir_info", {}).get("editable"):
         raise Damaged("it is installed as editable")
-    if not (record := distribution.read_text("RECORD")):
-        raise Damaged("it has no list of its files")
-    for name, *rest in filter(None, csv.reader(record.splitlines())):
+    record = distribution.read_text("RECORD")
+    rows = csv.reader(record.splitlines()) if record else _rows_by_top_level(distribution)
+    for name, *rest in filter(None, rows):
         path = Path(str(distribution.locate_file(name)))
         if not name.startswith(("../", "/")) and "__pycache__" not in name and path.is_file():
             # As recorded, which shows where one package wrote over another's file.
             yield OnDisk(name, zlib.crc32(",".join(rest).encode()), path)
+
+
+def _rows_by_top_level(distribution: importlib.metadata.Distribution) -> list[list[str]]:
+    """Debian's packages list no files. They name their top-level modules."""
+    root = Path(str(distribution.locate_file("")))
+    paths = []
+    for top in filter(str.isidentifier, (distribution.read_text("top_level.txt") or "").split()):
+        paths += [*root.glob(f"{top}.*"), *root.glob(f"{top}/**/*")]
+    if not paths:
+        raise Damaged("it has no list of its files")
+    return [[str(path.relative_to(root))] for path in sorted(paths)]
 
 
 def _read(folders: Sequence[Path], reading_of: Callable[[str], Reading]) -> list[Found]:
@@ -62,7 +70,8 @@ def _read(folders: Sequence[Path], reading_of: Callable[[str], Reading]) -> list
         if not name or name in found:  # An earlier folder hides it.
             continue
         try:
-            facts = facts_of(name, reading_of(name), list(_members(distribution)), verified=False)
+            members, requires = list(_members(distribution)), distribution.requires or []
+            facts = facts_of(name, reading_of(name), members, requires, verified=False)
             found[name] = Found(name=name, version=distribution.version, facts=facts)
         except (Damaged, OSError, ValueError) as error:
             found[name] = Found(name=name, version=distribution.version, trouble=str(error))
