@@ -39,8 +39,10 @@ def description_in(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).as_posix(): path for path in sorted(found)}
 
 
-def has_weights(folder: Path) -> bool:
-    return any(path.suffix in _WEIGHTS for path in files_in(folder))
+def lacks_weights(folder: Path) -> bool:
+    """A folder of another kind than the hub's is left for vLLM to judge."""
+    has_weights = any(path.suffix in _WEIGHTS for path in files_in(folder))
+    return (folder / CONFIG).exists() and not has_weights
 
 
 def checksum(folder: Path) -> str:

@@ -19,7 +19,7 @@ from smokehouse.engines.vllm.probes.installed_vllm import our_name
 from smokehouse.probes.forward import tiny_models
 from smokehouse.probes.forward.tiny_models import Completion
 from smokehouse.probes.forward.tokenizer import write_tokenizer
-from smokehouse.probes.model_files import has_weights
+from smokehouse.probes.model_files import lacks_weights
 from smokehouse.probes.outcome import Failed, NotRun, Seen
 
 
@@ -80,7 +80,7 @@ def _own_model(own: dict[str, Any], expect: dict[str, Any]) -> str | Seen:
         raise NotRun(
             f"needs {own['gpus']} cards of {expect['target']}, and has {len(expect['cards'])}."
         )
-    if not has_weights(Path(own["folder"])):
+    if lacks_weights(Path(own["folder"])):
         if own["expect"]:
             raise NotRun(f"{own['path']} has no weights here, so its `expect` cannot be met.")
         return weightless.run(expect)
