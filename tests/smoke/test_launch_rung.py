@@ -66,7 +66,7 @@ def test_a_refusal_names_the_kernel_its_wheel_and_a_fix(launchable):
 @pytest.mark.parametrize(
     ("faults", "outcome", "words", "of_the_server"),
     [
-        ("too-much-shared-memory no-metrics", "fail", "takes 100000 bytes of shared memory, and the card gives a block 65536", "/metrics with 500: Internal Server Error AttributeError: '_IncludedRouter'"),
+        ("too-much-shared-memory no-metrics", "fail", "takes 100000 bytes of shared memory, and the card gives a block 65536", "/metrics with 500: Internal Server Error It raised AttributeError: '_IncludedRouter'"),
         ("ignores-a-refusal stream-breaks", "fail", "The stack did not notice", "a streamed chat breaks off"),
         ("managed-memory ignores-schema", "not-run", "does not implement cudaMallocManaged, which flashinfer/kernels.so", "it says 'seven'"),
         ("breaks-early", "fail", "failed (vllm/entrypoints/llm.py:4)", "exited with status 1"),
