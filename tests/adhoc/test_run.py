@@ -180,7 +180,7 @@ def test_a_stopped_command_leaves_no_server_and_no_half_of_an_environment(servab
             [*command, "--serve-args=--fault hangs"],
             start_new_session=True,
             # A shell starts its background jobs with SIGINT ignored, and children inherit that.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         ) as child:
             eventually(condition)
             os.killpg(child.pid, number)
