@@ -19,7 +19,8 @@ SHARED = ("wheels", "unpacked", "environments", "facts", "uv")
 def main():
     with tempfile.TemporaryDirectory() as model, scratch_folder() as cache:
         command = command_for("qwen3-8b", "a100", model)
-        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+        # This installs the stack, and fails before it compiles: the model does not fit a T4.
+        subprocess.run(command_for("qwen3-8b", "t4", model), stdout=subprocess.DEVNULL)
         for part in SHARED:
             Path(cache, part).symlink_to(cache_folder() / part)
 
