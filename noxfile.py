@@ -72,6 +72,13 @@ def model_table(session: nox.Session) -> None:
     session.run("python", "scripts/model_table.py", *session.posargs)
 
 
+@nox.session(name="audit-releases")
+def audit_releases(session: nox.Session) -> None:
+    """Audit each vLLM since 0.6.0 as of its own day. Or name versions."""
+    install(session)
+    session.run("python", "scripts/audit_releases.py", *session.posargs)
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff, mypy, gcc, shellcheck, the workflows' linters, and drift of the generated files."""

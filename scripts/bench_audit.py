@@ -1,6 +1,7 @@
 """The audit beside what it replaces: a cold `uv pip install`, and importing the extensions.
 
-Run it on a quiet machine with 15 GB of free disk. Each command runs once.
+`suggest` stands beside a cold check. Run it on a quiet machine with 15 GB of free disk. Each
+command runs once.
 """
 
 import os
@@ -17,6 +18,7 @@ from smokehouse.matrix.read import read_matrix
 from smokehouse.probes import driver_stub
 
 STACK = "vllm0.35-cu130"
+FLEETS = ("--target=t4,h100 --driver=550", "--target=v100")
 IMPORT = "import torch, vllm._C_stable_libtorch, vllm.vllm_flash_attn._vllm_fa2_C"
 
 
@@ -43,6 +45,8 @@ def main():
     check = [*smokehouse, "check", pin, "--target=sm75", f"--python={lock.python}"]
     with tempfile.TemporaryDirectory() as folder:
         cold = measure(*check, SMOKEHOUSE_CACHE=folder)
+        repeated = measure(*check, SMOKEHOUSE_CACHE=folder)
+        other = measure(*check, "--target=sm90", SMOKEHOUSE_CACHE=folder)
         measure(*smokehouse, "audit", STACK, SMOKEHOUSE_CACHE=folder)
         warm = measure(*smokehouse, "audit", STACK, SMOKEHOUSE_CACHE=folder)
     with tempfile.TemporaryDirectory() as folder:
@@ -50,12 +54,21 @@ def main():
     for name, cost in (
         ("uv pip install, import", peer),
         ("cold check", cold),
-        ("warm audit", warm),
+        ("repeated check", repeated),
+        ("check of another target", other),
+        ("repeated audit", warm),
     ):
         print(
             f"{name:24}{cost.seconds:6.1f} s {peer.seconds / cost.seconds:5.1f}x"
             f"{cost.received / 1e6:7.0f} MB read {cost.received / peer.received:4.0%}"
             f"{cost.memory / 1e6:6.0f} MB of memory"
+        )
+    for fleet in FLEETS:
+        with tempfile.TemporaryDirectory() as folder:
+            cost = measure(*smokehouse, "suggest", *fleet.split(), SMOKEHOUSE_CACHE=folder)
+        print(
+            f"cold suggest {fleet}: {cost.seconds:.1f} s, {cost.seconds / cold.seconds:.1f} cold "
+            f"checks, {cost.received / 1e6:.0f} MB read, {cost.memory / 1e6:.0f} MB of memory"
         )
 
 

@@ -19,6 +19,7 @@ def check(
     backend: str | Iterable[str] = (),
     dtype: str | None = None,
     as_of: date | str | None = None,
+    arch: str | None = None,
 ) -> Report:
     """`smokehouse check`, for pins such as "vllm==0.11.2" or the text of a pasted report.
 
@@ -34,5 +35,6 @@ def check(
         python=python,
         driver=driver,
         glibc=glibc,
+        arch=arch,
     )
     return adhoc.check(request, Progress())

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(?<=[\w/])\?[\w%.~-]+=[^\s'\"<>)`]*")
+DISK_IS_FULL = "the disk is full. Free some of it, or move SMOKEHOUSE_CACHE to another."
+_NO_SPACE = re.compile("no space left|disk quota exceeded", re.I)
 
 
 def redact(text: str) -> str:
@@ -18,7 +20,8 @@ class SmokehouseError(Exception):
 
     def __init__(self, message: str, fix: str, where: object = None) -> None:
         self.message = redact(f"{where}: {message}" if where else message)
-        self.fix = redact(fix)
+        # Any child may say so, and then whatever else its caller would advise is beside the point.
+        self.fix = DISK_IS_FULL if _NO_SPACE.search(message) else redact(fix)
         super().__init__(f"{self.message}\nFix: {self.fix}")
 
     def __reduce__(self) -> tuple[type, tuple[str, str]]:

@@ -1,5 +1,6 @@
 """Atomic writes, hashes, and the cache folder."""
 
+import atexit
 import functools
 import hashlib
 import os
@@ -27,8 +28,20 @@ def scratch_folder() -> Iterator[Path]:
     """A private folder on the cache's disk, so that wheels can be hard-linked into it."""
     parent = cache_folder() / "tmp"
     parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=parent) as folder, FileLock(Path(folder, IN_USE)):
+    # After an interruption, a thread may still be writing in it.
+    temporary = tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True)
+    with temporary as folder, FileLock(Path(folder, IN_USE)):
         yield Path(folder)
+
+
+_drafts: set[Path] = set()
+
+
+@atexit.register
+def _remove_drafts() -> None:
+    """Those of threads that an interrupted command did not wait for."""
+    for draft in list(_drafts):
+        draft.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -36,16 +49,22 @@ def replacing(path: Path) -> Iterator[Path]:
     """A temporary path that takes the place of `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{secrets.token_hex(6)}.part")
+    _drafts.add(draft)
     try:
         yield draft
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+        _drafts.discard(draft)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(data)
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(text.encode())
+    write_bytes(path, text.encode())
 
 
 def link_or_copy(source: Path, destination: Path) -> None:

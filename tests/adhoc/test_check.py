@@ -1,10 +1,16 @@
 """`check` and `suggest` on compiled wheels from a local index."""
 
+import os
+import time
+
 import pytest
 import yaml
 
 import smokehouse
+from smokehouse.audit import kept
+from smokehouse.files import cache_folder
 
+from fixtures import cpu_stack
 from fixtures import small_stack as stack
 from fixtures.wheels import make_wheel
 
@@ -105,6 +111,75 @@ def test_a_wheel_file_gets_a_python_that_its_tag_allows(small, tag, python):
     assert f"python {python};" in small.ok("check", "vllm==1.0", wheel, "--target=a100").out
 
 
+def test_a_bare_name_follows_the_pins_even_where_others_must_be_forced(
+    small, index, publish, tmp_path
+):
+    index.add(stack.torch_wheel(tmp_path, "3.0"))
+    publish("audio", "2", "torch==2.0")
+    publish("audio", "3", "torch==3.0")
+    publish("lib", "1")
+    publish("plugin", "1", "lib>1")
+    for more in ([], ["plugin==1", "lib==1"]):
+        run = small.run("check", "torch==2.0", "audio", *more, "--target=t4", "--json")
+        assert {"name": "audio", "version": "2", "pinned": True} in run.json["packages"]
+        assert [f["package"] for f in run.json["findings"]] == (["lib"] if more else [])
+
+
+def test_the_python_is_one_that_the_dependencies_of_an_abi3_wheel_support(small, publish):
+    publish("plugin", "1", "native", tag="cp38-abi3-manylinux_2_17_x86_64")
+    publish("native", "1", tag="cp310-cp310-manylinux_2_17_x86_64")
+    run = small.ok("check", "plugin==1", "--target=t4", "--json")
+    assert (run.json["understood"]["python"], run.json["findings"]) == ("3.10", [])
+
+
+def test_a_pin_is_called_a_fix_only_if_its_audit_clears_the_finding(
+    small, index, publish, tmp_path
+):
+    def fixes(*pins):
+        return {
+            f["fix"] for f in small.run("check", *pins, "--target=a100", "--json").json["findings"]
+        }
+
+    index.add(stack.torch_wheel(tmp_path, "3.0"))
+    assert fixes("vllm==1.0", "torch==3.0") == {
+        "pin torch==2.0, which vllm 1.0 declares. With it the audit is clear."
+    }
+    publish(
+        "user", "1", "lib", files={"user/__init__.py": "from lib import Thing"}, day="2025-02-01"
+    )
+    publish("lib", "1", files={"lib/__init__.py": "Thing = 1"})
+    publish("lib", "2", day="2025-03-01")
+    assert fixes("user==1", "lib==2") == {
+        "pin lib==1 as it was when user 1 came out. With it the audit is clear."
+    }
+    publish(
+        "user", "2", "lib", files={"user/__init__.py": "from lib import Never"}, day="2025-02-01"
+    )
+    assert fixes("user==2", "lib==2") == {
+        "try lib as it was when user 2 came out. That is a guess."
+    }
+
+
+def test_a_report_is_kept_until_anything_that_it_rests_on_changes(small, index, monkeypatch):
+    def asks_the_index(*more):
+        index.requests.clear()
+        assert small.ok("check", "vllm==1.0", "--target=a100", *more).out.count("sm80: clear") == 1
+        return bool(index.requests)
+
+    monkeypatch.setattr(kept, "SMALLEST_KEPT", 1)
+    monkeypatch.setenv("PIP_FIND_LINKS", str(small.folder))
+    assert [asks_the_index(), asks_the_index(), asks_the_index("--driver=580")] == [
+        True,
+        False,
+        True,
+    ]
+    make_wheel(small.folder, "other", "1")
+    assert [asks_the_index(), asks_the_index()] == [True, False]
+    for entry in cache_folder().glob("reports/*"):
+        os.utime(entry, (0, time.time() - 601))
+    assert asks_the_index()
+
+
 def test_the_python_call(small):
     report = smokehouse.check(report="[pip3] vllm==1.0\nGPU 0: Tesla T4", backend="flash-attn")
     assert report.verdict == "broken"
@@ -137,3 +212,25 @@ def test_suggest_passes_over_newer_releases_and_prints_an_entry_that_locks(
     small.ok("lock")
     small.ok("audit")
     assert small.run("suggest", "--target", "t4", "--backend", "flash-attn").code == 1
+
+
+def test_suggest_reads_no_more_of_a_release_than_it_takes_to_rule_it_out(small, index, publish):
+    publish("heavy", "1")
+    publish("torch", "4.0", "nvidia-cuda-runtime==13.0")
+    publish("vllm", "4.0", "torch==4.0", "heavy")
+    publish("torch", "3.0")  # It has no CUDA.
+    publish("vllm", "3.0", "torch==3.0", "heavy")
+    run = small.ok("suggest", "--target=t4", "--driver=550")
+    assert "# Not 4.0. Its CUDA 13 needs driver 580" in run.out
+    assert "# Not 3.0. On sm75: torch 3.0 links no CUDA library" in run.out
+    assert "vllm 3.0: On sm75" in run.err
+    assert not any("heavy" in path for path, _ in index.requests)
+    assert "Its CUDA 13 cannot compile for sm70" in small.run("suggest", "--target=v100").out
+
+
+def test_suggest_gives_the_newest_sdist_for_cpus_and_no_verdict(on_cpu, index, tmp_path):
+    del index.files[next(name for name in index.files if name.startswith("vllm"))]
+    index.add(cpu_stack.sdist(tmp_path))
+    run = on_cpu.run("suggest", "--target=cpu-avx2", "--json")
+    entry = run.json["stacks"]["vllm1.0-cpu"]
+    assert (run.code, run.json["verdict"], entry["torch"]) == (3, "unknown", "2.0+cpu")

@@ -99,7 +99,12 @@ def test_a_pin_in_talk_is_passed_over_and_named():
         [], f"It worked with\nvllm==0.5.0\nand I tried xformers==0.0.20 too.\n{OLD}"
     )
     passed_over = {(str(mention.pin), mention.line) for mention in request.passed_over}
-    assert passed_over == {("vllm==0.5.0", 2), ("xformers==0.0.20", 3), ("flash-attn==1.0", 14)}
+    assert passed_over == {
+        ("vllm==0.5.0", 2),
+        ("xformers==0.0.20", 3),
+        ("flash-attn==1.0", 14),
+        ("mkl==2023.1.0", 15),
+    }
 
 
 def test_xformers_info():

@@ -201,3 +201,14 @@ def test_a_stack_with_no_whole_toolkit_is_lent_one_of_its_own_cuda(servable, pub
     assert "since the stack has no whole toolkit" in run_of(run)["remarks"][-1]
     installed = cache_folder().glob("environments/*/venv/lib/*/*/nvidia_cuda_nvcc-*")
     assert sorted(path.name[17:23] for path in installed) == ["13.0.1", "13.2.1"]
+
+
+def test_suggest_confirms_its_winner_by_a_run(servable):
+    run = servable.ok("suggest", "--target=t4", "--gpus=1")
+    assert "# It served the model on a virtual Tesla T4." in run.out
+    run = servable.run("suggest", "--target=t4", "--serve-args=--fault no-health", "--json")
+    assert (run.code, run.json["stacks"], run.json["passed_over"][0]["verdict"]) == (
+        1,
+        {},
+        "broken",
+    )

@@ -1,167 +1,29 @@
 """Each rule on a few lines of facts: the sound stack, with one thing changed."""
 
-from datetime import date
-from pathlib import Path
-
 import pytest
 
-from smokehouse.audit.installation import Installation
 from smokehouse.audit.package import Package
-from smokehouse.engines.vllm.audit import judge
 from smokehouse.engines.vllm.backends import fallback_rule
 from smokehouse.engines.vllm.runtime.fallback import fallback_backend
-from smokehouse.facts.model import Code, Facts, Library, Module, Units
-from smokehouse.facts.python_source import read_provider, read_user
 from smokehouse.hardware.cuda import code_runs_on
-from smokehouse.hardware.systems import System, profile_of
-from smokehouse.hardware.targets import Target
-from smokehouse.matrix.pins import Pin
+from smokehouse.hardware.systems import System
 from smokehouse.matrix.schema import Waiver
-from smokehouse.matrix.stack import Stack
 
-from fixtures.small_stack import CORE_CALLS, CORE_OPS
-from fixtures.wheels import facts_of, make_wheel
-
-TENSOR = "_ZN2at6Tensor3newEv"
-SLIM = profile_of("python:3.11-slim-trixie", (), is_customised=False)
-
-
-def units(number, *codes):
-    return Units(tuple(Code(*c) if isinstance(c, tuple) else Code(c, "", 0) for c in codes), number)
-
-
-GENERAL = units(30, 75, 80, 90)
-
-
-def library(path, needed=("libtorch.so",), imports=(TENSOR,), exports="", versions=(), **more):
-    imports = imports if isinstance(imports, dict) else dict.fromkeys(imports, "")
-    return Library(
-        path=path,
-        soname="",
-        needed=needed,
-        imports=imports,
-        exports=exports,
-        versions=versions,
-        **more,
-    )
-
-
-def package(name, version, *libraries, modules=None, requires=(), stamps=None, files=None):
-    paths = [
-        *(each.path for each in libraries),
-        *(m.replace(".", "/") + ".py" for m in modules or ()),
-    ]
-    facts = Facts(
-        verified=True,
-        requires=requires,
-        files=files or dict.fromkeys(paths, 0),
-        libraries=libraries,
-        modules=modules or {},
-        stamps=stamps or {},
-    )
-    return Package(name, version, facts)
-
-
-def vllm(*more, core=None, fa2=True, source="", stamps=None, modules=None):
-    core = {
-        "needed": ("libtorch.so", "libcudart.so.12"),
-        "units": (GENERAL,),
-        "words": "\n".join(CORE_OPS).replace("::", "\n"),
-    } | (core or {})
-    attention = library(
-        "vllm/vllm_flash_attn/_vllm_fa2_C.abi3.so",
-        units=(units(9, 80, (80, "", 87)),),
-        words="varlen_fwd",
-    )
-    texts = {
-        "vllm": source,
-        "vllm._custom_ops": CORE_CALLS + "    torch.ops._C.rocm_only()",
-        "vllm.entrypoints.openai.api_server": "",
-        "vllm.engine.arg_utils": "",
-        "vllm.envs": "",
-        "vllm.model_executor.models.llama": "",
-        "vllm.platforms.cuda": "",
-        "vllm.v1.worker.gpu_worker": "",
-        "vllm.v1.attention.backends.flash_attn": "",
-        "vllm.vllm_flash_attn": "def f():\n    torch.ops._vllm_fa2_C.varlen_fwd()",
-        "vllm.v1.attention.backends.triton_attn": "",
-        "vllm.v1.attention.backends.flashinfer": "try:\n    from flashinfer import Wrapper",
-        "vllm.rare_model": "from transformers import Rare",
-    } | (modules or {})
-    return package(
-        "vllm",
-        "1.0",
-        library("vllm/_C.abi3.so", **core),
-        *[attention] * fa2,
-        *more,
-        modules={name: read_user(text, "vllm") for name, text in texts.items()},
-        requires=("torch==2.0", "rocm-thing; platform_machine == 'aarch64'"),
-        stamps=stamps,
-    )
-
-
-def torch(version="2.0", exports=TENSOR, cuda="12.8"):
-    own = library("torch/lib/libtorch.so", needed=(), imports=(), exports=exports)
-    return package("torch", version, own, stamps={"cuda": cuda} if cuda else {})
-
-
-def provider(name, module, text, version="1.0", **more):
-    modules = {module: read_provider(text), f"{module}.jit": Module()}
-    return package(name, version, modules=modules, **more)
-
-
-def flashinfer(text="class Wrapper: ..."):
-    return provider("flashinfer-python", "flashinfer", text, stamps={"checks-companions": "yes"})
-
-
-def nvidia(name, version, *files, **more):
-    return package(name, version, *(library(f"nvidia/lib/{f}", (), (), **more) for f in files))
-
-
-def triton(stamps):
-    return package("triton", "3", library("triton/_C/libtriton.so", (), ()), stamps=stamps)
-
-
-SOUND = (
-    vllm(),
-    torch(),
-    triton({"ptxas": "12.9"}),
-    nvidia("nvidia-cuda-runtime", "12.8.90", "libcudart.so.12"),
-    provider("transformers", "transformers", "class Rare: ...\nclass Common: ..."),
+from fixtures.facts import (
+    GENERAL,
+    audit,
+    flashinfer,
+    found,
+    library,
+    nvidia,
+    package,
+    provider,
+    torch,
+    triton,
+    units,
+    vllm,
 )
-
-
-def audit(
-    *changed,
-    on="sm80",
-    driver=None,
-    promise=None,
-    system=SLIM,
-    image=False,
-    dtype=None,
-    python="3.11",
-    **stack,
-):
-    target = Target(on)
-    packages = {each.name: each for each in (*SOUND, *changed)}
-    settings = {
-        "drivers": {target: driver} if driver else {},
-        "promises": {promise: (target,)} if promise else {},
-    }
-    pins = tuple(Pin(each.name) for each in changed)
-    described = Stack(
-        "s", python, "python:3.11-slim-trixie", pins, (target,), Path(), **settings, **stack
-    )
-    unread = {each.name: ("gone", "find it") for each in changed if not each.facts}
-    return judge(
-        Installation(described, packages, system, image, dtype, unread), [target], date(2026, 1, 1)
-    )
-
-
-def found(*changed, **options):
-    return [
-        f"{f.severity} {f.rule}: {f.message} {f.fix}" for f in audit(*changed, **options).findings
-    ]
+from fixtures.wheels import facts_of, make_wheel
 
 
 @pytest.mark.parametrize(
@@ -192,7 +54,9 @@ FAULTS = [
     ("warning requirement", "no wheel", [package("a", "1", requires=("gone",))], {}),
     ("error symbol", "at::Tensor::new()", [torch(exports="other")], {}),
     ("error symbol", "that nvidia-nccl-cu12 2.1 lacks", [vllm(core=NEW_NCCL), OLD_NCCL], {}),
-    ("warning symbol", "does not load it", [package("a", "1", library("a/_C.so", imports=("_ZN3c101fEv",)))], {}),
+    ("warning symbol", "does without it", [], {"unnamed": [package("a", "1", library("a/_C.so", imports=("_ZN3c101fEv",)))]}),
+    ("error symbol", "a/_C.so (a 1)", [package("a", "1", library("a/_C.so", imports=("_ZN3c101fEv",)))], {}),
+    ("error toolchain", "ptxas of CUDA 13.0, whose code needs driver 580", [triton({"ptxas": "13.0"})], {"driver": "570"}),
     ("error library", "has libcudart.so.12", [vllm(core={"needed": ("libcudart.so.13",)}), package("torchvision", "1", library("torchvision/_C.so", ("libcudart.so.12",)))], {}),
     ("error library", "`apt: [libnuma1]`", [vllm(core={"needed": ("libnuma.so.1", "libcuda.so.1")})], {}),
     ("warning library", "libnuma", [vllm(core={"needed": ("libnuma.so.1", "libcuda.so.1")})], {"system": System()}),
@@ -243,9 +107,7 @@ def test_xformers_takes_a_paged_mask_only_from_ampere_on():
     paged = {"vllm.v1.attention.backends.xformers": f"try:\n    from xformers import {mask}"}
     older = {"vllm.attention.backends.xformers": "import xformers"}
     extension = library("xformers/_C.so", units=(GENERAL,))
-    xformers = package(
-        "xformers", "1", extension, modules={"xformers": read_provider(f"{mask} = 1")}
-    )
+    xformers = package("xformers", "1", extension, modules={"xformers": f"{mask} = 1"})
 
     def on(target, modules):
         return found(vllm(modules=modules), xformers, on=target, promise="xformers")

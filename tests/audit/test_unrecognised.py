@@ -93,7 +93,7 @@ def test_an_edit_to_the_layout_alone_teaches_it_a_release(small, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "settings", "words"),
     [
-        ({SERVER: "import uvloop"}, {}, "api_server imports uvloop as the server starts"),
+        ({SERVER: "import uvloop"}, {}, "api_server imports uvloop as it loads"),
         ({SERVER: "from vllm.gone import app"}, {}, "imports vllm.gone, which is not in the wheel"),
         (
             {SERVER: "import flashinfer"},

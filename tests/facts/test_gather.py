@@ -62,6 +62,6 @@ def test_a_wheel_that_is_not_the_locked_one_is_unknown(large, index):
 
 def test_a_damaged_cache_entry_is_read_again(large):
     audit(large)
-    for entry in (cache_folder() / "facts").rglob("*.json"):
+    for entry in (cache_folder() / "facts").rglob("*.facts"):
         entry.write_text("{")
     assert audit(large)[:2] == (1, "broken")

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from smokehouse.adhoc.check import Subject, stack_for
 from smokehouse.adhoc.request import Request
 from smokehouse.adhoc.run.sites import (
     EnvironmentSite,
@@ -14,6 +13,7 @@ from smokehouse.adhoc.run.sites import (
     inventory_of,
     toolkit_of_this_machine,
 )
+from smokehouse.adhoc.subject import Subject, stack_for
 from smokehouse.audit.installation import Installation
 from smokehouse.audit.package import Package, Unread
 from smokehouse.engines.vllm.rules.wheel import reading_of
@@ -21,6 +21,7 @@ from smokehouse.errors import BadInput
 from smokehouse.facts.installed import Found, read_installed, state_of
 from smokehouse.files import scratch_folder
 from smokehouse.hardware.systems import COMMON_LIBRARIES, System
+from smokehouse.hardware.targets import X86
 from smokehouse.matrix.pins import Pin
 from smokehouse.oci.engine import Engine
 from smokehouse.progress import Progress
@@ -32,6 +33,9 @@ def _installation(
 ) -> Installation:
     if request.python not in (None, inventory.python):
         raise BadInput(f"{name} has Python {inventory.python}.", "leave out --python.")
+    if request.arch != X86:
+        fix = "give its `pip freeze` to --from."
+        raise BadInput(f"an environment or image for {request.arch} cannot be read yet.", fix)
     if not found:
         raise BadInput(f"{name} has no packages.", "name the one that vLLM is installed in.")
     packages = {each.name: Package(each.name, each.version, each.facts) for each in found}
@@ -44,7 +48,10 @@ def _installation(
             unread[each.name] = Unread(why, "install it from a wheel.")
     pins = tuple(Pin(each.name, f"=={each.version}") for each in found)
     stack = stack_for(replace(request, pins=pins), name, inventory.python)
-    return Installation(stack, packages, system, False, request.dtype, unread)
+    listed = frozenset(packages)
+    return Installation(
+        stack, packages, system, False, request.dtype, unread, listed, is_whole=True
+    )
 
 
 def in_environment(request: Request, folder: Path, progress: Progress) -> Subject:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from functools import partial
@@ -13,16 +13,19 @@ from smokehouse.engines.vllm.layout import LAYOUT
 from smokehouse.errors import Unavailable
 from smokehouse.lock.dates import release_day, today
 from smokehouse.lock.explain import explain, without_wheel
-from smokehouse.lock.resolve import rank_of, resolve, tag_ranks
+from smokehouse.lock.resolve import NEWEST_GLIBC, rank_of, resolve, tag_ranks
 from smokehouse.lock.uv import ResolverInput, Unresolved
 from smokehouse.matrix.pins import Pin
 from smokehouse.matrix.stack import Stack
+from smokehouse.parallel import in_threads
 from smokehouse.wheels.index import Catalog, Offer
 from smokehouse.wheels.session import PARALLEL
 from smokehouse.wheels.wheel import Wheel
 
-NEWEST_GLIBC = "2.99"
 _MOST_REPAIRS = 12
+_MOST_FORCED_SINGLY = 3
+_PATIENCE = 20  # seconds that uv may search before all pins are forced
+_OF_ANOTHER_PYTHON = re.compile(r"matching Python \w+ tag|(requires?|depends? on) Python ?[<>=~]")
 _DEMAND = re.compile(
     r"([a-z0-9][\w.-]*)\S* depends? on ([a-z0-9][\w.-]*)"
     r"(?:\[[^\]]*\]|\{[^}]*\})*((?:[<>=~!]=?[\w.*+]*[\w*],?)+)"
@@ -34,10 +37,11 @@ class Resolution:
     wheels: tuple[Wheel, ...]
     as_of: date | None
     omitted: tuple[str, ...]  # indirect dependencies with no wheel, whether or not any is needed
+    suits_python: bool = True  # whether none of those is only for other Pythons
 
 
 def offers_for(pin: Pin, python: str, catalog: Catalog, glibc: str = NEWEST_GLIBC) -> list[Offer]:
-    ranks = tag_ranks(ResolverInput(python, glibc, (), None))
+    ranks = tag_ranks(python, catalog.arch, glibc)
     allowed = SpecifierSet(pin.specifier, prereleases=True)
     listed = catalog.in_folders(pin.name)
     if not catalog.sources.offline:
@@ -51,7 +55,7 @@ def offers_for(pin: Pin, python: str, catalog: Catalog, glibc: str = NEWEST_GLIB
 
 def has_wheel(pin: Pin, python: str, catalog: Catalog) -> bool:
     if pin.file:  # By its tags: vLLM's `cp38-abi3` is for any Python from 3.8 on.
-        return bool(rank_of(pin.file, tag_ranks(ResolverInput(python, NEWEST_GLIBC, (), None))))
+        return bool(rank_of(pin.file, tag_ranks(python, catalog.arch)))
     return bool(offers_for(pin, python, catalog))
 
 
@@ -64,8 +68,7 @@ def _takes(offer: Offer, python: str) -> bool:
 
 def prefetch(pins: list[Pin], catalog: Catalog) -> None:
     if not catalog.sources.offline:
-        with ThreadPoolExecutor(PARALLEL) as pool:
-            list(pool.map(catalog.on_indexes, (pin.name for pin in pins if not pin.file)))
+        list(in_threads(catalog.on_indexes, [pin.name for pin in pins if not pin.file], PARALLEL))
 
 
 def _dates(pins: list[Pin], stack: Stack, catalog: Catalog) -> tuple[date | None, dict[str, date]]:
@@ -90,31 +93,64 @@ def resolve_leniently(
     stack: Stack,
     catalog: Catalog,
     force: bool = True,
+    versions: Sequence[Pin] = (),
+    keep: Set[str] = frozenset(),
 ) -> Resolution:
-    """Pins are forced; a dependency with no wheel is left out; vLLM wins any other dispute."""
-    as_of, later = _dates(pins, stack, catalog)
+    """Disputed pins are forced, what has no wheel is left out, and vLLM wins any other dispute.
+
+    `versions` hold for those of them that are needed, and `keep` is as for `resolve`.
+    """
+    as_of, later = _dates([*pins, *versions], stack, catalog)
     named = {pin.name for pin in pins}
-    pinned = tuple(pin for pin in pins if pin.specifier or pin.file)
     unwanted = (*absent, *LAYOUT["packages"]["without-wheels"])
     wanted = ResolverInput(
         stack.python,
         glibc,
         tuple(pins),
         as_of,
-        overrides=pinned if force else (),
+        overrides=tuple(versions),
         omit=tuple(name for name in unwanted if name not in named),
         later=later,
+        arch=stack.arch,
     )
+    suits_python = True
     for repairs in range(_MOST_REPAIRS + 1):
+        can_force = force and bool(_unforced(wanted))
         try:
-            wheels = resolve(wanted, stack, catalog) if pins else ()
+            attempt = replace(wanted, patience=_PATIENCE if can_force else None)
+            wheels = resolve(attempt, stack, catalog, keep) if pins else ()
             break
         except Unresolved as failure:
-            repaired = repairs < _MOST_REPAIRS and _repaired(wanted, failure, catalog, force)
-            if not repaired:
+            repaired = _with_pins_forced(wanted, failure) if can_force else None
+            if not repaired and (repaired := _repaired(wanted, failure, catalog, force)):
+                suits_python &= not _OF_ANOTHER_PYTHON.search(failure.output)
+            if not repaired and can_force and "No solution found" in failure.output:
+                repaired = _forcing(wanted, _unforced(wanted))
+            if not repaired or repairs == _MOST_REPAIRS:
                 raise explain(failure, wanted, stack, catalog) from None
             wanted = repaired
-    return Resolution(wheels, as_of, tuple(name for name in wanted.omit if name not in absent))
+    omitted = tuple(name for name in wanted.omit if name not in absent)
+    return Resolution(wheels, as_of, omitted, suits_python)
+
+
+def _unforced(wanted: ResolverInput) -> list[Pin]:
+    pinned = (pin for pin in wanted.requirements if pin.specifier or pin.file)
+    return [pin for pin in pinned if pin not in wanted.overrides]
+
+
+def _forcing(wanted: ResolverInput, pins: Sequence[Pin]) -> ResolverInput:
+    return replace(wanted, overrides=(*wanted.overrides, *pins))
+
+
+def _with_pins_forced(wanted: ResolverInput, failure: Unresolved) -> ResolverInput | None:
+    """As few as will do, since what is not pinned follows only the pins that are not forced."""
+    unforced = _unforced(wanted)
+    demanded = {name for who, name, _ in _DEMAND.findall(failure.output) if who != "this-stack"}
+    disputed = [pin for pin in unforced if pin.name in demanded]
+    forced = [pin for pin in wanted.overrides if pin in wanted.requirements]
+    if failure.timed_out or (disputed and len(forced) >= _MOST_FORCED_SINGLY):
+        return _forcing(wanted, unforced)
+    return _forcing(wanted, disputed) if disputed else None
 
 
 def _repaired(

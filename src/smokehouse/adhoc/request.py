@@ -1,18 +1,27 @@
 """What `check` and `suggest` are asked, from arguments and a pasted report."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
 from typing import Literal
 
-from smokehouse.adhoc.pasted.environment import Pasted, read_pasted
-from smokehouse.adhoc.pasted.mention import Mention, joined
+from smokehouse.adhoc.pasted.environment import read_pasted
+from smokehouse.adhoc.pasted.mention import Mention, Pasted, joined
 from smokehouse.engines.vllm.backends import BACKENDS, find_backend
 from smokehouse.errors import BadInput, suggest
-from smokehouse.hardware.targets import SPELLINGS, Target, find_product, find_target
-from smokehouse.matrix.pins import Invalid, Pin, parse_requirement
+from smokehouse.hardware.targets import (
+    ARM,
+    X86,
+    Target,
+    arches_of,
+    find_arch,
+    find_product,
+    find_target,
+    nearest_target,
+)
+from smokehouse.matrix.pins import PYTHONS, Invalid, Pin, parse_requirement
 
 _DTYPES = {"float16": "half fp16", "bfloat16": "bf16", "float32": "float fp32", "auto": ""}
 _SHAPES = {
@@ -36,6 +45,12 @@ class Request:
     passed_over: tuple[Mention, ...] = ()
     indexes: tuple[str, ...] = ()  # those that the report names
     target_names: tuple[str, ...] = ()  # as they were written, since a product names its card
+    arch: str = X86
+    pythons: tuple[str, ...] = PYTHONS  # to choose from, where none is named
+    listed: frozenset[str] = frozenset()  # the packages that a listing names, and no argument
+    is_whole: bool = False  # The pins are all that is installed.
+    hashes: Mapping[str, frozenset[str]] = field(default_factory=dict)  # a lock's, by package
+    of_conda: tuple[Mention, ...] = ()
 
 
 def shaped(key: str, value: object) -> str | None:
@@ -58,7 +73,7 @@ def named_targets(values: str | Iterable[str]) -> tuple[Target, ...]:
     targets = []
     for word in _words(values):
         if not (target := find_target(word)):
-            raise BadInput(f"unknown target `{word}`.", suggest(word, SPELLINGS))
+            raise BadInput(f"unknown target `{word}`.", nearest_target(word))
         targets.append(target)
     return tuple(dict.fromkeys(targets))
 
@@ -109,6 +124,18 @@ def _targets_of(pasted: Pasted) -> tuple[Target, ...]:
     return tuple(dict.fromkeys(targets))
 
 
+def _arch(written: str | None, pasted: Pasted, names: Sequence[str]) -> str:
+    if written:
+        if not (arch := find_arch(written)):
+            raise BadInput(f"unknown processor `{written}`.", f"write {X86} or {ARM}.")
+        return arch
+    arches = arches_of(names)
+    if len(arches) > 1:
+        message = "some of these cards are in x86-64 hosts, and some in aarch64 hosts."
+        raise BadInput(message, "ask for each kind by itself, or add --arch.")
+    return ARM if ARM in arches else pasted.settings.get("arch", X86)
+
+
 def one_for_each_package(pins: Iterable[Pin]) -> tuple[Pin, ...]:
     by_name: dict[str, Pin] = {}
     for pin in pins:
@@ -121,6 +148,14 @@ def one_for_each_package(pins: Iterable[Pin]) -> tuple[Pin, ...]:
     return tuple(by_name.values())
 
 
+def _hashes(mentions: Iterable[Mention]) -> dict[str, frozenset[str]]:
+    """A lock may hold a version of a package for each Python."""
+    hashes: dict[str, frozenset[str]] = {}
+    for mention in (mention for mention in mentions if mention.hashes):
+        hashes[mention.name] = mention.hashes.union(hashes.get(mention.name, ()))
+    return hashes
+
+
 def make_request(
     pins: Iterable[str],
     report: str | None = None,
@@ -131,6 +166,8 @@ def make_request(
     dtype: str | None = None,
     as_of: object = None,
     is_installed: bool = False,
+    arch: str | None = None,
+    default_target: Sequence[str] = (),
     **versions: object,
 ) -> Request:
     """Arguments win over the report. `versions` are python, driver and glibc."""
@@ -146,14 +183,23 @@ def make_request(
         raise BadInput(
             "there is nothing to check.", "give pins such as vllm==0.11.2, or --from FILE."
         )
+    target = _words(target) or ([] if pasted.gpus else default_target)
     targets = named_targets(target) or _targets_of(pasted)
     if not targets:
         raise BadInput("no GPU is named.", "add --target, as in --target t4.")
     settings = {key: shaped(key, versions.get(key) or pasted.settings.get(key)) for key in _SHAPES}
+    of_conda = [each for each in pasted.of_conda if each.name not in given_names]
+    listing = [*kept, *of_conda] if pasted.is_listing else []
     return Request(
+        arch=_arch(arch, pasted, target or pasted.gpus),
+        pythons=tuple(pasted.pythons),
+        listed=frozenset(mention.name for mention in listing),
+        is_whole=pasted.is_whole and not given,  # A new pin may bring dependencies of its own.
+        hashes=_hashes(kept),
+        of_conda=tuple(of_conda),
         pins=(*(mention.pin for mention in kept if mention.name not in unreadable), *given),
         targets=targets,
-        target_names=tuple(_words(target) or pasted.gpus),
+        target_names=tuple(target or pasted.gpus),
         backends=named_backends(backend),
         dtype=_dtype(dtype),
         as_of=_as_of(as_of),

@@ -2,11 +2,15 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 
+from smokehouse.audit import builds
+from smokehouse.audit.findings import Guess
 from smokehouse.audit.installation import Installation
 from smokehouse.audit.linkage import Binary
-from smokehouse.audit.package import POLICY, Package
+from smokehouse.audit.package import POLICY, Package, matches
+from smokehouse.audit.python.loading import Loading
 from smokehouse.hardware.targets import Target
 
 
@@ -23,7 +27,29 @@ class Deployment:
     @cached_property
     def used_packages(self) -> set[str]:
         """Those whose failure to load stops the work."""
-        return {*self.installation.named, "torch"}
+        installation = self.installation
+        return {
+            *filter(installation.is_used_whole, installation.listed),
+            *(installation.named - installation.listed),
+            "torch",
+        }
+
+    def main_modules_of(self, names: Iterable[str]) -> list[str]:
+        modules = self.installation.imports.modules
+        packages = (self.packages[name] for name in sorted(names) if name in self.packages)
+        return [module.name for each in packages if (module := modules.main_module_of(each))]
+
+    def roots(self) -> list[str]:
+        """The modules that the work starts by importing."""
+        return self.main_modules_of(self.used_packages | self.installation.named)
+
+    @cached_property
+    def loading(self) -> Loading:
+        return self.installation.imports.loading(tuple(self.roots()))
+
+    def calls(self, package: Package) -> bool:
+        """Whether the work runs a package's kernels, and does not only load it."""
+        return package.name in self.used_packages
 
     def loads_late(self, package: Package) -> bool:
         """Whether the work needs some of a package's libraries, with no telling which."""
@@ -45,11 +71,11 @@ class Deployment:
         is_named = binary.package.name in self.installation.named
         return is_named and binary.package.name != "torch" and binary.is_for_many_gpus
 
-    def pin_advice(self, name: str) -> str | None:
+    def pin_advice(self, name: str) -> Guess | None:
         """The fix that the engine's own requirements suggest, if a pin goes against one."""
         for package, declared in self.installation.unmet_requirements:
             if package is self.engine and declared.name == name and name in self.packages:
-                return f"pin {name}{declared.specifier}, which {package} declares."
+                return Guess(f"{name}{declared.specifier}", f", which {package} declares")
         return None
 
     @cached_property
@@ -63,7 +89,10 @@ class Deployment:
             return self.known_main_binaries(package) or self.entry_points(package)
         if package.startswith("nvidia-"):
             return []  # They are loaded by what needs them.
-        return self._without_optional_bindings(self._one_build_of_each(package))
+        chosen = self._one_build_of_each(
+            self.entry_points(package), package in self.installation.named
+        )
+        return self._without_optional_bindings(chosen)
 
     def known_main_binaries(self, package: str) -> list[Binary]:
         pattern = re.compile(POLICY["main-libraries"][package])
@@ -74,32 +103,66 @@ class Deployment:
         binaries = self.linkage.of_package[package]
         return [binary for binary in binaries if not (binary.is_plug_in or binary.is_private)]
 
-    def _one_build_of_each(self, package: str) -> list[Binary]:
-        """bitsandbytes has a build for each CUDA. It takes one that fits, or does without."""
+    def _one_build_of_each(self, binaries: Iterable[Binary], is_needed: bool) -> list[Binary]:
+        """Where no name tells which build is taken, it is one that loads, or else none at all."""
         families = defaultdict(list)
-        for binary in self.entry_points(package):
+        for binary in binaries:
             families[binary.family].append(binary)
+        torch = self.packages.get("torch")
+        torch_cuda = (torch and torch.stamp("cuda")) or ""
         chosen = []
-        for builds in families.values():
-            if sound := next(filter(self.linkage.is_sound, builds), None):
+        for family in families.values():
+            fitting = builds.for_cuda(family, torch_cuda) or family
+            fitting = builds.for_card(fitting, self.target.capability) or fitting
+            if sound := next(filter(self.linkage.is_sound, fitting), None):
                 chosen.append(sound)
-            elif len(builds) == 1 or package in self.installation.named:
-                chosen.append(builds[-1])
+            elif len(fitting) == 1 or is_needed:
+                chosen.append(fitting[-1])
         return chosen
 
     def _without_optional_bindings(self, binaries: list[Binary]) -> list[Binary]:
         """Where most of a package's libraries link, the few that do not are for other systems."""
-        linked = [binary for binary in binaries if not self.linkage.missing_libraries(binary)]
+        linked = [binary for binary in binaries if not self._is_for_another_system(binary)]
         unlinked_count = len(binaries) - len(linked)
         if unlinked_count < len(linked):
             return linked
         return binaries
 
+    def _is_for_another_system(self, binary: Binary) -> bool:
+        """In a package that is meant to be used, one for another CUDA is a fault and no option."""
+        missing = self.linkage.missing_libraries(binary)
+        if binary.package.name in self.installation.meant:
+            of_the_stack = [need for need in missing if matches("stack-library", need)]
+            return bool(missing) and not any(map(self.linkage.has_other_version, of_the_stack))
+        return bool(missing)
+
     @cached_property
     def required(self) -> list[Binary]:
         """The libraries that the default path or a promised backend loads."""
         used = sorted(self.used_packages & self.main_binaries.keys())
-        return self.linkage.closure(binary for name in used for binary in self.main_binaries[name])
+        main = [binary for name in used for binary in self.main_binaries[name]]
+        return self.linkage.closure([*main, *self._imported_binaries(), *self._opened_binaries()])
+
+    def _imported_binaries(self) -> list[Binary]:
+        """cv2's `__init__` swaps itself for cv2/cv2.abi3.so, so that counts with its folder."""
+        paths: set[str] = set()
+        for module in self.loading.needed:
+            twin = self.installation.imports.modules.find(f"{module.name}.{module.name}")
+            paths.update(each.path for each in (module, twin) if each)
+        return [binary for binary in self.linkage.binaries if binary.library.path in paths]
+
+    def _opened_binaries(self) -> list[Binary]:
+        """Those that Python opens by name as it loads."""
+        opened = []
+        for module, opening in self.loading.openings:
+            own = self.linkage.of_package[module.package.name]
+            starts = tuple(word for word in opening.words if word.startswith(("lib", "_")))
+            if opening.name:
+                opened += self.linkage.named(opening.name)[:1]
+            elif starts:
+                named = (binary for binary in own if binary.library.file.startswith(starts))
+                opened += self._one_build_of_each(named, is_needed=True)
+        return opened
 
     @cached_property
     def loadable(self) -> dict[Binary, bool]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from smokehouse.errors import Broken, SmokehouseError
 
@@ -14,6 +14,17 @@ UNREAD, RUN = "unread", "run"
 _RULES_OF_DOUBT = (UNREAD, RUN, "layout", "base")
 
 
+class Guess(NamedTuple):
+    """A pin that may mend a finding. It is called a fix only once it has been audited."""
+
+    requirement: str  # A bare name stands for its release of the day of `since`.
+    reason: str = ""  # as it follows the pin in a sentence
+    since: str = ""  # a package
+
+    def __str__(self) -> str:
+        return f"try {self.requirement}{self.reason}. That is a guess."
+
+
 @dataclass(frozen=True)
 class Finding:
     rule: str
@@ -22,6 +33,17 @@ class Finding:
     message: str
     fix: str
     targets: tuple[str, ...] = ()
+    guess: Guess | None = None
+
+    @classmethod
+    def guessing(
+        cls, rule: str, severity: Severity, package: str, message: str, fix: Guess | str
+    ) -> "Finding":
+        guess = fix if isinstance(fix, Guess) else None
+        return cls(rule, severity, package, message, str(fix), guess=guess)
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "guess"}
 
     @property
     def prevents_clear(self) -> bool:
@@ -110,7 +132,7 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         return {
             "verdict": self.verdict,
-            "findings": list(map(asdict, self.findings)),
+            "findings": [finding.to_json() for finding in self.findings],
             "cells": [cell.to_json() for cell in self.cells],
             "verified": self.verified,
         }

@@ -8,7 +8,9 @@ from functools import cached_property
 from packaging.requirements import Requirement
 
 from smokehouse.audit.linkage import Linkage
-from smokehouse.audit.package import Package, Unread, matches
+from smokehouse.audit.package import POLICY, Package, Unread, matches
+from smokehouse.audit.python.loading import Imports
+from smokehouse.audit.python.modules import Modules
 from smokehouse.hardware.systems import System
 from smokehouse.matrix.pins import marker_holds
 from smokehouse.matrix.stack import Stack
@@ -22,6 +24,18 @@ class Installation:
     is_image: bool  # one of ours, whose entrypoint and CUDA_HOME are known
     dtype: str | None = None
     unread: Mapping[str, Unread] = field(default_factory=dict)
+    # The pins that only say what is installed or locked somewhere. Nobody chose them one by one.
+    listed: frozenset[str] = frozenset()
+    is_whole: bool = False  # Nothing else is installed: it is a lock, an environment or an image.
+
+    @property
+    def may_build_sdists(self) -> bool:
+        """Whether pip may yet give a dependency that has no wheel."""
+        return not (self.is_image or self.is_whole)
+
+    @property
+    def may_have_more(self) -> bool:
+        return bool(self.listed) and not self.is_whole
 
     @cached_property
     def named(self) -> frozenset[str]:
@@ -29,17 +43,29 @@ class Installation:
         return frozenset(pin.name for pin in (*self.stack.pins, *self.stack.overrides))
 
     @cached_property
-    def linkage(self) -> Linkage:
-        return Linkage(self.packages, self.system)
+    def meant(self) -> frozenset[str]:
+        """The packages that are named because they are to be used."""
+        return frozenset(pin.name for pin in self.stack.pins) - self.listed
+
+    def is_used_whole(self, name: str) -> bool:
+        """A package that another requires may have been named for its version alone.
+
+        Then only what importing it loads must work: numba has a library for each kind of thread.
+        """
+        return name not in self._dependencies or name in POLICY["main-libraries"]
 
     @cached_property
-    def owners(self) -> dict[str, set[str]]:
-        """The packages that install each top-level module."""
-        owners = defaultdict(set)
-        for name, package in self.packages.items():
-            for top in {path.partition("/")[0] for path in package.files}:
-                owners[top.partition(".")[0]].add(name)
-        return owners
+    def _dependencies(self) -> set[str]:
+        return {declared.name for each in self.packages.values() for declared in each.requires}
+
+    @cached_property
+    def imports(self) -> Imports:
+        modules = Modules(self.packages, self.stack.python, bool(self.unread), self.is_image)
+        return Imports(modules)
+
+    @cached_property
+    def linkage(self) -> Linkage:
+        return Linkage(self.packages, self.system)
 
     @cached_property
     def clashes(self) -> dict[tuple[Package, Package], list[str]]:
@@ -71,4 +97,4 @@ class Installation:
         return not found.version or declared.specifier.contains(found.version, prereleases=True)
 
     def _applies(self, declared: Requirement) -> bool:
-        return marker_holds(str(declared.marker or ""), self.stack.python)
+        return marker_holds(str(declared.marker or ""), self.stack.python, self.stack.arch)

@@ -103,6 +103,17 @@ class Linkage:
     def binaries(self) -> list[Binary]:
         return [binary for binaries in self.of_package.values() for binary in binaries]
 
+    def named(self, name: str) -> list[Binary]:
+        return self._by_name.get(name, [])
+
+    def has_other_version(self, need: str) -> bool:
+        stem = need.partition(".so")[0] + ".so"
+        return any(binary.library.file.startswith(stem) for binary in self.binaries)
+
+    def is_given(self, name: str) -> bool:
+        """By a wheel, the driver or the system."""
+        return name in _GIVEN or name in self._system.libraries or name in self._by_name
+
     def _providers(self, name: str, user: Binary) -> list[Binary]:
         """A package's own copy wins, then torch's or NVIDIA's, which `import torch` has loaded."""
         found = self._by_name.get(name, [])
@@ -111,6 +122,9 @@ class Linkage:
         public = [binary for binary in found if not binary.is_private]
         if shared := [b for b in public if re.match("nvidia-|torch$", b.package.name)]:
             return shared
+        if matches("plug-in", name):  # PyNvVideoCodec's FFmpeg is on no path that torchcodec has.
+            declared = {requirement.name for requirement in user.package.requires}
+            return [binary for binary in public if binary.package.name in declared]
         # Another package's copy of CUDA is there for itself.
         return [] if matches("stack-library", name) else public
 
@@ -167,6 +181,7 @@ class Linkage:
         return None
 
     def is_sound(self, binary: Binary) -> bool:
-        return not (
-            binary.library.defect or self.missing_libraries(binary) or self.missing_symbols(binary)
-        )
+        own = (each for each in self.closure([binary]) if each.package is binary.package)
+        if any(each.library.defect or self.missing_libraries(each) for each in own):
+            return False
+        return not self.missing_symbols(binary)

@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.resources import files
@@ -11,13 +11,29 @@ from typing import Any, NamedTuple
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from smokehouse.facts.model import Facts, Library
+from smokehouse.errors import Unavailable
+from smokehouse.facts.archive import deflated_text
+from smokehouse.facts.model import Damaged, Facts, Library
 
 POLICY: dict[str, Any] = tomllib.loads((files(__package__) / "policy.toml").read_text("utf-8"))
 
 
 def matches(pattern: str, name: str) -> bool:
     return bool(re.fullmatch(POLICY[pattern], name))
+
+
+def requirements_in(texts: Iterable[str]) -> list[Requirement]:
+    found = []
+    for text in texts:
+        if "extra ==" in text:
+            continue  # Most are, and parsing them all would slow a warm audit.
+        try:
+            requirement = Requirement(text)
+        except InvalidRequirement:
+            continue  # Old metadata has such slips, and the resolver has had its say.
+        requirement.name = canonicalize_name(requirement.name)
+        found.append(requirement)
+    return found
 
 
 class Unread(NamedTuple):
@@ -43,22 +59,24 @@ class Package:
     def libraries(self) -> tuple[Library, ...]:
         return self.facts.libraries if self.facts else ()
 
+    @property
+    def python(self) -> Mapping[str, bytes]:
+        return self.facts.python if self.facts else {}
+
+    def text_of(self, path: str) -> str:
+        """Of a Python file. It is empty if there is none."""
+        try:
+            return deflated_text(self.python[path]) if path in self.python else ""
+        except Damaged as damage:
+            fix = "get the wheel again; if it is still damaged, try another build."
+            raise Unavailable(f"{path} of {self} is damaged: {damage}.", fix) from None
+
     def stamp(self, name: str) -> str | None:
         return self.facts.stamps.get(name) if self.facts else None
 
     @cached_property
     def requires(self) -> list[Requirement]:
-        found = []
-        for text in self.facts.requires if self.facts else ():
-            if "extra ==" in text:
-                continue  # Most are, and parsing them all would slow a warm audit.
-            try:
-                requirement = Requirement(text)
-            except InvalidRequirement:
-                continue  # Old metadata has such slips, and the resolver has had its say.
-            requirement.name = canonicalize_name(requirement.name)
-            found.append(requirement)
-        return found
+        return requirements_in(self.facts.requires if self.facts else ())
 
     @cached_property
     def is_cuda_build(self) -> bool:

@@ -1,7 +1,7 @@
 import argparse
 
 from smokehouse.cli.findings import EXIT_CODES, show_report
-from smokehouse.cli.options import add_selection, selected
+from smokehouse.cli.selection import add_selection, selected
 from smokehouse.cli.terminal import Terminal
 from smokehouse.image.audit import UNBUILT, audit_stacks, overall_verdict
 from smokehouse.wheels.sources import read_sources

@@ -3,7 +3,7 @@ from dataclasses import asdict
 
 from smokehouse.cli.build import add_build_options, build_options
 from smokehouse.cli.findings import EXIT_CODES
-from smokehouse.cli.options import add_selection, selected
+from smokehouse.cli.selection import add_selection, selected_images
 from smokehouse.cli.terminal import MARKS, Terminal, worst
 from smokehouse.errors import BadInput
 from smokehouse.lock.lockfile import current_lock
@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
-    matrix, selection = selected(options)
+    matrix, selection = selected_images(options, terminal)
     locked, exit_codes = [], []
     for stack, targets in selection:
         try:

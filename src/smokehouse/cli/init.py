@@ -1,16 +1,44 @@
 import argparse
+from functools import partial
 from pathlib import Path
 
+from smokehouse.cli.options import add_fleet, read_source
 from smokehouse.cli.terminal import Terminal
+from smokehouse.errors import BadInput
 from smokehouse.matrix.starter import write_starter
+
+_FLEET = ("target", "backend", "python", "driver", "arch")
+_USUAL_FLEET = ("t4", "a100", "l4", "h100")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", type=Path, help="default: the matrix's folder")
+    text = "a lock, a list of packages or a report to start from; - for stdin"
+    parser.add_argument("--from", dest="source", metavar="FILE", help=text)
+    add_fleet(parser)
+
+
+def _adopted(options: argparse.Namespace, terminal: Terminal) -> str:
+    # These bring the audit, which the plain starter does not need.
+    from smokehouse.adhoc.adopt import matrix_for
+    from smokehouse.adhoc.request import make_request
+
+    fleet = {key: getattr(options, key) for key in _FLEET}
+    text = read_source(options.source)
+    request = make_request([], text, options.source, default_target=_USUAL_FLEET, **fleet)
+    if request.target_names == _USUAL_FLEET and not options.target:
+        terminal.note(
+            f"It names no GPU, so `targets` is {', '.join(_USUAL_FLEET)}. Write your own."
+        )
+    return matrix_for(request, terminal)
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
-    written = write_starter(options.folder or options.matrix.parent, options.matrix.name, terminal)
+    if not options.source and any(getattr(options, key) for key in _FLEET):
+        raise BadInput("those flags describe what --from names.", "add --from, or edit the matrix.")
+    make_matrix = partial(_adopted, options, terminal) if options.source else None
+    folder = options.folder or options.matrix.parent
+    written = write_starter(folder, options.matrix.name, terminal, make_matrix)
     for path in written:
         terminal.say(f"wrote {path}")
     terminal.answer["files"] = list(map(str, written))

@@ -1,6 +1,6 @@
 import argparse
 
-from smokehouse.cli.options import add_selection, selected
+from smokehouse.cli.selection import add_selection, selected
 from smokehouse.cli.terminal import Terminal, worst
 from smokehouse.errors import SmokehouseError
 from smokehouse.image.context import context_of
@@ -61,5 +61,7 @@ def _report(
     terminal.say((stack.name, "bold"), f": {summary}")
     for line in moved:
         terminal.say(f"  {line}")
+    if not stack.can_be_built:
+        terminal.note(f"{stack.name} can be audited. No image is built for {stack.arch} yet.")
     for remark in remarks(stack, old, new, upgrade):
         terminal.note(remark)

@@ -1,7 +1,6 @@
 """The `smokehouse` command."""
 
 import argparse
-import errno
 import gc
 import importlib
 import os
@@ -104,8 +103,6 @@ def dispatch(arguments: Sequence[str], terminal: Terminal) -> int:
 
 
 def _as_error(error: OSError) -> SmokehouseError:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return Unavailable("the disk is full.", "free some, or move SMOKEHOUSE_CACHE to another.")
     message = f"{error.strerror or error}."
     return Unavailable(message, "check the path and its permissions.", error.filename)
 

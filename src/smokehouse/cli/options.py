@@ -1,14 +1,15 @@
 """Arguments that several subcommands share."""
 
 import argparse
+import json
 import math
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
-from smokehouse.matrix.read import read_matrix
-from smokehouse.matrix.select import Selection, select
-from smokehouse.matrix.stack import Matrix
+from smokehouse.adhoc.pasted import MAX_BYTES
+from smokehouse.errors import BadInput
 
 
 def seconds(text: str) -> float:
@@ -23,19 +24,33 @@ def cards(text: str) -> list[str]:
     return text.split(",")
 
 
-def add_selection(parser: argparse.ArgumentParser) -> None:
-    text = "stack names, globs and targets; none means all"
-    parser.add_argument("select", nargs="*", metavar="SELECT", help=text)
-
-
-def selected(options: argparse.Namespace) -> tuple[Matrix, Selection]:
-    matrix = read_matrix(Path(options.matrix))
-    return matrix, select(matrix, options.select)
-
-
 def add_fleet(parser: argparse.ArgumentParser) -> None:
     repeated: dict[str, Any] = {"action": "append", "default": []}
     parser.add_argument("--target", metavar="T", help="such as t4 or sm90; repeat it", **repeated)
     parser.add_argument("--driver", metavar="V", help="the oldest NVIDIA driver, such as 550")
     parser.add_argument("--backend", metavar="B", help="one that must work; repeat it", **repeated)
     parser.add_argument("--python", help="default: one that the wheels support, 3.12 first")
+    text = "x86_64 or aarch64; default: that of the targets' hosts"
+    parser.add_argument("--arch", metavar="A", help=text)
+
+
+def add_model(group: argparse._ArgumentGroup) -> None:
+    group.add_argument("--model", metavar="M", help="a folder, a config.json or a name on the hub")
+    group.add_argument("--serve-args", metavar='"..."', help="the flags of `vllm serve`")
+    group.add_argument("--gpus", type=int, metavar="N", help="default: what the arguments take")
+
+
+def read_source(source: str) -> str:
+    """The text of --from."""
+    if source == "-":
+        data = sys.stdin.buffer.read(MAX_BYTES + 1)
+    elif Path(source).exists() and not Path(source).is_dir():
+        with Path(source).open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+    else:
+        raise BadInput(f"there is no file {source}.", "correct the path, or give - to paste.")
+    text = data.decode(json.detect_encoding(data), "replace")  # PowerShell's `>` writes UTF-16.
+    if len(data) > MAX_BYTES or "\0" in text:
+        fix = f"give a text file of at most {MAX_BYTES >> 20} MiB."
+        raise BadInput("too large, or not text.", fix, source)
+    return text

@@ -1,6 +1,6 @@
 import argparse
 
-from smokehouse.cli.options import add_selection, selected
+from smokehouse.cli.selection import add_selection, selected_images
 from smokehouse.cli.terminal import MARKS, Terminal, worst
 from smokehouse.errors import Broken, SmokehouseError, Unavailable
 from smokehouse.lock.lockfile import current_lock
@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
-    matrix, selection = selected(options)
+    matrix, selection = selected_images(options, terminal)
     publisher = Publisher(matrix.repository(), options.dry_run)
     stacks = [stack for stack, _ in selection]  # One image serves all targets, so all are judged.
     tag = options.to and options.to.rpartition(":")[2]

@@ -1,6 +1,6 @@
 import argparse
 
-from smokehouse.cli.options import add_selection, selected
+from smokehouse.cli.selection import add_selection, selected
 from smokehouse.cli.terminal import Terminal
 from smokehouse.errors import Broken
 from smokehouse.image.context import context_of, stray_folders

@@ -10,7 +10,8 @@ import yaml
 
 from smokehouse.cli.build import add_build_options, build_options, image_name
 from smokehouse.cli.cells import show_cells
-from smokehouse.cli.options import add_selection, cards, seconds, selected
+from smokehouse.cli.options import cards, seconds
+from smokehouse.cli.selection import add_selection, selected_images
 from smokehouse.cli.terminal import EXIT_CODES, Terminal, worst
 from smokehouse.errors import BadInput, Unavailable
 from smokehouse.matrix.select import Selection
@@ -49,7 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
-    matrix, selection = selected(options)
+    matrix, selection = selected_images(options, terminal)
     if options.image and len(selection) > 1:
         raise BadInput("--image is one stack's, and several are selected.", "name that stack.")
     if options.collect and (options.select or options.image):

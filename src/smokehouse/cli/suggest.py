@@ -4,30 +4,46 @@ import itertools
 import yaml
 
 from smokehouse.adhoc.request import make_request
+from smokehouse.adhoc.run.serving import make_serving
 from smokehouse.adhoc.suggest import candidates, none_is_clear
-from smokehouse.cli.options import add_fleet
+from smokehouse.cli.findings import EXIT_CODES
+from smokehouse.cli.options import add_fleet, add_model
 from smokehouse.cli.terminal import Terminal
 
-configure = add_fleet
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_fleet(parser)
+    add_model(parser.add_argument_group("confirm the winner by a run, which executes its code"))
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
     """The output is YAML, with the reasons as comments."""
-    keys = ("target", "backend", "python", "driver")
+    keys = ("target", "backend", "python", "driver", "arch")
     request = make_request(["vllm"], **{key: getattr(options, key) for key in keys})
-    tried = list(candidates(request, terminal))
-    passed_over = [candidate for candidate in tried if candidate.verdict != "clear"]
+    serving = None
+    if options.model or options.serve_args or options.gpus:
+        arguments = options.serve_args or ""
+        serving = make_serving(options.model, arguments, options.gpus, None, None, 0, terminal)
+    tried = list(candidates(request, serving, terminal))
+    passed_over = [candidate for candidate in tried if not candidate.entry]
     terminal.answer["passed_over"] = [
         {"vllm": c.version, "verdict": c.verdict, "reason": c.reason} for c in passed_over
     ]
-    terminal.answer["stacks"] = tried[-1].entry or {}
+    winner = tried[-1]
+    terminal.answer["stacks"] = winner.entry or {}
     for reason, group in itertools.groupby(passed_over, key=lambda candidate: candidate.reason):
         terminal.say(f"# Not {', '.join(candidate.version for candidate in group)}. {reason}")
-    if not (report := tried[-1].report):
+    if not (winner.entry and winner.report):
         raise none_is_clear(tried)
-    terminal.answer |= report.to_json()
-    for finding in report.findings:
-        terminal.say(f"# Warning on {', '.join(finding.targets)}: {finding.message}")
-    entry = yaml.safe_dump({"stacks": tried[-1].entry}, sort_keys=False, default_flow_style=None)
+    terminal.answer |= winner.report.to_json()
+    for finding in winner.report.findings:
+        message = " ".join(finding.message.split())
+        terminal.say(f"# Warning on {', '.join(finding.targets)}: {message}")
+    for cell in winner.report.cells:
+        if cell.run and cell.run.outcome == "pass":
+            terminal.say(f"# It served the model on a virtual {cell.run.card}.")
+    entry = yaml.safe_dump(
+        {"stacks": winner.entry}, sort_keys=False, width=200, default_flow_style=None
+    )
     terminal.say(entry.rstrip())
-    return 0
+    return EXIT_CODES[winner.verdict]

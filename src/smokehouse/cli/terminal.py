@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
@@ -86,6 +85,8 @@ class Terminal(Progress):
 
     @contextmanager
     def step(self, title: str, total_bytes: int = 0) -> Iterator[Callable[[int], None]]:
+        from rich import progress as bars  # slow to import, and a kept report has no steps
+
         started = time.monotonic()
         columns: list[Any] = [
             bars.SpinnerColumn(),

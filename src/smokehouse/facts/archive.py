@@ -15,6 +15,7 @@ MAX_MEMBERS = 500_000
 MAX_MEMBER_BYTES = 8 * 2**30
 MAX_WHEEL_RATIO = 100  # of all members to the wheel
 MAX_READ_BYTES = 128 * 2**20  # of one table or one source file
+MAX_PYTHON_BYTES = 8 * 2**20  # A larger module is generated data, and is not followed.
 _CHUNK = 2**18
 _FIRST_END, _LONGEST_END = 600_000, 2**28
 
@@ -78,6 +79,24 @@ def text_of(wheel: IO[bytes], member: zipfile.ZipInfo) -> str:
     if member.file_size > MAX_READ_BYTES:
         raise Damaged(f"{member.filename} is over {MAX_READ_BYTES >> 20} MiB")
     return b"".join(inflated(wheel, member)).decode("utf-8-sig", "replace")
+
+
+def deflated(wheel: IO[bytes], member: zipfile.ZipInfo) -> bytes:
+    """As it lies in the wheel, unless it is stored there."""
+    data = _read_at(wheel, data_offset(wheel, member), member.compress_size)
+    return data if member.compress_type else deflate(data)
+
+
+def deflate(data: bytes) -> bytes:
+    return isal_zlib.compress(data, 1, wbits=-15)
+
+
+def deflated_text(data: bytes) -> str:
+    try:
+        inflated = isal_zlib.decompressobj(-15).decompress(data, MAX_PYTHON_BYTES)
+    except INFLATE_ERROR as error:
+        raise Damaged(f"it does not inflate ({error})") from None
+    return inflated.decode("utf-8-sig", "replace")
 
 
 class Unpacking:

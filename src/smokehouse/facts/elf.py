@@ -18,8 +18,15 @@ SYSTEM_VERSION = re.compile(r"(GLIBC|GLIBCXX|CXXABI|GCC|G?OMP|ZLIB)_")
 FOREIGN = "is built for"
 
 _MAGIC, _HEADER_BYTES = b"\x7fELF", 64
-_64_BITS, _SHARED_OBJECT, _X86_64 = 2, 3, 62
-_PROCESSORS = {3: "32-bit x86", 21: "POWER", 22: "IBM Z", 40: "32-bit ARM", 183: "aarch64"}
+_64_BITS, _SHARED_OBJECT = 2, 3
+_PROCESSORS = {
+    3: "32-bit x86",
+    21: "POWER",
+    22: "IBM Z",
+    40: "32-bit ARM",
+    62: "x86_64",
+    183: "aarch64",
+}
 _OTHER_SYSTEMS = {
     b"\xcf\xfa\xed\xfe": "macOS",
     b"\xca\xfe\xba\xbe": "macOS",
@@ -65,8 +72,8 @@ def is_shared_library(file: Readable) -> bool:
     return file.size >= _HEADER_BYTES and file.read(0, 4) == _MAGIC
 
 
-def defect_of(file: Readable) -> str | None:
-    """Why a file that is named as a library would not load on x86-64 Linux."""
+def defect_of(file: Readable, wanted: str) -> str | None:
+    """Why a file that is named as a library would not load on Linux with the wanted processor."""
     if not file.size:
         return "is empty"
     start = file.read(0, min(file.size, 512))
@@ -80,8 +87,9 @@ def defect_of(file: Readable) -> str | None:
         return "is not a shared library"
     byte_order = "<" if start[5] == 1 else ">"
     kind, processor = struct.unpack_from(f"{byte_order}HH", start, 16)
-    if processor != _X86_64 or start[4] != _64_BITS:
-        return f"{FOREIGN} {_PROCESSORS.get(processor, 'another processor')}, not for x86-64"
+    built_for = _PROCESSORS.get(processor, "another processor")
+    if built_for != wanted or start[4] != _64_BITS:
+        return f"{FOREIGN} {built_for}, not for {wanted}".replace("_", "-")
     return None if kind == _SHARED_OBJECT else "is not a shared library"
 
 

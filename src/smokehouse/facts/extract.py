@@ -9,9 +9,10 @@ from importlib.resources import files
 from typing import Any
 
 from smokehouse.facts import elf
+from smokehouse.facts.archive import MAX_PYTHON_BYTES
 from smokehouse.facts.members import Member, members_in
 from smokehouse.facts.model import Damaged, Facts, Library, Module, Reading, Stamp
-from smokehouse.facts.python_source import read_provider, read_user
+from smokehouse.facts.op_calls import ops_in
 from smokehouse.probes.installed import module_name
 
 READER = ("facts/*.py", "facts/*.toml", "probes/installed.py")  # the files that shape facts
@@ -23,11 +24,12 @@ _STAMPS = tuple(
     if name != "file"
 )
 _LIBRARY = re.compile(r"\.so(\.\d\w*)*$")
+_NEVER_IMPORTED = re.compile(_READING["never-imported"])
 _METADATA = re.compile(r"[^/]+\.dist-info/METADATA")
 _ASSEMBLER = re.compile(r"triton/.+/(ptxas[^/]*)")
 _CUDA_RELEASE = re.compile(rb"Cuda compilation tools, release (\d+\.\d+),")
 _OTHER_PLATFORM = re.compile(
-    r"aarch64|arm|darwin|macos|i[36]86|x86(?![-_]64)|ppc|s390|riscv|loong|mips", re.I
+    r"aarch64|arm|amd64|darwin|macos|i[36]86|x86|ppc|s390|riscv|loong|mips", re.I
 )
 
 
@@ -37,11 +39,14 @@ def installed_path(member: str) -> str:
 
 def extract(package: str, reading: Reading, wheel: Any, size: int, verified: bool) -> Facts:
     members = members_in(wheel, size)
+    return facts_of(package, reading, members, requires_of(members), verified)
+
+
+def requires_of(members: Sequence[Member]) -> list[str]:
     metadata = next((each for each in members if _METADATA.fullmatch(each.name)), None)
     if not metadata:
         raise Damaged("it has no METADATA")
-    requires = HeaderParser().parsestr(metadata.text()).get_all("Requires-Dist", [])
-    return facts_of(package, reading, members, requires, verified)
+    return HeaderParser().parsestr(metadata.text()).get_all("Requires-Dist", [])
 
 
 def facts_of(
@@ -56,6 +61,7 @@ def facts_of(
     libraries: list[Library] = []
     modules: dict[str, Module] = {}
     stamps: dict[str, str] = {}
+    python: dict[str, bytes] = {}
     for member in members:
         path = installed_path(member.name)
         if _LIBRARY.search(path):
@@ -65,8 +71,10 @@ def facts_of(
         else:
             if stamped.fullmatch(path):
                 stamps |= _stamps(wanted_stamps, path, member.text())
-            if _is_read(path, reading):
-                modules[module_name(path)] = _module(reading, path, member.text())
+            if _is_python(path) and member.size <= MAX_PYTHON_BYTES:
+                python[path] = member.deflated()
+            if reading.op_calls and path.endswith(".py"):
+                modules[module_name(path)] = _module(reading, member.text())
     installed = (member for member in members if ".dist-info/" not in member.name)
     return Facts(
         verified=verified,
@@ -75,22 +83,17 @@ def facts_of(
         libraries=_without_other_platforms(libraries),
         modules=modules,
         stamps=stamps,
+        python=python,
     )
 
 
-def _is_read(path: str, reading: Reading) -> bool:
-    if reading.python == "none" or not path.endswith(".py"):
-        return False
-    return reading.python == "uses" or path.count("/") <= _READING["provider-depth"]
+def _is_python(path: str) -> bool:
+    return path.endswith(".py") and not _NEVER_IMPORTED.search(path)
 
 
-def _module(reading: Reading, path: str, text: str) -> Module:
-    if reading.python == "definitions":
-        return read_provider(text)
-    module = read_user(text, path.rpartition("/")[0].replace("/", "."))
-    if reading.label and (found := re.search(reading.label, text)):
-        return module.model_copy(update={"label": found[1]})
-    return module
+def _module(reading: Reading, text: str) -> Module:
+    found = re.search(reading.label, text) if reading.label else None
+    return Module(label=found[1] if found else "", ops=ops_in(text))
 
 
 def _stamps(wanted: tuple[Stamp, ...], path: str, text: str) -> dict[str, str]:
@@ -114,7 +117,7 @@ def _cuda_release(program: Member) -> str:
 def _library(package: str, reading: Reading, path: str, member: Member) -> Library | None:
     with closing(member.open()) as file:
         try:
-            if defect := elf.defect_of(file):
+            if defect := elf.defect_of(file, reading.processor):
                 return Library(path=path, defect=defect)
             if not elf.is_shared_library(file):
                 return None

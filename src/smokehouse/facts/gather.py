@@ -1,22 +1,21 @@
 """The facts of a stack's wheels: from the cache, the store, or by range request."""
 
-import itertools
 import signal
 import sys
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
-from multiprocessing import get_context
+from contextlib import closing, suppress
+from multiprocessing import active_children, get_context
 from pathlib import Path
-
-from pydantic import ValidationError
+from typing import Any
 
 from smokehouse.errors import Broken, SmokehouseError, Unavailable
 from smokehouse.facts.extract import READER, extract
 from smokehouse.facts.model import Damaged, Facts, Reading
 from smokehouse.facts.ranges import NoRanges, RemoteFile
-from smokehouse.files import cache_folder, checksum_of, code_version, write_text
+from smokehouse.files import cache_folder, checksum_of, code_version, write_bytes
+from smokehouse.parallel import Result, die_with_parent, in_threads
 from smokehouse.progress import Progress
 from smokehouse.verbose import cache_hit
 from smokehouse.wheels.index import Catalog, local_path
@@ -33,13 +32,13 @@ Outcome = Facts | SmokehouseError  # a wheel's facts, or why it could not be rea
 
 def _cache_path(wheel: Wheel, reading: Reading) -> Path:
     reader = code_version(*READER)[:12]
-    return cache_folder() / "facts" / reader / f"{wheel.sha256}-{checksum_of(reading)[:12]}.json"
+    return cache_folder() / "facts" / reader / f"{wheel.sha256}-{checksum_of(reading)[:12]}.facts"
 
 
 def _cached(wheel: Wheel, reading: Reading) -> Facts | None:
     """Unverified facts give way once the wheel itself is here."""
-    with suppress(FileNotFoundError, ValidationError):
-        facts = Facts.model_validate_json(_cache_path(wheel, reading).read_bytes())
+    with suppress(FileNotFoundError, Damaged):
+        facts = Facts.from_bytes(_cache_path(wheel, reading).read_bytes())
         if facts.verified or not stored_path(wheel).exists():
             cache_hit(f"the facts of {wheel.file}")
             return facts
@@ -60,24 +59,29 @@ def gather(
     if not unread:
         return found
     total = sum(wheel.size for wheel in unread)
-    with progress.step(f"Reading {len(unread)} wheels", total) as advance:
-        for wheel, outcome in zip(unread, _read_all(unread, catalog, total), strict=True):
+    with (
+        progress.step(f"Reading {len(unread)} wheels", total) as advance,
+        closing(_read_all(unread, catalog, total)) as outcomes,
+    ):
+        for wheel, outcome in zip(unread, outcomes, strict=True):
             if isinstance(outcome, SmokehouseError):
                 found[wheel.name] = outcome
             else:
-                found[wheel.name] = Facts.model_validate_json(outcome)
+                found[wheel.name] = Facts.from_bytes(outcome)
             advance(wheel.size)
     return found
 
 
 def _read_all(
     readings: Mapping[Wheel, Reading], catalog: Catalog, total: int
-) -> Iterator[str | SmokehouseError]:
+) -> Generator[bytes | SmokehouseError]:
     """Threads fight over the GIL between downloading and parsing, and take twice as long."""
     if total < _WORTH_PROCESSES or sys.platform != "linux":
-        with ThreadPoolExecutor(_WORKERS) as threads:
-            yield from threads.map(_attempt, readings, readings.values(), itertools.repeat(catalog))
+        yield from in_threads(
+            lambda wheel: _attempt(wheel, readings[wheel], catalog), readings, _WORKERS
+        )
         return
+    others = set(active_children())
     # Forked, since a spawned worker would run the script of whoever calls us again.
     with ProcessPoolExecutor(_WORKERS, get_context("fork"), _adopt, (catalog,)) as processes:
         try:
@@ -86,41 +90,53 @@ def _read_all(
             raise Unavailable(
                 "a process that read wheels was killed.", "free some memory."
             ) from None
+        except BaseException:
+            for worker in set(active_children()) - others:
+                worker.kill()  # Leaving the pool would wait for their downloads.
+            raise
 
 
 _workers_catalog: list[Catalog] = []
 
 
 def _adopt(catalog: Catalog) -> None:
+    die_with_parent()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)  # The parent reports an interruption.
     vars(catalog).pop("session", None)  # Its connections are the parent's.
     _workers_catalog.append(catalog)
 
 
-def _attempt_in_worker(wheel: Wheel, reading: Reading) -> str | SmokehouseError:
+def _attempt_in_worker(wheel: Wheel, reading: Reading) -> bytes | SmokehouseError:
     return _attempt(wheel, reading, _workers_catalog[0])
 
 
-def _attempt(wheel: Wheel, reading: Reading, catalog: Catalog) -> str | SmokehouseError:
-    """The facts as JSON, which is also what is cached."""
+def _attempt(wheel: Wheel, reading: Reading, catalog: Catalog) -> bytes | SmokehouseError:
+    """The facts as they are cached."""
     try:
-        text = _read(wheel, reading, catalog).model_dump_json(exclude_defaults=True)
+        data = _read(wheel, reading, catalog).to_bytes()
     except Damaged as damage:
         fix = "get the wheel again; if it is still damaged, pin another build."
         return Unavailable(f"{wheel.file} is damaged: {damage}.", fix)
     except (Broken, Unavailable) as error:
         return error
-    write_text(_cache_path(wheel, reading), text)
-    return text
+    write_bytes(_cache_path(wheel, reading), data)
+    return data
 
 
 def _read(wheel: Wheel, reading: Reading, catalog: Catalog) -> Facts:
+    def facts(file: Any, verified: bool) -> Facts:
+        return extract(wheel.name, reading, file, wheel.size, verified)
+
+    return read_with(facts, wheel, catalog)
+
+
+def read_with(reader: Callable[[Any, bool], Result], wheel: Wheel, catalog: Catalog) -> Result:
+    """`reader` gets the wheel as a file, and whether its hash was verified."""
     if wheel.size > _SMALL and not stored_path(wheel).exists():
         url = next(catalog.addresses(wheel), None)
         if url and not local_path(url):
             with suppress(NoRanges):
-                remote = RemoteFile(catalog.session, url, wheel.size)
-                return extract(wheel.name, reading, remote, wheel.size, verified=False)
+                return reader(RemoteFile(catalog.session, url, wheel.size), False)
     with fetch(wheel, catalog).open("rb") as file:
-        return extract(wheel.name, reading, file, wheel.size, verified=True)
+        return reader(file, True)

@@ -3,30 +3,27 @@
 import csv
 import importlib.metadata
 import json
+import marshal
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
 from smokehouse.facts.extract import READER, facts_of
 from smokehouse.facts.members import OnDisk
 from smokehouse.facts.model import Damaged, Facts, Reading
-from smokehouse.files import cache_folder, checksum_of, code_version, write_text
+from smokehouse.files import cache_folder, checksum_of, code_version, write_bytes
 from smokehouse.progress import Progress
-from smokehouse.stored import Frozen
 from smokehouse.verbose import cache_hit
 
 
-class Found(Frozen):
+class Found(NamedTuple):
     name: str
     version: str
     facts: Facts | None = None
     trouble: str = ""  # why there are none
-
-
-class _Kept(Frozen):
-    packages: list[Found]
 
 
 def state_of(folders: Sequence[Path]) -> str:
@@ -86,12 +83,16 @@ def read_installed(
 ) -> list[Found]:
     """`folders` is called only if the facts of this `state` are not kept."""
     key = checksum_of(state, reading_of("vllm"), code_version("engines/vllm/layout.toml"))
-    entry = cache_folder() / "facts" / code_version(*READER)[:12] / f"{key}.json"
+    entry = cache_folder() / "facts" / code_version(*READER)[:12] / f"{key}.facts"
     if entry.exists():
         cache_hit("the facts of the installed packages")
-        return _Kept.model_validate_json(entry.read_bytes()).packages
+        return [
+            Found(name, version, facts and Facts.from_bytes(facts), trouble)
+            for name, version, facts, trouble in marshal.loads(entry.read_bytes())
+        ]
     at_hand = folders()
     with progress.step("Reading the installed packages"):
         packages = _read(at_hand, reading_of)
-    write_text(entry, _Kept(packages=packages).model_dump_json(exclude_defaults=True))
+    rows = [(p.name, p.version, p.facts and p.facts.to_bytes(), p.trouble) for p in packages]
+    write_bytes(entry, marshal.dumps(rows))
     return packages

@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 from zipfile import ZipInfo
 
-from smokehouse.facts.archive import MAX_READ_BYTES, Unpacking, inflated, members_of, text_of
+from smokehouse.facts.archive import (
+    MAX_READ_BYTES,
+    Unpacking,
+    deflate,
+    deflated,
+    inflated,
+    members_of,
+    text_of,
+)
 from smokehouse.facts.model import Damaged
 from smokehouse.files import chunks_of
 
@@ -24,6 +32,9 @@ class Member(Protocol):
     def name(self) -> str: ...
     @property
     def checksum(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def deflated(self) -> bytes: ...
     def text(self) -> str: ...
     def pieces(self) -> Iterator[bytes]: ...
     def open(self) -> Readable: ...
@@ -40,6 +51,13 @@ class Zipped(NamedTuple):
     @property
     def checksum(self) -> int:
         return self.entry.CRC
+
+    @property
+    def size(self) -> int:
+        return max(self.entry.file_size, self.entry.compress_size)
+
+    def deflated(self) -> bytes:
+        return deflated(self.wheel, self.entry)
 
     def text(self) -> str:
         return text_of(self.wheel, self.entry)
@@ -75,6 +93,13 @@ class OnDisk(NamedTuple):
     name: str
     checksum: int
     path: Path
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    def deflated(self) -> bytes:
+        return deflate(self.path.read_bytes())
 
     def text(self) -> str:
         return self.path.read_text(encoding="utf-8-sig", errors="replace")

@@ -1,6 +1,9 @@
 """The facts of one wheel, as they are cached."""
 
-from typing import Literal, NamedTuple
+import marshal
+from typing import Literal, NamedTuple, Self
+
+from pydantic import Field
 
 from smokehouse.stored import Frozen
 
@@ -18,12 +21,13 @@ class Stamp(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """What is read of one package beyond its libraries. Reading all Python would slow an audit."""
+    """What is read of one package beyond what is read of any."""
 
-    python: Literal["none", "definitions", "uses"] = "none"
+    op_calls: bool = False  # whether each of its modules is searched for torch ops and a label
     stamps: tuple[Stamp, ...] = ()
-    label: str = ""  # a pattern that is looked for in each module whose uses are read
+    label: str = ""  # a pattern
     isa_of: tuple[str, ...] = ()  # the extension modules whose instruction set is told
+    processor: str = "x86_64"  # the one that its libraries must be built for
 
 
 class Code(NamedTuple):
@@ -63,20 +67,11 @@ class Library(Frozen):
         return self.path.rpartition("/")[2]
 
 
-When = Literal["load", "try", "later"]  # at import; at import, under `try`; in a function or branch
-
-
-class Import(NamedTuple):
-    module: str
-    names: tuple[str, ...]
-    when: When
+When = Literal["load", "later"]  # at import, or in a function
 
 
 class Module(Frozen):
-    names: str = ""  # one a line, and more than it really defines
-    is_dynamic: bool = False  # it may give names that its text does not show
     label: str = ""  # what the reading's `label` found in it
-    imports: tuple[Import, ...] = ()
     ops: dict[str, When] = {}  # noqa: RUF012 - pydantic copies it
 
 
@@ -85,5 +80,18 @@ class Facts(Frozen):
     requires: tuple[str, ...]
     files: dict[str, int]  # where it is installed: CRC-32
     libraries: tuple[Library, ...]
-    modules: dict[str, Module]
+    modules: dict[str, Module]  # if the reading asks for op calls
     stamps: dict[str, str]
+    # Its Python by path, still deflated: an audit opens a fifth of the files.
+    python: dict[str, bytes] = Field(default_factory=dict, exclude=True, repr=False)
+
+    def to_bytes(self) -> bytes:
+        return marshal.dumps((self.model_dump_json(exclude_defaults=True), self.python))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        try:
+            text, python = marshal.loads(data)
+            return cls.model_validate_json(text).model_copy(update={"python": python})
+        except (EOFError, TypeError, ValueError):
+            raise Damaged("not an entry of the cache") from None

@@ -1,6 +1,9 @@
 """Which code runs on which GPU, and under which driver."""
 
+import re
 from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
 
 from smokehouse.hardware import table
 from smokehouse.hardware.systems import numbers
@@ -51,6 +54,23 @@ def driver_for_capability(capability: int) -> str | None:
     return next((driver for cuda, driver in _CUDA["ptx"].values() if cuda == toolkit), None)
 
 
+@cache
+def _first_cuda_of_functions() -> dict[str, int]:
+    text = (files("smokehouse") / "virtual_gpu/api/driver.txt").read_text(encoding="utf-8")
+    rows = (line.split() for line in text.splitlines() if not line.startswith("#"))
+    return {name: int(version) for name, version in rows}
+
+
+def driver_for_function(symbol: str) -> str | None:
+    """The first that exports it. None for one that is not the driver's, or is in every driver."""
+    since = _first_cuda_of_functions().get(re.sub(r"_pt(ds|sz)$", "", symbol), 0)
+    drivers = {as_number(toolkit): driver for toolkit, driver in PTX_TOOLKITS.values()}
+    drivers |= {as_number(toolkit): driver for toolkit, driver in _CUDA["other-toolkits"].items()}
+    if since <= min(drivers):
+        return None
+    return _at_least({str(number): drivers[number] for number in sorted(drivers)}, since)
+
+
 def as_number(toolkit: str) -> int:
     """13.0 as the driver reports it: 13000."""
     major, minor = numbers(toolkit)[:2]
@@ -65,8 +85,12 @@ def toolkit_of_driver(driver: str) -> str | None:
 
 def toolkit_knows(version: str, capability: int) -> bool:
     first = _CUDA["first-toolkit"].get(str(capability), "0")
-    lowest = _CUDA["lowest-capability"].get(str(min(numbers(version)[0], 13)), 0)
-    return bool(numbers(version) >= numbers(first) and capability >= lowest)
+    is_new_enough = numbers(version) >= numbers(first)
+    return is_new_enough and capability >= lowest_capability(numbers(version)[0])
+
+
+def lowest_capability(major: int) -> int:
+    return int(_CUDA["lowest-capability"].get(str(min(major, 13)), 0))
 
 
 def shared_memory(capability: int) -> int:

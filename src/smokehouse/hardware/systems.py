@@ -76,6 +76,9 @@ def usual_glibcxx(glibc: str) -> str | None:
 
 
 def apt_package_with(library: str) -> str | None:
+    for pattern, package in _SYSTEMS["known-as"].items():
+        if re.fullmatch(pattern, library):
+            return str(package)
     packages = [name for name, libraries in _SYSTEMS["apt"].items() if library in libraries]
     return min(
         packages,

@@ -1,9 +1,14 @@
 """Targets and the ways people spell them."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from smokehouse.errors import suggest
 from smokehouse.hardware import table
+
+X86, ARM = "x86_64", "aarch64"
+_ARCHES = {"x8664": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,9 @@ def fold_spelling(spelling: str) -> str:
     return re.sub(r"^(?:sm)?(\d+)\.(\d)$", r"sm\1\2", word)
 
 
-_PRODUCTS: dict[str, list[str]] = table("targets")
+_TABLE = table("targets")
+_PRODUCTS: dict[str, list[str]] = _TABLE["products"]
+_VARIANT = re.compile(_TABLE["variant"], re.I)
 TARGETS = tuple(Target(name) for name in _PRODUCTS)
 SPELLINGS = tuple(word for name, products in _PRODUCTS.items() for word in (name, *products))
 _BY_SPELLING = {
@@ -38,8 +45,23 @@ _BY_SPELLING = {
 }
 
 
+def _product_in(name: str) -> str | None:
+    """Words such as SXM4 and 80GB may stand around it. Any other may name another product."""
+    if (folded := fold_spelling(name)) in _BY_SPELLING:
+        return folded
+    words = [word for word in re.split(r"[\s_-]+", name.strip()) if not _VARIANT.fullmatch(word)]
+    folded = fold_spelling("".join(words))
+    for pattern, product in _TABLE["series"].items():
+        if re.fullmatch(pattern, folded):
+            return str(product)
+    return next(
+        (each for each in (folded, folded.removesuffix("ti")) if each in _BY_SPELLING), None
+    )
+
+
 def find_target(spelling: str) -> Target | None:
-    return _BY_SPELLING.get(fold_spelling(spelling))
+    """By its own name, a product's, or that which nvidia-smi prints: "NVIDIA A100-SXM4-80GB"."""
+    return _BY_SPELLING.get(_product_in(spelling) or "")
 
 
 def usual_product(target: Target) -> str:
@@ -48,9 +70,22 @@ def usual_product(target: Target) -> str:
 
 
 def find_product(name: str) -> Target | None:
-    """From a name as the driver gives it, such as "NVIDIA A100-SXM4-80GB"."""
+    """From a report, where a name is never mistyped, and may have any words around it."""
     words = re.split(r"[\s-]+", name.strip())
-    if "ada" in name.lower():
-        return Target("sm89")
-    runs = (words[start : start + n] for n in (3, 2, 1) for start in range(len(words)))
-    return next(filter(None, (find_target("".join(run)) for run in runs)), None)
+    runs = (words[start : start + n] for n in (len(words), 3, 2, 1) for start in range(len(words)))
+    return next(filter(None, (find_target(" ".join(run)) for run in runs)), None)
+
+
+def nearest_target(spelling: str) -> str:
+    """A fix for a name that is not known."""
+    words = (word for word in re.split(r"[\s_-]+", spelling) if not _VARIANT.fullmatch(word))
+    return suggest(fold_spelling("".join(words)) or spelling, SPELLINGS)
+
+
+def find_arch(spelling: str) -> str | None:
+    return _ARCHES.get(re.sub(r"[\s_-]|linux/", "", spelling.lower()))
+
+
+def arches_of(names: Iterable[str]) -> set[str]:
+    """A product that shares its board with an Arm processor is never beside another."""
+    return {ARM if _product_in(name) in _TABLE["beside-arm"] else X86 for name in names}

@@ -16,6 +16,7 @@ from smokehouse.image import contents
 from smokehouse.image.dockerfile import render_dockerfile
 from smokehouse.lock.lockfile import Lock, patches_of
 from smokehouse.matrix.stack import Matrix, Stack
+from smokehouse.watchdog import if_killed
 from smokehouse.wheels.wheel import Download, Source, Wheel
 
 SCRIPTS = Path(str(files("smokehouse.image") / "scripts"))
@@ -26,6 +27,7 @@ _OPTIONAL = (
     *("downloads/*.txt", "local/*.whl", "small-wheels.txt", "cuda-home.sh", "fetch_sdist.py"),
     *(f"source/{name}" for name in (*_SOURCE_SCRIPTS, "requirements.txt", "patches/*")),
     "source-downloads/*.txt",
+    "**/.*.part",  # of a command that was killed
 )
 
 
@@ -75,7 +77,7 @@ class Context:
             if name in self.texts:
                 write_text(self.folder / name, self.texts[name])
             elif name in self.local_wheels:
-                with replacing(self.folder / name) as draft:
+                with replacing(self.folder / name) as draft, if_killed("rm", "-f", draft):
                     shutil.copyfile(self.local_wheels[name], draft)
             else:
                 (self.folder / name).unlink()
@@ -96,6 +98,8 @@ def source_texts(stack: Stack, source: Source) -> dict[str, str]:
 
 
 def context_of(stack: Stack, lock: Lock) -> Context:
+    if not stack.can_be_built:
+        return Context(stack.folder, {"lock.json": lock.to_json()}, {})
     scripts = ["apt-install.sh", "bytecode.py", "install_wheels.py"]
     if contents.toolkit(lock):
         scripts.append("cuda-home.sh")

@@ -77,7 +77,7 @@ def _diagnosis(failure: Unresolved, wanted: ResolverInput, stack: Stack) -> tupl
         return f"a package does not support Python {stack.python}.", "change `python`.", "python"
     for name in without_wheel(failure)[:1]:
         lacks = "has no wheel" if _names(_NO_WHEEL, output) else "has no such release"
-        system = f"for Python {stack.python} and glibc {wanted.glibc} on x86-64"
+        system = f"for Python {stack.python} and glibc {wanted.glibc} on {stack.arch}"
         if pin := stack.pin(name):
             fix = "correct the pin or `python`, or name its wheel or its index in the stack."
             return f"{pin} {lacks} {system}.", fix, name

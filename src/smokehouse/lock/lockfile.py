@@ -13,6 +13,7 @@ from smokehouse.errors import BadInput
 from smokehouse.files import sha256_of
 from smokehouse.hardware.cuda import runtime_major
 from smokehouse.hardware.systems import numbers
+from smokehouse.hardware.targets import X86
 from smokehouse.matrix.pins import Pin
 from smokehouse.matrix.schema import Model
 from smokehouse.matrix.stack import Stack
@@ -42,6 +43,7 @@ class Lock(Stored):
     inputs: dict[str, str]  # a checksum for each setting that shaped the lock
     python: str = Field(pattern=r"^3\.\d+$")
     platform: str
+    arch: str | None = None  # unless it is x86_64
     as_of: date | None = None
     past_date: dict[str, date] = Field(default_factory=dict)  # upgraded beyond `as_of`
     base: str
@@ -139,6 +141,7 @@ def inputs_of(stack: Stack) -> dict[str, str]:
     settings: dict[str, Any] = {
         "python": stack.python,
         "base": stack.base,
+        "arch": "" if stack.arch == X86 else stack.arch,
         "as-of": "" if stack.as_of == "auto" else str(stack.as_of),
         "pins": sorted(_identity(stack, pin) for pin in stack.pins),
         "overrides": sorted(_identity(stack, pin) for pin in stack.overrides),

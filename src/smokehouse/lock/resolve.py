@@ -2,8 +2,8 @@
 
 import tomllib
 from collections.abc import Set
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache
 from importlib.resources import files
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -17,6 +17,7 @@ from smokehouse.errors import Broken
 from smokehouse.lock.uv import ResolverInput, ask_uv
 from smokehouse.matrix.pins import Pin
 from smokehouse.matrix.stack import Stack
+from smokehouse.parallel import in_threads
 from smokehouse.wheels.index import Catalog, local_path
 from smokehouse.wheels.session import PARALLEL, unreachable
 from smokehouse.wheels.store import measure
@@ -24,6 +25,7 @@ from smokehouse.wheels.wheel import Wheel
 
 KNOWN = tomllib.loads((files("smokehouse.lock") / "known.toml").read_text(encoding="utf-8"))
 INSTALLER = Wheel(**KNOWN["installer"])
+NEWEST_GLIBC = "2.99"
 _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
@@ -31,18 +33,17 @@ def resolve(
     wanted: ResolverInput, stack: Stack, catalog: Catalog, keep: Set[str] = frozenset()
 ) -> tuple[Wheel, ...]:
     """Among the wheels of one version, one whose sha256 is in `keep` wins over a better fit."""
-    ranks = tag_ranks(wanted)
+    ranks = tag_ranks(wanted.python, wanted.arch, wanted.glibc)
     overrides = tuple(_on_its_index(pin, ranks, stack, catalog) for pin in wanted.overrides)
     wanted = replace(wanted, overrides=overrides)
     packages = ask_uv(wanted, catalog)
     while (amended := _amend(wanted, packages, stack)) != wanted:
         wanted = amended
         packages = ask_uv(wanted, catalog)
-    with ThreadPoolExecutor(PARALLEL) as pool:
-        wheels = pool.map(
-            lambda package: _best_wheel(package, ranks, keep, stack, catalog), packages
-        )
-        return tuple(sorted(wheels, key=lambda wheel: wheel.name))
+    wheels = in_threads(
+        lambda package: _best_wheel(package, ranks, keep, stack, catalog), packages, PARALLEL
+    )
+    return tuple(sorted(wheels, key=lambda wheel: wheel.name))
 
 
 def _on_its_index(override: Pin, ranks: dict[tags.Tag, int], stack: Stack, catalog: Catalog) -> Pin:
@@ -76,14 +77,15 @@ def _amend(wanted: ResolverInput, packages: list[dict[str, Any]], stack: Stack) 
     )
 
 
-def tag_ranks(wanted: ResolverInput) -> dict[tags.Tag, int]:
+@cache
+def tag_ranks(version: str, arch: str, glibc: str = NEWEST_GLIBC) -> dict[tags.Tag, int]:
     """Higher is better, in the order that an installer on the target would use."""
     platforms = []
-    for minor in range(int(wanted.glibc.split(".")[1]), 4, -1):
+    for minor in range(int(glibc.split(".")[1]), 4, -1):
         platforms += [f"manylinux_2_{minor}", *filter(None, [_OLD_NAMES.get(minor)])]
-    platforms = [f"{platform}_x86_64" for platform in (*platforms, "linux")]
-    python = tuple(map(int, wanted.python.split(".")))
-    interpreter = "cp" + wanted.python.replace(".", "")
+    platforms = [f"{platform}_{arch}" for platform in (*platforms, "linux")]
+    python = tuple(map(int, version.split(".")))
+    interpreter = "cp" + version.replace(".", "")
     ordered = [
         *tags.cpython_tags(python, [interpreter], platforms),
         *tags.compatible_tags(python, interpreter, platforms),
@@ -92,7 +94,12 @@ def tag_ranks(wanted: ResolverInput) -> dict[tags.Tag, int]:
 
 
 def rank_of(file: str, ranks: dict[tags.Tag, int]) -> int:
-    return max(ranks.get(tag, 0) for tag in parse_wheel_filename(file)[3])
+    return max(ranks.get(tag, 0) for tag in _tags_of(file))
+
+
+@cache
+def _tags_of(file: str) -> frozenset[tags.Tag]:
+    return parse_wheel_filename(file)[3]
 
 
 def _file_name(entry: dict[str, Any]) -> str:
@@ -111,7 +118,7 @@ def _best_wheel(
     fitting = [file for file in by_file if file.endswith(".whl") and rank_of(file, ranks)]
     if not fitting:
         raise Broken(
-            f"{package['name']} has no wheel for Python {stack.python} on x86-64 Linux.",
+            f"{package['name']} has no wheel for Python {stack.python} on {stack.arch} Linux.",
             "pin a wheel that was built for it, or change `python`.",
             stack.where(package["name"]),
         )
@@ -121,16 +128,21 @@ def _best_wheel(
         key=lambda name: (rank_of(name, ranks), parse_wheel_filename(name)[2], name),
     )
     entry = by_file[file]
-    catalog.resolved[file] = entry["url"]
     sha256, size = entry.get("hashes", {}).get("sha256"), entry.get("size")
     if "archive" in package or local_path(entry["url"]):
         sha256 = None  # uv's cache may remember an earlier file of that name.
-    if sha256 and not size:
-        size = _advertised_size(entry["url"], catalog)
+    return wheel_at(entry["url"], file, sha256, size, catalog)
+
+
+def wheel_at(url: str, file: str, sha256: str | None, size: int | None, catalog: Catalog) -> Wheel:
+    """What its index does not say of it is asked of the server, or else measured."""
+    catalog.resolved[file] = url
+    if sha256 and not size and not local_path(url):
+        size = _advertised_size(url, catalog)
     if not (sha256 and size):
-        sha256, size = measure(entry["url"], file, catalog)
-    version = str(parse_wheel_filename(file)[1])
-    return Wheel(name=package["name"], version=version, file=file, sha256=sha256, size=size)
+        sha256, size = measure(url, file, catalog)
+    name, version, *_ = parse_wheel_filename(file)
+    return Wheel(name=name, version=str(version), file=file, sha256=sha256, size=size)
 
 
 def _advertised_size(url: str, catalog: Catalog) -> int:

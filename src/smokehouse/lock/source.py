@@ -114,10 +114,14 @@ def _requirements(sdist: Sdist, names: list[str], stack: Stack) -> list[Pin]:
     return [pin for pin in pins if not pin.file]
 
 
-def at_run_time(wanted: ResolverInput, sdist: Sdist, stack: Stack) -> ResolverInput:
+def run_time_requirements(sdist: Sdist, stack: Stack) -> list[Pin]:
     """The sdist's own metadata lists the CUDA dependencies, so its list for CPUs stands in."""
+    return _requirements(sdist, recipe.REQUIREMENTS, stack)
+
+
+def at_run_time(wanted: ResolverInput, sdist: Sdist, stack: Stack) -> ResolverInput:
     own = (pin for pin in wanted.requirements if pin.name != "vllm")
-    needed = _requirements(sdist, recipe.REQUIREMENTS, stack)
+    needed = run_time_requirements(sdist, stack)
     constraints = tuple(text for text in wanted.constraints if not text.startswith("vllm="))
     return replace(wanted, requirements=(*own, *needed), constraints=constraints)
 

@@ -8,6 +8,7 @@ from packaging.utils import canonicalize_name
 
 from smokehouse.errors import BadInput, Broken, Unavailable, suggest
 from smokehouse.hardware.systems import glibc_of
+from smokehouse.hardware.targets import X86
 from smokehouse.lock.dates import day_after_newest_pin, today, uploaded_after
 from smokehouse.lock.explain import explain
 from smokehouse.lock.lockfile import Entry, Lock, inputs_of
@@ -53,6 +54,7 @@ def updated_lock(stack: Stack, catalog: Catalog, old: Lock | None, upgrade: Upgr
     wanted = ResolverInput(
         stack.python, glibc_of(stack.base), stack.pins, as_of, stack.overrides, tuple(stack.omit)
     )
+    wanted = replace(wanted, arch=stack.arch)
     if old and old.platform != wanted.platform:
         changed.add("platform")
     if old and not (changed - _NOT_OF_PACKAGES or upgrade.everything or upgrade.packages):
@@ -66,6 +68,7 @@ def updated_lock(stack: Stack, catalog: Catalog, old: Lock | None, upgrade: Upgr
         inputs=inputs,
         python=stack.python,
         platform=wanted.platform,
+        arch=None if stack.arch == X86 else stack.arch,
         as_of=as_of,
         past_date=past_date,
         base=base,

@@ -15,7 +15,9 @@ from typing import Any
 from uv import find_uv_bin
 
 from smokehouse.files import cache_folder, scratch_folder
+from smokehouse.hardware.targets import X86
 from smokehouse.matrix.pins import Pin
+from smokehouse.parallel import die_with_parent
 from smokehouse.wheels.index import Catalog, local_path
 
 # In seconds. A sound resolution takes a few, and a hopeless one backtracks for many minutes.
@@ -35,6 +37,8 @@ class ResolverInput:
     constraints: tuple[str, ...] = ()
     preferred: Mapping[str, str] = field(default_factory=dict)
     later: Mapping[str, date] = field(default_factory=dict)  # packages with a date of their own
+    arch: str = X86
+    patience: int | None = None  # in seconds, for an attempt that has another behind it
 
     @property
     def platform(self) -> str:
@@ -61,7 +65,8 @@ def ask_uv(wanted: ResolverInput, catalog: Catalog) -> list[dict[str, Any]]:
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 errors="replace",
-                timeout=DEADLINE,
+                timeout=min(DEADLINE, wanted.patience or DEADLINE),
+                preexec_fn=die_with_parent,
             )
         except subprocess.TimeoutExpired as expired:
             raise Unresolved((expired.stderr or b"").decode(errors="replace"), True) from None
@@ -117,7 +122,7 @@ def _arguments(wanted: ResolverInput, catalog: Catalog) -> list[str]:
         "--excludes=omit.txt",
     ]
     arguments += [f"--python={sys.executable}", f"--python-version={wanted.python}"]
-    arguments += [f"--python-platform=x86_64-{wanted.platform}", "--no-python-downloads"]
+    arguments += [f"--python-platform={wanted.arch}-{wanted.platform}", "--no-python-downloads"]
     arguments += [f"--cache-dir={cache_folder() / 'uv'}", "--color=never", "--no-progress"]
     if wanted.as_of:
         arguments.append(f"--exclude-newer={_end_of(wanted.as_of)}")

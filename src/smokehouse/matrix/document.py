@@ -59,7 +59,7 @@ class Node:
 
 
 class _Reader:
-    def __init__(self, path: Path, events: Iterator[Any]) -> None:
+    def __init__(self, path: Path | str, events: Iterator[Any]) -> None:
         self.path = path
         self.events = events
         self.anchors: dict[str, Node] = {}
@@ -121,6 +121,10 @@ def read_document(path: Path) -> Node:
         data = stream.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise BadInput(f"the file is larger than {MAX_BYTES >> 20} MiB.", "split it.", path)
+    return parse_document(data, path)
+
+
+def parse_document(data: bytes, path: Path | str) -> Node:
     try:
         reader = _Reader(path, yaml.parse(data, yaml.SafeLoader))
         roots = [reader.node(e, 0) for e in reader.events if isinstance(e, yaml.NodeEvent)]

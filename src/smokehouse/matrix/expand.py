@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from smokehouse.engines.vllm.backends import BACKEND_VARIABLE, BACKENDS, find_backend
 from smokehouse.errors import BadInput, suggest
-from smokehouse.hardware.targets import Target, find_target
+from smokehouse.hardware.targets import X86, Target, arches_of, find_target
 from smokehouse.matrix.document import Node, fold_key
 from smokehouse.matrix.pins import PIN_KEYS, Invalid, Pin, parse_pin, parse_requirement
 from smokehouse.matrix.schema import Settings
@@ -128,6 +128,7 @@ class Entry:
             pins=pins,
             targets=targets,
             matrix_file=self.file,
+            arch=self.arch(targets),
             cuda=choice.get("cuda"),
             as_of=self.as_of(),
             promises=self.promises(targets),
@@ -161,6 +162,15 @@ class Entry:
             message = "a build of vLLM is for GPUs or for CPUs, and `targets` has both."
             raise self.refuse("targets", message, "make two stacks.")
         return targets
+
+    def arch(self, targets: tuple[Target, ...]) -> str:
+        arches = {self.settings.arch} if self.settings.arch else arches_of(self.settings.targets)
+        if len(arches) > 1:
+            message = "`targets` has cards of x86-64 hosts, and others of aarch64 hosts."
+            raise self.refuse("targets", message, "make two stacks, or write `arch`.")
+        if arches != {X86} and not targets[0].is_gpu:
+            raise self.refuse("arch", "the CPU targets are x86-64's.", "remove `arch`.")
+        return arches.pop()
 
     def among(self, key: str, names: list[str], targets: tuple[Target, ...]) -> None:
         """What the defaults say of other targets is skipped; in the stack itself it is a slip."""

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
 
 from smokehouse.engines.vllm.backends import BACKENDS, find_backend
 from smokehouse.errors import redact, suggest
-from smokehouse.hardware.targets import SPELLINGS, find_target
+from smokehouse.hardware.targets import ARM, SPELLINGS, X86, find_arch, find_target, nearest_target
 from smokehouse.matrix.pins import Invalid, public_address
 
 RULE_NAMES = (
@@ -57,12 +57,18 @@ def _one_line(text: str) -> str:
 def _target(text: str) -> str:
     if target := find_target(text):
         return target.name
-    raise Invalid(f"unknown target `{text}`.", suggest(text, SPELLINGS))
+    raise Invalid(f"unknown target `{text}`.", nearest_target(text))
 
 
 def _known_target(text: str) -> str:
     _target(text)
     return text
+
+
+def _arch(text: str) -> str:
+    if arch := find_arch(text):
+        return arch
+    raise Invalid(f"unknown processor `{text}`.", f"write {X86} or {ARM}.")
 
 
 def _backend(text: str) -> str:
@@ -188,6 +194,7 @@ AptPackage = Annotated[
     BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text),
     _shaped(r"[a-z0-9][a-z0-9+.-]*[a-z0-9+](=[a-z0-9.+:~-]+)?", "a Debian package", "libnuma1"),
 ]
+Arch = Annotated[Text, AfterValidator(_arch)]
 VariableName = Annotated[Text, _shaped(r"[A-Za-z_]\w*", "a variable's name", "HF_HOME")]
 VariableValue = Annotated[
     Text,

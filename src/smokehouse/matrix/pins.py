@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -11,6 +12,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
+from smokehouse.hardware.targets import X86
+
 # The matrix's keys for the packages that a stack is about.
 PIN_KEYS = {
     "vllm": "vllm",
@@ -18,11 +21,11 @@ PIN_KEYS = {
     "xformers": "xformers",
     "flashinfer": "flashinfer-python",
 }
+PYTHONS = ("3.12", "3.11", "3.10", "3.13", "3.9", "3.8", "3.14")  # in order of preference
 _LINUX = {
     "os_name": "posix",
     "sys_platform": "linux",
     "platform_system": "Linux",
-    "platform_machine": "x86_64",
     "implementation_name": "cpython",
     "platform_python_implementation": "CPython",
     "extra": "",
@@ -71,11 +74,16 @@ class Pin:
         return self.file or self.requirement()
 
 
-def marker_holds(marker: str, python: str) -> bool:
-    """On x86-64 Linux with this Python, whatever the host is."""
-    environment = _LINUX | {"python_version": python, "python_full_version": f"{python}.0"}
+def linux_with(python: str, arch: str) -> dict[str, str]:
+    """What markers ask of a machine, whatever the host is."""
+    own = {"python_version": python, "python_full_version": f"{python}.0", "platform_machine": arch}
+    return _LINUX | own
+
+
+@lru_cache(maxsize=4096)
+def marker_holds(marker: str, python: str, arch: str = X86) -> bool:
     try:
-        return not marker or Marker(marker).evaluate(environment)
+        return not marker or Marker(marker).evaluate(linux_with(python, arch))
     except (UndefinedComparison, UndefinedEnvironmentName):
         return False
 

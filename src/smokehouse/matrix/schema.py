@@ -91,6 +91,7 @@ class Model(_Section):
 class Settings(_Section):
     python: Annotated[list[f.Python], f.ONE_OR_MORE] = Field([], description="Such as 3.11.")
     base: f.Text = Field("", description="A Debian image with this Python, by tag or digest.")
+    arch: f.Arch = Field("", description="x86_64 or aarch64. Default: that of the targets' hosts.")
     cuda: Annotated[list[f.Cuda], f.ONE_OR_MORE] = Field(
         [], description="Checked against the wheels."
     )

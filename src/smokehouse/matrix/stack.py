@@ -9,7 +9,7 @@ from typing import Literal
 
 from smokehouse.engines.vllm.source import RUN_TIME_APT
 from smokehouse.errors import BadInput
-from smokehouse.hardware.targets import Target
+from smokehouse.hardware.targets import X86, Target
 from smokehouse.matrix.pins import Pin
 from smokehouse.matrix.schema import FailureWaiver, Index, Model, SourceBuild, Waiver
 from smokehouse.reference import parse_reference
@@ -41,6 +41,7 @@ class Stack:
     required: Mapping[str, str] = field(default_factory=dict)  # a rung, by target's name
     target_names: tuple[str, ...] = ()  # as they were written, since a product names its card
     runners: Mapping[str, list[str]] = field(default_factory=dict)
+    arch: str = X86
     lines: Mapping[str, int] = field(default_factory=dict)  # by key or package; "" is the stack's
 
     @property
@@ -55,6 +56,10 @@ class Stack:
     def own_apt(self) -> tuple[str, ...]:
         """What vLLM needs of Debian on this kind of device."""
         return () if self.is_gpu else RUN_TIME_APT
+
+    @property
+    def can_be_built(self) -> bool:
+        return self.arch == X86
 
     def where(self, key: str = "") -> str:
         line = self.lines.get(key) or self.lines.get("")
@@ -86,6 +91,10 @@ class Matrix:
     file: Path
     registry: str | None
     stacks: tuple[Stack, ...]
+
+    @property
+    def buildable(self) -> list[Stack]:
+        return [stack for stack in self.stacks if stack.can_be_built]
 
     def repository(self) -> str:
         """Where images are pushed."""

@@ -33,13 +33,14 @@ def _packed(runner: tuple[str, ...], work: list[Work], count: int) -> list[Job]:
 
 
 def stack_jobs(matrix: Matrix) -> list[Job]:
-    return _packed(HOSTED, [(stack, stack.targets) for stack in matrix.stacks], MAX_STACK_JOBS)
+    work = [(stack, stack.targets) for stack in matrix.buildable]
+    return _packed(HOSTED, work, MAX_STACK_JOBS)
 
 
 def smoke_jobs(matrix: Matrix) -> list[Job]:
     """A stack's targets on one kind of runner share a job, and so one pull of the image."""
     by_runner: dict[tuple[str, ...], list[Work]] = {}
-    for stack in matrix.stacks:
+    for stack in matrix.buildable:
         own: dict[tuple[str, ...], list[Target]] = {}
         for target in stack.targets:
             own.setdefault(tuple(stack.runners.get(target.name, HOSTED)), []).append(target)

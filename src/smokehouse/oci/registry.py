@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urljoin, urlsplit
@@ -15,6 +14,7 @@ from requests.utils import parse_dict_header
 
 from smokehouse.errors import BadInput, Unavailable
 from smokehouse.oci.layout import MANIFEST_TYPE, Descriptor, Image
+from smokehouse.parallel import in_threads
 from smokehouse.reference import Reference
 
 _HUB = ("docker.io", "index.docker.io")
@@ -141,8 +141,7 @@ class Repository:
 
         first, *others = image.parts
         sent = upload(first)  # alone, so that one login serves all
-        with ThreadPoolExecutor(_PARALLEL) as pool:
-            sent += sum(pool.map(upload, sorted(others, key=lambda part: -part["size"])))
+        sent += sum(in_threads(upload, sorted(others, key=lambda part: -part["size"]), _PARALLEL))
         data = image.blob(image.descriptor).read_bytes()
         self.put_manifest(tag, Manifest(data, image.descriptor["mediaType"]))
         return sent

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from smokehouse.errors import Broken, SmokehouseError, Unavailable, tail
+from smokehouse.errors import DISK_IS_FULL, Broken, SmokehouseError, Unavailable, tail
 from smokehouse.files import scratch_folder
 from smokehouse.image.context import SCRIPTS
 from smokehouse.smoke.plan import ARGUMENTS, Plan
@@ -49,7 +49,7 @@ def create_venv(folder: Path, python: str) -> None:
 def failure_to_install(subject: str, output: str) -> SmokehouseError:
     message = f"{subject} does not install:\n{tail(output)}"
     if "No space left" in output:
-        return Unavailable(message, "free some disk, or move SMOKEHOUSE_CACHE to another.")
+        return Unavailable(message, DISK_IS_FULL)
     return Broken(message, "pin another build of the wheel that is named.")
 
 

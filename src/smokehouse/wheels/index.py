@@ -37,6 +37,7 @@ class Offer:
     uploaded: datetime | None = None
     yanked: bool = False
     requires_python: str = ""
+    size: int | None = None
 
 
 def local_path(url: str) -> Path | None:
@@ -56,7 +57,7 @@ class Catalog:
     """The wheels that one stack can reach from this machine."""
 
     def __init__(self, stack: Stack, sources: Sources) -> None:
-        self.sources = sources
+        self.sources, self.arch = sources, stack.arch
         # The address of each of the stack's own indexes, and the index that a package is tied to.
         self.named = {name: sources.named.get(name, own.url) for name, own in stack.indexes.items()}
         self.tied = {
@@ -113,10 +114,8 @@ class Catalog:
         for link in self._links(url, package):
             if known := _name_and_version(link.filename):
                 details = (link.digests.get("sha256"), link.upload_time, link.is_yanked)
-                yield (
-                    known[0],
-                    Offer(link.filename, known[1], link.url, *details, link.requires_python or ""),
-                )
+                more = (link.requires_python or "", link.size)
+                yield known[0], Offer(link.filename, known[1], link.url, *details, *more)
 
     def _links(self, url: str, package: str) -> list["DistributionPackage"]:
         from pypi_simple import (  # slow to import, and a warm audit reads no page

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import certifi
 
@@ -41,6 +42,15 @@ class Sources:
     @property
     def indexes(self) -> tuple[str, ...]:
         return (*self.extras, self.default) if self.default else ()
+
+    def local_files(self) -> list[tuple[Path, int]]:
+        """Those of the folders and indexes on this machine, each with when it last changed."""
+        urls = [
+            url for url in (*self.folders, *self.extras, self.mirror or "") if url[:5] == "file:"
+        ]
+        roots = [Path(unquote(urlsplit(url).path)) for url in urls]
+        paths = [path for root in roots for path in (root, *root.glob("*"), *root.glob("*/*"))]
+        return [(path, path.stat().st_mtime_ns) for path in sorted(paths) if path.exists()]
 
 
 class _UvSettings:

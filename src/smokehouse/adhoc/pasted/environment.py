@@ -2,31 +2,28 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import combinations
 
+from smokehouse.adhoc.pasted.conda import read_conda
 from smokehouse.adhoc.pasted.lines import Kind, Line, pins_in_talk, read_line
-from smokehouse.adhoc.pasted.mention import COMPILED, NOT_FROM_AN_INDEX, Mention, joined
+from smokehouse.adhoc.pasted.locks import read_locked
+from smokehouse.adhoc.pasted.mention import MAX_PINS, Mention, Pasted, joined
 from smokehouse.adhoc.pasted.reports import Reports
 from smokehouse.errors import BadInput
 
-MAX_BYTES = 2**20
-MAX_PINS = 1000
+MAX_TEXT = 2**20
+_FEWEST_OF_A_FREEZE = 20  # Nobody types so many exact pins.
 _ONE_ENVIRONMENT = "keep one environment."
 
 
-@dataclass(frozen=True)
-class Pasted:
-    packages: Sequence[Mention] = ()
-    passed_over: Sequence[Mention] = ()  # named in talk, or overruled by a better source
-    indexes: Sequence[str] = ()
-    settings: dict[str, str] = field(default_factory=dict)
-    gpus: Sequence[str] = ()
-
-
 def read_pasted(text: str, source: str) -> Pasted:
-    if len(text) > MAX_BYTES:
-        raise BadInput(f"larger than {MAX_BYTES >> 20} MiB.", "keep the environment alone.", source)
+    text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    if locked := read_locked(text, source):
+        return locked
+    if len(text) > MAX_TEXT:
+        raise BadInput(f"larger than {MAX_TEXT >> 20} MiB.", "keep the environment alone.", source)
+    conda, text = read_conda(text, source)
     texts = _plain_lines(text)
     lines = [
         read_line(own, number, previous, source)
@@ -34,27 +31,40 @@ def read_pasted(text: str, source: str) -> Pasted:
     ]
     reports = Reports("\n".join(texts), source)
     pip_rows = reports.pip_rows()
-    reported = [*(row for rows in pip_rows for row in rows), *reports.headings()]
+    reported = [
+        *(row for rows in pip_rows for row in rows),
+        *reports.headings(),
+        *reports.sglang_rows(),
+    ]
     lists, lone = _lists(lines)
 
     packages = _Packages(source)
-    packages.add([*reported, *(mention for own in lists for mention in own)])
+    packages.add([*reported, *conda.of_pip, *(mention for own in lists for mention in own)])
     # Beside a report, one line such as `vllm==0.5` is more often "it worked with" than a fact.
     packages.add(lone, may_be_overruled=bool(pip_rows))
-    _add_conda_rows(packages, reports)
+    # collect_env may list another conda environment than the one that ran, so pip's rows win.
+    packages.add(conda.others, may_be_overruled=True)
+    packages.pass_over(conda.passed_over)
     for rivals in (pip_rows, lists):
         _refuse_two_environments(rivals, source)
     for number, (own, line) in enumerate(zip(texts, lines, strict=True), start=1):
         if line.kind in (Kind.TALK, Kind.SURE):
             packages.pass_over(pins_in_talk(own, number))
     if not packages.found:
-        fix = "give the output of `vllm collect-env`, `pip freeze`, `pip list` or `conda list`."
+        fix = "give the output of `vllm collect-env`, `pip freeze` or `conda list`, or a lock."
         raise BadInput("no package and version was found.", fix, source)
+    exact = [mention for mention in packages.found.values() if mention.pin.version]
+    has_header = any(line.kind is Kind.HEADER for line in lines)
     return Pasted(
+        is_listing=bool(reported or has_header or conda.is_listing)
+        or len(exact) >= _FEWEST_OF_A_FREEZE,
         packages=list(packages.found.values()),
+        of_conda=conda.builds,
         passed_over=packages.passed_over,
-        indexes=list(dict.fromkeys(index for line in lines for index in line.indexes)),
-        settings=reports.settings(),
+        indexes=list(
+            dict.fromkeys([*conda.indexes, *(index for line in lines for index in line.indexes)])
+        ),
+        settings=conda.settings | reports.settings(),
         gpus=reports.gpus(),
     )
 
@@ -154,14 +164,3 @@ class _Packages:
             f"{second.line}."
         )
         raise BadInput(message, _ONE_ENVIRONMENT, f"{self._source}:{second.line}")
-
-
-def _add_conda_rows(packages: _Packages, reports: Reports) -> None:
-    """collect_env may list another conda environment than the one that ran, so pip's rows win."""
-    rows = []
-    for mention, is_of_pip in reports.conda_rows():
-        if is_of_pip:
-            rows.append(mention)
-        elif mention.name in COMPILED:
-            rows.append(replace(mention, unread=NOT_FROM_AN_INDEX))
-    packages.add(rows, may_be_overruled=True)

@@ -14,7 +14,6 @@ from smokehouse.adhoc.pasted.mention import (
     exactly,
     package_name,
 )
-from smokehouse.adhoc.pasted.reports import CONDA_BUILD
 from smokehouse.errors import BadInput, redact
 from smokehouse.matrix.pins import Invalid, Pin, parse_requirement
 
@@ -49,7 +48,6 @@ _PIP_INSTALL = re.compile(r"(?:.{0,80}[$#%!] ?|RUN |(?:\S*python\S* -m |uv ))*pi
 _HEADER = re.compile(r"(?i)(# )?(package|name) +version\b.*|.{0,80}\bpip3? (freeze|list)\b.{0,80}")
 _TABLE_ROW = re.compile(rf"({_NAME})(?:[ \t]++|( version)? ?: *+){_VERSION}(?: +\d\w*)?( +/.*)?")
 _ONE_EQUALS_SIGN = re.compile(rf"({_NAME}) ?= ?[\"']?{_VERSION}[\"']?(?:=(\S+))?")
-_CONDA_ROW = re.compile(rf"{_NAME} +{_VERSION} +({CONDA_BUILD})( +\S+)?")
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--index")
 _INCLUDE_OPTIONS = ("-r", "--requirement", "-c", "--constraint")
 _OTHER_OPTIONS_WITH_A_VALUE = re.compile(
@@ -70,7 +68,7 @@ def read_line(text: str, number: int, previous: str, source: str) -> Line:
         return _arguments(text[command.end() :], number, previous, source)
     if _HEADER.fullmatch(text):
         return Line(Kind.HEADER)
-    if re.match(r"#|[-=: ]+$", text) or _CONDA_ROW.fullmatch(text):  # `reports` reads conda's rows.
+    if re.match(r"#|[-=: ]+$", text):
         return Line(Kind.FILLER)
     if _is_option_of_pip(text):
         return _arguments(text, number, previous, source)
@@ -171,6 +169,10 @@ def _loose(text: str, number: int) -> Mention | None:
     if (found := re.match(rf"({_NAME}) *[=<>~]", text)) and package_name(found[1]) in WELL_KNOWN:
         return _unreadable(text, number)
     return None
+
+
+def at_address(name: str, address: str, number: int) -> Mention:
+    return _wheel(address, number) or _from_address(address, number, name)
 
 
 def _wheel(text: str, number: int) -> Mention | None:

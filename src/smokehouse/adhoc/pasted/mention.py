@@ -1,12 +1,13 @@
-"""One place where pasted text names a package."""
+"""What pasted text says, and each place where it names a package."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from smokehouse.matrix.pins import Pin
+from smokehouse.matrix.pins import PYTHONS, Pin
 
 # Their compiled code is what an audit is about, so another build of one is another package.
 COMPILED = frozenset(
@@ -17,6 +18,7 @@ COMPILED = frozenset(
 WELL_KNOWN = COMPILED | {"transformers", "numpy"}
 NOT_FROM_AN_INDEX = "was not installed from an index, so its bytes are unknown"
 _OTHER_NAMES = {"pytorch": "torch", "torchtriton": "triton"}  # conda's, and everybody's
+MAX_PINS = 1000
 
 
 def package_name(written: str) -> str:
@@ -29,6 +31,7 @@ class Mention:
     line: int
     pin: Pin
     unread: str = ""  # why its bytes cannot be read, as the end of a sentence about it
+    hashes: frozenset[str] = frozenset()  # the sha256 of each wheel that a lock allows
 
     @property
     def name(self) -> str:
@@ -36,6 +39,19 @@ class Mention:
 
     def __str__(self) -> str:
         return self.pin.version or self.pin.specifier or "any version"
+
+
+@dataclass(frozen=True)
+class Pasted:
+    packages: Sequence[Mention] = ()
+    of_conda: Sequence[Mention] = ()  # conda's own builds, which give a dependency its version
+    passed_over: Sequence[Mention] = ()  # named in talk, or overruled by a better source
+    indexes: Sequence[str] = ()
+    settings: dict[str, str] = field(default_factory=dict)
+    gpus: Sequence[str] = ()
+    pythons: Sequence[str] = PYTHONS  # those that it allows
+    is_listing: bool = False  # of what is installed or locked, as against what is wanted
+    is_whole: bool = False  # Nothing else is installed.
 
 
 def exactly(line: int, name: str, version: str, unread: str = "") -> Mention:

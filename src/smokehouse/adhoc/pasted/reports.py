@@ -1,4 +1,4 @@
-"""The reports that tools print: collect_env of torch or vLLM, xformers.info and pip show.
+"""The reports that tools print: collect_env, SGLang's check_env, xformers.info and pip show.
 
 They are searched as a whole, since a bug tracker may have joined their lines into one.
 """
@@ -16,15 +16,14 @@ _VERSION = r"v?(\d[\w.+!]{0,99})"
 _GAP = r"[ \t]++"
 _COLON = r"[ \t]*+:[ \t]*+"
 
-CONDA_BUILD = (
-    r"(?:py\d|cuda\d|cpu_)\w*[\w.]*|[a-z0-9]*_\d+\b"  # as in py3.10_cuda12.1_0 or h7f8727e_0
-)
-
 _START = rf"PyTorch version{_COLON}"
 _PIP_ROW = rf"\[pip3?\]{_GAP}{_NAME}(?:==|{_GAP})v?([^\s`]{{1,100}})"
 _PIP_SHOW = (
     rf"(?m)^Name: {_NAME}\nVersion: {_VERSION}((?:\n(?!Name:)[A-Z][\w -]{{1,30}}:.*){{0,15}})"
 )
+_SGLANG_ROW = r"\s++[\w.-]{1,99}+: (?:.{1,60}(?=\n)|\w+ Not \w+|\d[\w.+!]*+)"
+_SGLANG = rf"PyTorch: \d[\w.+!]*+(?=\s++sglang: )(?:{_SGLANG_ROW})*+"
+_PACKAGE_OF_MODULE = {"PIL": "pillow", "zmq": "pyzmq", "multipart": "python-multipart"}
 _HEADINGS = {
     "torch": rf"(?:{_START}|pytorch\.version{_COLON}){_VERSION}",
     "vllm": rf"vLLM Version{_COLON}v?(\d[\w.+!]{{0,99}}|dev\b)",
@@ -33,14 +32,16 @@ _HEADINGS = {
 _SETTINGS = {
     "python": (
         rf"Python version{_COLON}(3\.\d+)",
+        r"Python: (3\.\d+)\.\d+\S* [(|]",
         rf"(?m)^(?:- )?python(?:{_GAP}|==?)(3\.\d+)",
         rf"build\.python_version{_COLON}(3\.\d+)",
     ),
     "glibc": (rf"Libc version{_COLON}glibc-(\d+\.\d+)", r"with-glibc(\d+\.\d+)"),
+    "arch": (rf"(?:Architecture{_COLON}|OS: .{{1,60}}?\(|Linux-\S{{1,80}}-)(aarch64|x86_64)",),
     "driver": (rf"Driver version{_COLON}(\d{{3}}(?:\.\d+)*)",),
 }
 _GPUS = (
-    r"(?m)GPU \d+: *+(.{1,60}?)(?= GPU \d+:| Nvidia driver| \(|\s*$)",
+    r"(?m)GPU [\d,]+: *+(.{1,60}?)(?= GPU [\d,]+[: ]| Nvidia driver| \(|\s*$)",
     rf"gpu\.compute_capability{_COLON}(\d+\.\d)",
 )
 
@@ -72,11 +73,15 @@ class Reports:
             unread = NOT_FROM_AN_INDEX if "Editable project location" in found[3] else ""
             yield exactly(line, found[1], found[2], unread)
 
-    def conda_rows(self) -> Iterator[tuple[Mention, bool]]:
-        """With whether pip installed it. `conda list` has the same rows, without the prefix."""
-        row = rf"(?m)(?:^|\[conda\]{_GAP}){_NAME}{_GAP}{_VERSION}{_GAP}({CONDA_BUILD})"
-        for line, found in self._find(row):
-            yield exactly(line, found[1], found[2]), found[3] == "pypi_0"
+    def sglang_rows(self) -> Iterator[Mention]:
+        """A package that it could not import is taken to be absent."""
+        for _, report in self._find(_SGLANG):
+            for row in re.finditer(rf"{_NAME}: (?!Module Not Found)(\S+)", report[0]):
+                line = bisect_right(self._line_starts, report.start() + row.start())
+                name = _PACKAGE_OF_MODULE.get(row[1], row[1])
+                if name == "flashinfer" and not row[2].startswith(("0.0.", "0.1.")):
+                    name = "flashinfer-python"  # The package was renamed, and its module was not.
+                yield exactly(line, name, row[2])
 
     def settings(self) -> dict[str, str]:
         settings = {}

@@ -11,7 +11,7 @@ from smokehouse.audit.installation import Installation
 from smokehouse.errors import Broken, SmokehouseError, Unavailable
 from smokehouse.files import scratch_folder
 from smokehouse.hardware import cuda
-from smokehouse.hardware.targets import Target, find_product, find_target, fold_spelling
+from smokehouse.hardware.targets import Target, find_product, fold_spelling
 from smokehouse.probes.cuda_errors import LACK_OF_MEMORY
 from smokehouse.progress import Progress
 from smokehouse.smoke.plan import driver_for
@@ -100,4 +100,4 @@ def with_runs(
 
 
 def _target_of(name: str) -> str:
-    return str(find_target(name) or find_product(name))
+    return str(find_product(name))

@@ -106,14 +106,14 @@ class CardRun:
     def _package_at_fault(self, trial: Trial) -> str:
         """The one whose kernel was refused, or whose code raised the error."""
         place = (trial.found.get("raised") or {}).get("place", "")
-        owners = self.installation.owners.get(re.split(r"[/.]", place)[0], {"vllm"})
-        package = str(trial.found.get("wheel") or min(owners, default="vllm"))
+        module = self.installation.imports.modules.find(re.split(r"[/.]", place)[0])
+        package = str(trial.found.get("wheel") or (module.package.name if module else "vllm"))
         return "vllm" if package == "pydantic" else package  # It raises what vLLM's checks found.
 
 
 def _fix(trial: Trial, package: str, fixes: Sequence[Fix]) -> str:
     remedy = remedy_for(trial.check.detail)
-    advice = f"pin releases of {package} and of what it uses that came out together."
+    advice = f"try releases of {package} and of what it uses that came out together."
     lines = [f"{remedy.advice if remedy else advice} That is advice, and was not run."]
     for fix in fixes:
         cards = f" on {fix.gpus} cards" if fix.gpus > 1 else ""

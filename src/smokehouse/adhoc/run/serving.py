@@ -19,7 +19,6 @@ from smokehouse.probes.model_files import files_in
 from smokehouse.progress import Progress
 from smokehouse.virtual_gpu.cards import MOST_CARDS
 
-FIX_SECONDS = 600
 _LOOKS_LIKE_A_FILE = re.compile(r".*/.*|.+\.(jinja2?|json|ya?ml|py|txt)")
 
 

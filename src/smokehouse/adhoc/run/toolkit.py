@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from smokehouse.adhoc.lenient import NEWEST_GLIBC
 from smokehouse.engines.vllm.backends import BACKENDS
 from smokehouse.errors import SmokehouseError
 from smokehouse.hardware.cuda import NVCC, PARTS_OF_NVCC
 from smokehouse.hardware.systems import numbers
-from smokehouse.lock.resolve import resolve
+from smokehouse.lock.resolve import NEWEST_GLIBC, resolve
 from smokehouse.lock.uv import ResolverInput, Unresolved
 from smokehouse.matrix.pins import Pin
 from smokehouse.matrix.stack import Stack

@@ -43,7 +43,7 @@ def kernel_arch(deployment: Deployment) -> Iterator[Finding]:
             name,
             f"{binary} has no code that runs on {target}. "
             f"Its general kernels are built for {', '.join(dict.fromkeys(map(_spelled, codes)))}.",
-            f"pin {direction} {name}, or a build of it for {target}; or drop the target.",
+            f"try {direction} {name}, or a build of it for {target}; or drop the target.",
         )
 
 
@@ -58,6 +58,17 @@ def _floor_of_runtime(major: str, package: str, subject: str) -> _DriverFloor:
     return _DriverFloor(cuda.driver_for_runtime(int(major)), package, reason)
 
 
+def _floors_of_functions(binary: Binary) -> Iterator[_DriverFloor]:
+    """Python binds every symbol as it loads a library, even of functions that are never called."""
+    if not any(need.startswith("libcuda.so") for need in binary.library.needed):
+        return
+    drivers = {name: cuda.driver_for_function(name) or "0" for name in binary.library.imports}
+    newest = max(drivers.values(), key=numbers, default="0")
+    if newest != "0":
+        names = first_few(sorted(name for name in drivers if drivers[name] == newest), 8)
+        yield _DriverFloor(newest, binary.package.name, f"{binary} links to {names}, which")
+
+
 def _driver_floors(deployment: Deployment) -> Iterator[_DriverFloor]:
     target = deployment.target
     if not target.is_gpu:
@@ -66,6 +77,7 @@ def _driver_floors(deployment: Deployment) -> Iterator[_DriverFloor]:
         for need in (binary.library.soname, *binary.library.needed):
             if found := re.match(r"libcudart(?:-\w+)?\.so\.(\d+)", need):
                 yield _floor_of_runtime(found[1], binary.package.name, str(binary))
+        yield from _floors_of_functions(binary)
     for package in deployment.packages.values():
         found = re.search(r"\+cu(\d\d)\d", package.version)
         if found and not package.facts and package.name in deployment.used_packages:
@@ -85,16 +97,23 @@ def oldest_driver(deployment: Deployment) -> str | None:
 
 
 def driver(deployment: Deployment) -> Iterator[Finding]:
-    floor = max(_driver_floors(deployment), key=lambda each: numbers(each.version), default=None)
-    if deployment.driver and floor and cuda.is_older(deployment.driver, floor.version):
-        yield Finding(
-            "driver",
-            "error",
-            floor.package,
-            f"{floor.reason} needs driver {floor.version} or later. "
-            f"The driver is {deployment.driver}.",
-            "upgrade the driver, or let `smokehouse suggest` find a stack that fits it.",
-        )
+    if not (deployment.driver and deployment.target.is_gpu):
+        return
+    optional = (binary for binary, is_required in deployment.loadable.items() if not is_required)
+    of_optional = (floor for binary in optional for floor in _floors_of_functions(binary))
+    for floors, is_required in ((_driver_floors(deployment), True), (of_optional, False)):
+        unmet = [each for each in floors if cuda.is_older(deployment.driver, each.version)]
+        if floor := max(unmet, key=lambda each: numbers(each.version), default=None):
+            yield Finding(
+                "driver",
+                error_if(is_required),
+                floor.package,
+                f"{floor.reason} needs driver {floor.version} or later. "
+                f"The driver is {deployment.driver}."
+                + ("" if is_required else " The default path does not load it."),
+                "upgrade the driver, or let `smokehouse suggest` find a stack that fits it.",
+            )
+            return
 
 
 def _beyond_the_driver(binary: Binary, capability: int, version: str) -> dict[Units, int]:

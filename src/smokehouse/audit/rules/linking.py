@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pycxxfilt
 
 from smokehouse.audit.deployment import Deployment
-from smokehouse.audit.findings import Finding, error_if
+from smokehouse.audit.findings import Finding, Guess, error_if
 from smokehouse.audit.linkage import Binary
 from smokehouse.audit.package import POLICY, Package, matches
 from smokehouse.errors import first_few
@@ -36,7 +36,7 @@ def _first_of_each_package(
         if others:
             remark += f" Also affected: {first_few([other.library.file for other in others])}."
         if not is_required:
-            remark += " The default path does not load it."
+            remark += " The default path does without it."
         yield _Faulty(first, is_required, faults_of(first), remark)
 
 
@@ -63,16 +63,16 @@ def symbol(deployment: Deployment) -> Iterator[Finding]:
             if built_for := package.stamp("built-for-torch"):
                 message += f" It was built for torch {built_for}."
         fix = _fix_for_symbol(deployment, package, owner)
-        yield Finding("symbol", error_if(is_required), package.name, message + remark, fix)
+        yield Finding.guessing("symbol", error_if(is_required), package.name, message + remark, fix)
 
 
-def _fix_for_symbol(deployment: Deployment, package: Package, owner: Package) -> str:
+def _fix_for_symbol(deployment: Deployment, package: Package, owner: Package) -> Guess | str:
     if advice := deployment.pin_advice(package.name) or deployment.pin_advice(owner.name):
         return advice
     for declarer, declared in deployment.installation.unmet_requirements:
         if declarer is package and declared.name == owner.name:
-            return f"pin {owner.name}{declared.specifier}, or a {package.name} built for {owner}."
-    return f"pin releases of {package.name} and {owner.name} that were built together."
+            return Guess(f"{owner.name}{declared.specifier}", f", which {package} declares")
+    return f"try releases of {package.name} and {owner.name} that were built together."
 
 
 def _is_other_abi(missing: list[str], of_torch: list[Binary]) -> bool:
@@ -89,7 +89,7 @@ def defective_library(deployment: Deployment) -> Iterator[Finding]:
 
     for binary, is_required, (defect,), remark in _first_of_each_package(deployment, defects):
         name = binary.package.name
-        fix = f"pin a whole build of {name} for x86-64 Linux."
+        fix = f"try a whole build of {name} for this processor."
         yield Finding("library", error_if(is_required), name, f"{binary} {defect}.{remark}", fix)
 
 
@@ -102,7 +102,7 @@ def unfound_library(deployment: Deployment) -> Iterator[Finding]:
                 name,
                 f"The audit cannot find the main library of {deployment.packages[name]}, so it "
                 "cannot tell whether the wheel is whole.",
-                f"pin a full build of {name}. If this one is sound, waive the rule `layout`.",
+                f"try a full build of {name}. If this one is sound, waive the rule `layout`.",
             )
 
 
@@ -136,14 +136,28 @@ def library(deployment: Deployment) -> Iterator[Finding]:
         )
         severity = error_if(is_required and (system.is_complete or no_system_has_it))
         fix = _fix_for_library(deployment, name, need)
-        yield Finding("library", severity, name, message + remark, fix)
+        yield Finding.guessing("library", severity, name, message + remark, fix)
 
 
-def _fix_for_library(deployment: Deployment, package: str, need: str) -> str:
+def opened_library(deployment: Deployment) -> Iterator[Finding]:
+    """One that Python opens by name, as in `ctypes.CDLL("libcudnn.so.8")`."""
+    installation = deployment.installation
+    for module, opening in deployment.loading.openings:
+        need, package = opening.name or "", module.package
+        if not re.fullmatch(r"lib[^/]+\.so[.\d]*", need) or deployment.linkage.is_given(need):
+            continue
+        is_certain = installation.system.is_complete and not installation.unread
+        message = f"{module} ({package}) opens {need} as it loads, which no wheel gives"
+        message += " and the base lacks." if is_certain else "."
+        fix = _fix_for_library(deployment, package.name, need)
+        yield Finding.guessing("library", error_if(is_certain), package.name, message, fix)
+
+
+def _fix_for_library(deployment: Deployment, package: str, need: str) -> Guess | str:
     if matches("stack-library", need):
         torch = deployment.packages.get("torch", "this stack's CUDA")
         advice = deployment.pin_advice(package) or deployment.pin_advice("torch")
-        return advice or f"pin a build of {package} for {torch}, or add the wheel that has {need}."
+        return advice or f"try a build of {package} for {torch}, or add the wheel that has {need}."
     if apt := apt_package_with(need):
         return f"install {apt}: `apt: [{apt}]`."
     return f"add the Debian package that has {need} to `apt`."

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from smokehouse.audit.deployment import Deployment
-from smokehouse.audit.findings import Finding, error_if
+from smokehouse.audit.findings import Finding, Guess, error_if
 from smokehouse.audit.package import Package
 from smokehouse.errors import first_few
 
@@ -16,6 +16,9 @@ def requirement(deployment: Deployment) -> Iterator[Finding]:
     for package, declared in installation.unmet_requirements:
         if declared.name in installation.packages:
             demands[declared.name].append((package, str(declared.specifier)))
+        elif installation.is_whole and not installation.is_image:
+            message = f"{package} requires {declared.name}, which is not installed."
+            yield Finding("requirement", "warning", declared.name, message, "install it.")
         elif not installation.is_image:  # A matrix has given its reason for what it omits.
             yield Finding(
                 "requirement",
@@ -38,12 +41,13 @@ def _other_version(
     involved = {name, *(declarer.name for declarer, _ in demands)}
     message = f"{first_few(wants)}, and the stack has {installed.version}"
     message += " by an override." if is_override else "."
+    # It was installed all the same, and the other rules say whether it works.
+    is_forced = is_override or name in deployment.installation.listed
+    severity = error_if(involved & deployment.used_packages and not is_forced)
     declarer, specifier = demands[0]
-    fix = f"pin {name}{specifier}, or move {declarer.name} to a release that takes it."
-    severity = error_if(involved & deployment.used_packages and not is_override)
-    return Finding(
-        "requirement", severity, name, message, deployment.pin_advice(declarer.name) or fix
-    )
+    fix = deployment.pin_advice(declarer.name)
+    fix = fix or Guess(f"{name}{specifier}", f", which {declarer} declares")
+    return Finding.guessing("requirement", severity, name, message, fix)
 
 
 def companion(deployment: Deployment) -> Iterator[Finding]:
@@ -56,7 +60,7 @@ def companion(deployment: Deployment) -> Iterator[Finding]:
             "error",
             "torch",
             f"The stack says CUDA {claimed}, and torch/version.py of {torch} says {linked}.",
-            f'write `cuda: "{linked}"`, or pin a torch that was built for CUDA {claimed}.',
+            f'write `cuda: "{linked}"`, or try a torch that was built for CUDA {claimed}.',
         )
 
 
@@ -77,8 +81,8 @@ def _flashinfer_parts(deployment: Deployment) -> Iterator[Finding]:
             message += " That was not read, but recent releases raise at import when they differ."
         elif raises:
             message += " flashinfer/jit/env.py raises at import when they differ."
-        fix = f"pin {name}=={version}, or remove it."
-        yield Finding("companion", error_if(raises), name, message, fix)
+        fix = Guess(f"{name}=={version}", f", to match {flashinfer}")
+        yield Finding.guessing("companion", error_if(raises), name, message, fix)
 
 
 def _build_tags(deployment: Deployment) -> Iterator[Finding]:
@@ -104,5 +108,5 @@ def _build_tags(deployment: Deployment) -> Iterator[Finding]:
                     package.name,
                     f"By its version number, {package} was built for {kind} {found[1]}, not this "
                     f"stack's {ours}.",
-                    f"pin the build of {package.name} for {kind} {ours}.",
+                    f"try the build of {package.name} for {kind} {ours}.",
                 )

@@ -5,8 +5,9 @@ from datetime import date
 
 from smokehouse.audit.findings import Report
 from smokehouse.audit.installation import Installation
+from smokehouse.audit.kept import entry_for, keep_report, kept_report
 from smokehouse.audit.package import Package, Unread
-from smokehouse.audit.rules import base, kernels, linking, versions
+from smokehouse.audit.rules import base, dispatch, imports, kernels, linking, versions
 from smokehouse.audit.run import apply_rules
 from smokehouse.engines.vllm.rules import backends, calls, isa, layout, toolchain
 from smokehouse.engines.vllm.rules.deployment import VllmDeployment
@@ -20,6 +21,7 @@ from smokehouse.lock.lockfile import Entry
 from smokehouse.matrix.stack import Stack
 from smokehouse.progress import Progress
 from smokehouse.wheels.index import Catalog
+from smokehouse.wheels.store import stored_path
 from smokehouse.wheels.wheel import Source, Wheel
 
 # Within a severity, findings keep this order: a cause before what follows from it.
@@ -31,12 +33,18 @@ RULES = (
     isa.isa,
     kernels.driver,
     kernels.kernel_arch,
+    dispatch.dispatch,
+    dispatch.no_build_for_cuda,
     linking.symbol,
     linking.library,
+    linking.opened_library,
     linking.glibc,
     calls.op,
     calls.absent_module,
-    calls.python_api,
+    imports.own_modules,
+    imports.absent_packages,
+    imports.names,
+    calls.other_imports,
     versions.companion,
     linking.file_clash,
     layout.layout,
@@ -45,6 +53,7 @@ RULES = (
     toolchain.flashinfer_toolchain,
     toolchain.triton_toolchain,
     toolchain.system_toolchain,
+    toolchain.torch_toolchain,
     versions.requirement,
 )
 
@@ -60,7 +69,9 @@ def read_packages(
     wheels: Sequence[Wheel], catalog: Catalog, progress: Progress
 ) -> tuple[dict[str, Package], dict[str, Unread]]:
     """Every package, and the reason for each that could not be read."""
-    found = gather({wheel: reading_of(wheel.name) for wheel in wheels}, catalog, progress)
+    found = gather(
+        {wheel: reading_of(wheel.name, catalog.arch) for wheel in wheels}, catalog, progress
+    )
     packages, unread = {}, {}
     for wheel in wheels:
         name, outcome = wheel.name, found[wheel.name]
@@ -99,6 +110,10 @@ def audit_image(
     progress: Progress,
 ) -> Report:
     wheels = [entry for entry in entries if isinstance(entry, Wheel)]
+    # A wheel that has come into the store since can now be verified.
+    kept_at = entry_for(stack, entries, targets, [stored_path(wheel).exists() for wheel in wheels])
+    if report := kept_report(kept_at):
+        return report
     packages, unread = read_packages(wheels, catalog, progress)
     for source in (entry for entry in entries if isinstance(entry, Source)):
         packages[source.name] = Package(source.name, source.version, None)
@@ -107,4 +122,6 @@ def audit_image(
             "no wheel of it.",
             f"run `smokehouse build {stack.name}`.",
         )
-    return judge_image(stack, packages, unread, targets)
+    report = judge_image(stack, packages, unread, targets)
+    keep_report(kept_at, report, sum(wheel.size for wheel in wheels))
+    return report

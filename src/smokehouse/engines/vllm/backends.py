@@ -91,7 +91,11 @@ class Offered:
 
 
 def expected_backend(
-    offered: Offered, target: Target, env: Mapping[str, str], in_our_image: bool
+    offered: Offered,
+    target: Target,
+    env: Mapping[str, str],
+    in_our_image: bool,
+    dtype: str | None = None,
 ) -> str | None:
     """What a server with no arguments runs. None if the wheel has no backend that we know."""
     if not target.is_gpu:
@@ -100,6 +104,8 @@ def expected_backend(
         return forced.name
     if in_our_image and _entrypoint_steps_in(offered, target, env):
         return FALLBACK
+    if dtype == "float32":  # FlashInfer and FlashAttention have no kernels for it.
+        return _for_any_dtype(offered)
     return _own_choice(offered, target)
 
 
@@ -126,6 +132,10 @@ def _own_choice(offered: Offered, target: Target) -> str | None:
         and BACKENDS["flash-attn"].runs_on(target)
     ):
         return "flash-attn"
+    return _for_any_dtype(offered)
+
+
+def _for_any_dtype(offered: Offered) -> str | None:
     for backend in ("xformers", "triton"):
         if offered.has_default_module(backend):
             return backend

@@ -36,14 +36,14 @@ def device(deployment: VllmDeployment) -> Iterator[Finding]:
         basis = "" if package.facts else " That goes by its version number, since it was not read."
         if deployment.target.is_gpu:
             message = f"{package} links no CUDA library, and the target is a GPU.{basis}"
-            yield Finding("device", "error", name, message, f"pin a CUDA build of {name}.")
+            yield Finding("device", "error", name, message, f"try a CUDA build of {name}.")
         else:
             yield Finding(
                 "device",
                 error_if(name == "vllm"),  # A CUDA torch does compute on a CPU.
                 name,
                 f"{package} is a CUDA build, and the target is a CPU.{basis}",
-                f"pin a CPU build of {name}, whose version ends in +cpu.",
+                f"try a CPU build of {name}, whose version ends in +cpu.",
             )
 
 
@@ -73,7 +73,7 @@ def _obstacles(deployment: VllmDeployment, name: str) -> Iterator[_Obstacle]:
         yield _Obstacle(name, f"cannot run on {target}: it needs {needed}.")
     if _is_not_in_the_wheel(deployment, name):
         cause = f"is not among the backends of {wheel}."
-        yield _Obstacle("vllm", cause, f"pin another vLLM, or {_ANOTHER}")
+        yield _Obstacle("vllm", cause, f"try another vLLM, or {_ANOTHER}")
     if not package and _needs_a_package(deployment, name):
         wanted = BACKENDS[name].packages[0]
         cause = f"needs {wanted}, which is not in the stack."
@@ -81,7 +81,7 @@ def _obstacles(deployment: VllmDeployment, name: str) -> Iterator[_Obstacle]:
     is_read = package and package.facts
     if name == "xformers" and is_read and not deployment.known_main_binaries(name):
         cause = f"needs xformers/_C.so, which {package} lacks."
-        yield _Obstacle(name, cause, "pin a compiled xformers wheel.")
+        yield _Obstacle(name, cause, "try a compiled xformers wheel.")
     if name == "xformers" and target.capability < _XFORMERS_PAGED_FROM and _is_paged(deployment):
         cause = (
             f"cannot decode on {target}: {wheel} gives it a paged mask, which only its operators "
@@ -111,7 +111,7 @@ def _is_paged(deployment: VllmDeployment) -> bool:
     if not wheel or not wheel.backend_modules["xformers"]:
         return False
     for module in wheel.backend_modules["xformers"]:
-        names = (name for each in wheel.modules[module].imports for name in each.names)
+        names = (name for each in wheel.imports_of(module) for name in each.names)
         if not any(name.startswith("PagedBlockDiagonal") for name in names):
             return False
     return True
@@ -138,4 +138,4 @@ def _flashinfer_obstacles(
                 f"hangs on {target}: releases before {first} have no code for it. That goes by "
                 f"the version number of {package}, since its wheel was not read."
             )
-            yield _Obstacle(package.name, cause, f"pin FlashInfer {first} or later, or {_ANOTHER}")
+            yield _Obstacle(package.name, cause, f"try FlashInfer {first} or later, or {_ANOTHER}")

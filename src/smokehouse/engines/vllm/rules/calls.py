@@ -1,11 +1,9 @@
 """`op` and `python-api`: whether what vLLM's Python calls and imports is there."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from smokehouse.audit.findings import Finding, error_if
-from smokehouse.audit.package import Package
-from smokehouse.audit.python_api import UnmetImport, is_installed
+from smokehouse.audit.rules.imports import by_provider, lacking_names
 from smokehouse.engines.vllm.layout import LAYOUT, LIBRARIES
 from smokehouse.engines.vllm.rules.deployment import HOPPER, VllmDeployment
 from smokehouse.engines.vllm.rules.wheel import VllmWheel
@@ -35,7 +33,7 @@ def _required_ops(deployment: VllmDeployment, wheel: VllmWheel) -> list[str]:
         ops += wheel.ops_of(deployment.flash_attention)[:1]
     for role in LAYOUT["roles"]["core-ops"]:
         ops += wheel.ops_of(role)
-    for module in sorted(deployment.loaded_modules.keys() & wheel.modules.keys()):
+    for module in sorted({each.name for each in deployment.loading.needed} & wheel.modules.keys()):
         for name, when in wheel.modules[module].ops.items():
             if when == "load" and name.startswith("_"):  # Other namespaces are Python's or torch's.
                 ops.append(name)
@@ -66,61 +64,29 @@ def op(deployment: VllmDeployment) -> Iterator[Finding]:
 
 
 def absent_module(deployment: VllmDeployment) -> Iterator[Finding]:
-    """What the server imports as it starts, and no wheel has."""
+    """What the server imports of its own as it starts, and its wheel lacks."""
+    libraries = {name for names in LIBRARIES.values() for name in names}
+    reported = set()
+    for user, name, provider, _ in deployment.loading.unmet:
+        if provider is user.package is deployment.engine and name not in reported:
+            reported.add(name)
+            message = f"{user} imports {name}, which is not in the wheel of {provider}."
+            yield Finding(
+                "op" if name in libraries else "python-api", "error", "vllm", message, _ONE_COMMIT
+            )
+
+
+def other_imports(deployment: VllmDeployment) -> Iterator[Finding]:
+    """Those that do not stop the server as it loads."""
     if not (wheel := deployment.wheel):
         return
-    libraries = {name for names in LIBRARIES.values() for name in names}
-    for name, importer in sorted(deployment.loaded_modules.items()):
-        parent = name.rpartition(".")[0]
-        if parent in wheel.importable and name not in wheel.importable:
-            rule = "op" if name in libraries else "python-api"
-            message = f"{_path(importer)} imports {name}, which is not in the wheel of {wheel}."
-            yield Finding(rule, "error", "vllm", message, _ONE_COMMIT)
-        elif not parent and not is_installed(name, deployment.installation):
-            yield from _absent_package(deployment, name, importer)
-
-
-def _absent_package(deployment: VllmDeployment, top: str, importer: str) -> Iterator[Finding]:
-    installation = deployment.installation
-    if installation.unread:
-        return  # It may be one of those, or come with one. The verdict is not clear in any case.
-    left_out = {declared.name for _, declared in installation.unmet_requirements}
-    left_out -= installation.packages.keys()
-    # A module is mostly named like its package: cpuinfo is in py-cpuinfo.
-    letters = top.lower().replace("_", "")
-    alike = sorted(name for name in left_out if letters in name.replace("-", ""))
-    if alike and not installation.is_image:
-        return  # pip would build it from its sdist. The requirement rule has warned of it.
-    package = alike[0] if alike else top.replace("_", "-").lower()
-    fix = f"take {package} out of `omit`." if alike else f"add the package that has {top}."
-    message = f"{_path(importer)} imports {top} as the server starts, and no package installs it."
-    yield Finding("python-api", "error", package, message, fix)
-
-
-def _stops_the_server(deployment: VllmDeployment, unmet: UnmetImport) -> bool:
-    if unmet.when == "load":
-        return unmet.user in deployment.loaded_modules
+    reported = set(by_provider(deployment.loading.unmet))
     # A backend's module swallows the error, and fails at its first call.
-    is_in_backend = unmet.user in deployment.backend_modules
-    return is_in_backend and unmet.provider in deployment.backend_packages
-
-
-def python_api(deployment: VllmDeployment) -> Iterator[Finding]:
-    if not deployment.wheel:
-        return
-    fatal: dict[Package, list[UnmetImport]] = defaultdict(list)
-    others: dict[Package, list[UnmetImport]] = defaultdict(list)
-    for unmet in deployment.wheel.unmet_imports:
-        if _stops_the_server(deployment, unmet):
-            fatal[unmet.provider].append(unmet)
-        elif unmet.when == "load":
-            others[unmet.provider].append(unmet)
-    for provider, uses in (others | fatal).items():
-        names = list(dict.fromkeys(use.name for use in uses))
-        users = list(dict.fromkeys(_path(use.user) for use in uses))
-        message = f"{provider} lacks {first_few(names)}, imported by {first_few(users, 2)}."
-        if provider not in fatal:
-            message += " The default path does not load that."
-        fix = f"pin a {provider.name} from about the time of this vLLM's release."
-        fix = deployment.pin_advice(provider.name) or fix
-        yield Finding("python-api", error_if(provider in fatal), provider.name, message, fix)
+    of_backends = wheel.unmet_in(deployment.backend_modules, even_if_guarded=True)
+    for provider, uses in by_provider(of_backends).items():
+        if provider in deployment.backend_packages and provider not in reported:
+            reported.add(provider)
+            yield lacking_names(deployment, provider, uses, is_fatal=True)
+    for provider, uses in by_provider(wheel.unmet_imports).items():
+        if provider not in reported:
+            yield lacking_names(deployment, provider, uses, is_fatal=False)

@@ -28,7 +28,9 @@ class VllmDeployment(Deployment):
         }
         if wheel and not self.moved_backends:  # Or else we would judge one that vLLM never takes.
             env = installation.stack.env
-            self.backend = expected_backend(wheel.offered, target, env, installation.is_image)
+            self.backend = expected_backend(
+                wheel.offered, target, env, installation.is_image, installation.dtype
+            )
         self.backends = sorted({*self.promised, *filter(None, [self.backend])})
 
     def package_for(self, backend: str) -> Package | None:
@@ -48,25 +50,45 @@ class VllmDeployment(Deployment):
             modules += self.wheel.modules_of("flash-attention")
         return modules
 
-    @cached_property
-    def loaded_modules(self) -> dict[str, str]:
-        """Those that a server cannot start without, each with a module that imports it."""
+    def roots(self) -> list[str]:
         if not self.wheel:
-            return {}
+            return super().roots()
         roots = ["vllm", *self.backend_modules]
         for role in roles("loaded", self.target.is_gpu):
             roots += self.wheel.modules_of(role)
-        return self.wheel.loaded_by(tuple(roots))
+        for role, functions in LAYOUT["roles"]["called"].items():
+            roots += [
+                f"{m}:{function}" for m in self.wheel.modules_of(role) for function in functions
+            ]
+        return [
+            *roots,
+            *self.main_modules_of((self._surely_used | self.installation.meant) - {"vllm"}),
+        ]
+
+    @cached_property
+    def _meant_whole(self) -> set[str]:
+        return set(filter(self.installation.is_used_whole, self.installation.meant))
+
+    @cached_property
+    def _surely_used(self) -> set[str]:
+        always = LAYOUT["packages"]["always-loaded"]
+        return {"vllm", *always, *self._meant_whole, *(p.name for p in self.backend_packages)}
 
     @cached_property
     def used_packages(self) -> set[str]:
-        used = {package.name for package in self.backend_packages}
+        """Of those that others load, only the libraries that are imported are known to matter."""
         if not self.wheel:
-            return used | super().used_packages
-        used.update(["vllm", *LAYOUT["packages"]["always-loaded"]])
-        for name in self.loaded_modules:
-            used.update(self.installation.owners.get(name, ()))
-        return used
+            return {package.name for package in self.backend_packages} | super().used_packages
+        return self._surely_used | {
+            package.name for package in self.loading.used_by(self.wheel.package)
+        }
+
+    def calls(self, package: Package) -> bool:
+        """A matrix says on which targets a backend is to work, so naming its package does not."""
+        if package in self.backend_packages or not self.wheel:
+            return super().calls(package)
+        is_of_a_backend = any(package.name in each.packages for each in BACKENDS.values())
+        return package.name in self._meant_whole and not is_of_a_backend
 
     def loads_late(self, package: Package) -> bool:
         return package.name == PREBUILT_FLASHINFER and "flashinfer" in self.backends
@@ -75,12 +97,14 @@ class VllmDeployment(Deployment):
         package = binary.package
         if package is self.engine:
             return True
-        if package.name == "xformers" and self.wheel:  # Later ones use torch's attention kernels.
+        if package.name == "xformers":  # Later ones use torch's attention kernels.
             return "efficient_attention_forward_cutlass" in binary.library.words.split("\n")
         if package in self.backend_packages:
             # FlashInfer has libraries for one architecture each, beside its general ones.
             return binary.general_units.breadth > 1 or not self.has_other_build(binary)
-        return (package.name == "torch" or not self.wheel) and super().launches(binary)
+        return (
+            package.name == "torch" or not self.wheel or self.calls(package)
+        ) and super().launches(binary)
 
     def is_commonly_used(self, binary: Binary) -> bool:
         if self.wheel and binary.package is self.engine:
@@ -110,7 +134,7 @@ class VllmDeployment(Deployment):
         package = self.package_for("flashinfer")
         if not (package and package.facts) or PREBUILT_FLASHINFER in self.packages:
             return False
-        has_jit = any(name.startswith("flashinfer.jit") for name in package.facts.modules)
+        has_jit = any(path.startswith("flashinfer/jit") for path in package.files)
         paths = " ".join(library.path for library in package.libraries)
         return has_jit and not re.search(r"batch_(decode|prefill)|_kernels", paths)
 

@@ -7,7 +7,7 @@ from smokehouse.audit.package import POLICY
 from smokehouse.engines.vllm.layout import LIBRARIES
 from smokehouse.engines.vllm.rules.deployment import VllmDeployment
 
-_ALL_THREE = "pin a build with all three CPU libraries, or a plain version to build one."
+_ALL_THREE = "try a build with all three CPU libraries, or a plain version to build one."
 
 
 def _hosts_that_load(module: str, is_the_only_one: bool) -> str:
@@ -31,7 +31,7 @@ def isa(deployment: VllmDeployment) -> Iterator[Finding]:
         has_avx512 = binary.library.avx512_moves >= POLICY["avx512-moves"]
         if has_avx512 and target == "cpu-avx2":
             message = f"{binary} is compiled for AVX-512, and dies of SIGILL on a CPU with AVX2."
-            fix = "pin a build that has an AVX2 library, or take cpu-avx2 out of `targets`."
+            fix = "try a build that has an AVX2 library, or take cpu-avx2 out of `targets`."
             yield Finding("isa", "error", "vllm", message, fix)
         elif not has_avx512 and target == "cpu-avx512" and not binary.library.defect:
             message = f"{binary} has no AVX-512 code, so it runs at the speed of AVX2."

@@ -14,6 +14,36 @@ from smokehouse.hardware.systems import numbers
 _FIRST_BLACKWELL = 100
 
 
+def _beyond_the_driver(deployment: VllmDeployment, release: str) -> str | None:
+    """A driver loads machine code of its own major version of CUDA, or an earlier one."""
+    needed = cuda.driver_for_runtime(numbers(release)[0])
+    versions = {name: package.version for name, package in deployment.packages.items()}
+    if numbers(release)[0] <= cuda.runtime_major(versions):
+        return None  # The driver rule says so of the runtime.
+    if deployment.driver and cuda.is_older(deployment.driver, needed):
+        return f"whose code needs driver {needed} or later. The driver is {deployment.driver}."
+    return None
+
+
+def torch_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
+    """torch compiles some of its operators with NVRTC, at their first call."""
+    target, torch = deployment.target, deployment.packages.get("torch")
+    if not (torch and target.is_gpu):
+        return
+    nvrtcs = (p for p in deployment.packages.values() if p.name.startswith("nvidia-cuda-nvrtc"))
+    major = (torch.stamp("cuda") or "").partition(".")[0]
+    nvrtc = next((each for each in nvrtcs if each.version.startswith(f"{major}.")), None)
+    if nvrtc and not cuda.toolkit_knows(nvrtc.version, target.capability):
+        yield Finding(
+            "toolchain",
+            "warning",
+            nvrtc.name,
+            f"{nvrtc} cannot compile for {target}. torch needs it for operators such as prod and "
+            "erfinv, which some models use.",
+            "try a torch for a CUDA that knows the target.",
+        )
+
+
 def triton_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
     triton, target = deployment.package_for("triton"), deployment.target
     env = deployment.installation.stack.env
@@ -29,7 +59,11 @@ def triton_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
     own_ptxas = "let TRITON_PTXAS_PATH name a ptxas that does."
     if release and not cuda.toolkit_knows(release, target.capability):
         message = f"{triton} cannot compile for {target}: its ptxas is that of CUDA {release}."
-        fix = f"pin a torch whose Triton knows the target, or {own_ptxas}"
+        fix = f"try a torch whose Triton knows the target, or {own_ptxas}"
+        yield Finding("toolchain", error_if(is_needed), triton.name, message, fix)
+    elif release and (why := _beyond_the_driver(deployment, release)):
+        message = f"{triton} compiles with the ptxas of CUDA {release}, {why}"
+        fix = "upgrade the driver, or let TRITON_PTXAS_PATH name an earlier ptxas."
         yield Finding("toolchain", error_if(is_needed), triton.name, message, fix)
     elif not release and is_needed:
         message = f"The audit cannot find the CUDA release of the ptxas in {triton}."
@@ -101,9 +135,12 @@ def _unfit_nvcc(deployment: VllmDeployment, nvcc: Package, use: str) -> Iterator
                 severity,
                 NVCC,
                 f"{nvcc} does not match the {role} of {part}. FlashInfer's {use} cannot compile.",
-                f"pin {NVCC}, nvidia-cuda-crt and nvidia-nvvm to =={wanted}.*.",
+                f"try {NVCC}, nvidia-cuda-crt and nvidia-nvvm at =={wanted}.*.",
             )
             break
+    if nvcc.version and (why := _beyond_the_driver(deployment, nvcc.version)):
+        message = f"FlashInfer's {use} is compiled by {nvcc}, {why}"
+        yield Finding("toolchain", severity, NVCC, message, "upgrade the driver.")
     if nvcc.version and not cuda.toolkit_knows(nvcc.version, deployment.target.capability):
         message = f"{nvcc} cannot compile for {deployment.target}, which FlashInfer's {use} needs."
-        yield Finding("toolchain", severity, NVCC, message, "pin a stack for a CUDA that knows it.")
+        yield Finding("toolchain", severity, NVCC, message, "try a stack for a CUDA that knows it.")

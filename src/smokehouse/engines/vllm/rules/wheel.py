@@ -1,12 +1,14 @@
 """A vLLM wheel, read by layout.toml. All here is the same for every target."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from smokehouse.audit.installation import Installation
 from smokehouse.audit.linkage import Binary
-from smokehouse.audit.python_api import UnmetImport, importable, unmet_imports
+from smokehouse.audit.python.loading import Unmet
+from smokehouse.audit.python.source import Import
+from smokehouse.audit.python.steps import IMPORT_ERROR
 from smokehouse.engines.vllm.backends import BACKENDS, FALLBACK, Offered, find_backend
 from smokehouse.engines.vllm.layout import (
     BACKEND_MODULES,
@@ -18,6 +20,7 @@ from smokehouse.engines.vllm.layout import (
     Release,
 )
 from smokehouse.facts.model import Facts, Reading, Stamp
+from smokehouse.hardware.targets import X86
 from smokehouse.probes.installed import module_name
 
 SAMPLER_VARIABLE: str = LAYOUT["variables"]["flashinfer-sampler"]
@@ -46,26 +49,24 @@ def _stamps() -> tuple[Stamp, ...]:
     return tuple(stamps)
 
 
-def reading_of(package: str) -> Reading:
-    """What the rules need of a package's Python."""
-    if package == "vllm":
-        return Reading(
-            python="uses",
-            stamps=_stamps(),
-            label=r'def get_name\(.{0,40}:\s+return "([\w-]+)"',  # a backend's own name
-            isa_of=tuple(name for role in CPU_LIBRARY_ROLES for name in LIBRARIES[role]),
-        )
-    if package in LAYOUT["packages"]["api-providers"]:
-        return Reading(python="definitions")
-    return Reading()
+def reading_of(package: str, arch: str = X86) -> Reading:
+    if package != "vllm":
+        return Reading(processor=arch)
+    return Reading(
+        op_calls=True,
+        stamps=_stamps(),
+        label=r'def get_name\(.{0,40}:\s+return "([\w-]+)"',  # a backend's own name
+        isa_of=tuple(name for role in CPU_LIBRARY_ROLES for name in LIBRARIES[role]),
+        processor=arch,
+    )
 
 
 class VllmWheel:
     def __init__(self, installation: Installation, facts: Facts) -> None:
         self.installation, self.package = installation, installation.packages["vllm"]
-        self.modules, self.importable = facts.modules, importable(facts)
+        self.modules, self._imports = facts.modules, installation.imports
+        self.importable = {each.name for each in self._imports.modules.of_package(self.package)}
         self.binaries = installation.linkage.of_package["vllm"]
-        self._loaded: dict[tuple[str, ...], dict[str, str]] = {}
 
     def __str__(self) -> str:
         return str(self.package)
@@ -90,12 +91,19 @@ class VllmWheel:
         found: dict[str, list[str]] = {}
         for backend in BACKENDS.values():
             names = [name for name in BACKEND_MODULES[backend.name] if name in self.modules]
-            found[backend.name] = [name for name in names if self._imports(name, backend.imports)]
+            found[backend.name] = [name for name in names if self._uses(name, backend.imports)]
         return found
 
-    def _imports(self, module: str, package: str | None) -> bool:
-        imports = self.modules[module].imports
-        return not package or any(each.module.startswith(package) for each in imports)
+    def imports_of(self, name: str) -> list[Import]:
+        """As it loads, guarded or not."""
+        module = self._imports.modules.find(name)
+        if not (module and module.source):
+            return []
+        plain = (each for each in module.source.statements() if isinstance(each, Import))
+        return [*plain, *module.source.imported.values()]
+
+    def _uses(self, module: str, package: str | None) -> bool:
+        return not package or any(i.module.startswith(package) for i in self.imports_of(module))
 
     @cached_property
     def moved_backends(self) -> dict[str, list[str]]:
@@ -130,30 +138,13 @@ class VllmWheel:
             knows_fallback=bool(self.package.stamp("knows-fallback")),
         )
 
+    def unmet_in(self, names: Iterable[str], even_if_guarded: bool) -> Iterator[Unmet]:
+        """What these modules import from other packages, and those lack."""
+        for module in filter(None, map(self._imports.modules.find, names)):
+            for action, passes_on in self._imports.steps.of_module(module):
+                if isinstance(action, Import) and (even_if_guarded or IMPORT_ERROR in passes_on):
+                    yield from self._imports.unmet(module, action)
+
     @cached_property
-    def unmet_imports(self) -> list[UnmetImport]:
-        return list(unmet_imports(self.installation, "vllm", self.modules))
-
-    def loaded_by(self, roots: tuple[str, ...]) -> dict[str, str]:
-        """Every module, vLLM's or not, that importing the roots imports, each with an importer."""
-        if roots not in self._loaded:
-            loaded: dict[str, str] = {}
-            waiting = [(root, root) for root in roots]
-            while waiting:
-                name, importer = waiting.pop()
-                if name and name not in loaded:
-                    loaded[name] = importer
-                    waiting.append((name.rpartition(".")[0], importer))
-                    waiting += [(imported, name) for imported in self._imported_at_load(name)]
-            self._loaded[roots] = loaded
-        return self._loaded[roots]
-
-    def _imported_at_load(self, name: str) -> list[str]:
-        if name not in self.modules:
-            return []
-        imported = []
-        for each in self.modules[name].imports:
-            if each.when == "load":
-                submodules = (f"{each.module}.{item}" for item in each.names)
-                imported += [each.module, *filter(self.modules.__contains__, submodules)]
-        return imported
+    def unmet_imports(self) -> list[Unmet]:
+        return list(self.unmet_in(self.modules, even_if_guarded=False))

@@ -1,0 +1,89 @@
+"""A matrix for the environment that a team runs today."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import yaml
+
+from smokehouse.adhoc.entry import entry_of
+from smokehouse.adhoc.pinned import from_pins
+from smokehouse.adhoc.request import Request
+from smokehouse.audit.installation import Installation
+from smokehouse.errors import first_few
+from smokehouse.hardware.targets import find_target
+from smokehouse.matrix.pins import PIN_KEYS, Pin
+from smokehouse.matrix.starter import starter_text
+from smokehouse.progress import Progress
+
+_KEYS = {package: key for key, package in PIN_KEYS.items()}
+
+
+def _as_installed(pin: Pin, installation: Installation) -> Pin:
+    """The default index has torch 2.7.1+cu126 as 2.7.1, and a bare name has taken a version."""
+    package = installation.packages.get(pin.name)
+    if pin.file or not (package and package.version):
+        return pin
+    return Pin(pin.name, f"=={package.version}", pin.extras)
+
+
+def _written(pin: Pin) -> str:
+    return pin.url or (str(pin.path.absolute()) if pin.path else pin.requirement())
+
+
+def _settings(request: Request, installation: Installation) -> dict[str, Any]:
+    """Its conflicts become overrides, and what it lacks is omitted, so that it locks as it is."""
+    packages = installation.packages
+    of_conda = [each.pin for each in request.of_conda if each.name in packages]
+    pins = {p.name: _as_installed(p, installation) for p in (*of_conda, *installation.stack.pins)}
+    overrides, omit = {}, {}
+    for _, declared in installation.unmet_requirements:
+        if declared.name in packages:
+            pin = pins.get(declared.name) or _as_installed(Pin(declared.name), installation)
+            overrides[declared.name] = _written(pin)
+        else:
+            omit[declared.name] = "It was not installed, or it has no wheel."
+    settings: dict[str, Any] = {
+        _KEYS[name]: _written(pin) if pin.file else pin.version or pin.specifier
+        for name, pin in pins.items()
+        if name in _KEYS
+    }
+    settings["vllm"] = settings["vllm"] or ">=0"  # It was installed from a checkout.
+    others = [pin for name, pin in sorted(pins.items()) if name not in _KEYS or pin.extras]
+    if all(map(find_target, request.target_names)):  # A product's name tells its memory.
+        settings["targets"] = list(request.target_names)
+    settings["packages"] = list(map(_written, others))
+    return settings | {"overrides": sorted(overrides.values()), "omit": omit}
+
+
+def _remarks(request: Request, installation: Installation) -> Iterator[str]:
+    for why, _ in installation.unread.values():
+        yield f"{' '.join(why.split())} Name its wheel or its index here before you lock."
+    if request.indexes:
+        yield f"The source names {first_few(request.indexes)}. Tie its packages to it in `indexes`."
+    unused = [each for each in request.of_conda if each.name not in installation.packages]
+    if passed_over := [str(each.pin) for each in (*request.passed_over, *unused)]:
+        yield f"Left out, as no part of this stack: {first_few(passed_over, 10)}."
+
+
+def matrix_for(request: Request, progress: Progress) -> str:
+    remarks = []
+    names = [pin.name for pin in request.pins] + [each.name for each in request.unreadable]
+    if "vllm" not in names:
+        remarks.append("The source names no vLLM, so this is the newest that fits its packages.")
+        request = replace(request, pins=(*request.pins, Pin("vllm")), is_whole=False)
+    subject = from_pins(request, progress)
+    installation = subject.installation
+    settings = _settings(request, installation)
+    if subject.understood["as-of"] == "today":
+        settings["as-of"] = "none"
+    starter = yaml.safe_load(starter_text("matrix.yaml"))["defaults"]
+    if starter["python"] == installation.stack.python:
+        settings = {"base": starter["base"], **settings}
+    remarks += _remarks(request, installation)
+    for remark in remarks:
+        progress.note(remark)
+    entry = entry_of(installation.stack, installation.packages, settings)
+    head = starter_text("matrix.yaml").partition("defaults:")[0]
+    comments = "".join(f"# {remark}\n" for remark in remarks)
+    return head + comments + yaml.safe_dump({"stacks": entry}, sort_keys=False)

@@ -1,0 +1,222 @@
+"""Lock files: uv.lock, pylock.toml and our own. Each names all that is installed, with hashes."""
+
+import json
+import re
+import tomllib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Any
+from urllib.parse import unquote
+
+from packaging.pylock import Package, Pylock, PylockValidationError
+from packaging.specifiers import SpecifierSet
+from pydantic import ValidationError
+
+from smokehouse.adhoc.pasted.lines import at_address
+from smokehouse.adhoc.pasted.mention import COMPILED, MAX_PINS, Mention, Pasted, exactly
+from smokehouse.errors import BadInput, redact
+from smokehouse.hardware.targets import ARM, X86
+from smokehouse.lock.lockfile import Lock
+from smokehouse.lock.resolve import rank_of, tag_ranks
+from smokehouse.matrix.pins import PYTHONS, linux_with, marker_holds
+
+Machine = tuple[str, str]  # a Python and a processor
+_MACHINES = tuple(product(PYTHONS, (X86, ARM)))
+_TOML_LINE = re.compile(r'(?m)^(?:\[\[?[\w."-]+\]\]?\s*$|[\w"-]+ *= *\S|[\]}]).*')
+_AGAIN = "give the file whole, as its tool wrote it."
+
+
+@dataclass
+class _Locked:
+    mention: Mention
+    wheels: dict[str, str] = field(default_factory=dict)  # sha256, by file name
+    index: str = ""
+    is_the_project: bool = False
+    machines: set[Machine] = field(default_factory=set)  # those that install it
+
+
+def read_locked(text: str, source: str) -> Pasted | None:
+    """None for text that is no lock."""
+    try:
+        if '"apt_snapshot"' in text:
+            return _ours(text)
+        if re.search(r"(?m)^lock-version *=", text):
+            return _pylock(Pylock.from_dict(_toml(text)), _lines_of_names(text))
+        if re.search(r"(?m)^\[\[package\]\]", text):
+            return _uv_lock(_toml(text), _lines_of_names(text), source)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BadInput(f"{first['loc']}: {first['msg']}.", _AGAIN, source) from None
+    except (ValueError, PylockValidationError, RecursionError) as error:
+        raise BadInput(f"the lock cannot be read: {error}.", _AGAIN, source) from None
+    except (LookupError, TypeError, AttributeError) as error:
+        raise BadInput(
+            f"the lock lacks a part, or has a wrong one: {error}.", _AGAIN, source
+        ) from None
+    return None
+
+
+def _toml(text: str) -> dict[str, Any]:
+    """Without a fence or talk around it. Each line keeps its number."""
+    lines = list(_TOML_LINE.finditer(text))
+    start, end = lines[0].start(), lines[-1].end()
+    return tomllib.loads("\n" * text.count("\n", 0, start) + text[start:end])
+
+
+def _lines_of_names(text: str) -> dict[str, int]:
+    rows = (re.match(r'name = "(.+)"', line) for line in text.split("\n"))
+    return defaultdict(int, {row[1]: number for number, row in enumerate(rows, start=1) if row})
+
+
+def _ours(text: str) -> Pasted:
+    start = re.search(r'\{\s*"', text)
+    lock = Lock.model_validate(
+        json.JSONDecoder().raw_decode(text, start.start() if start else 0)[0]
+    )
+    packages = []
+    for entry in lock.packages:
+        unread = "is built from source, so its bytes are unknown" if entry.kind == "source" else ""
+        mention = exactly(0, entry.name, entry.version, unread)
+        packages.append(replace(mention, hashes=frozenset({entry.sha256})))
+    settings = {"python": lock.python, "arch": lock.arch or X86}
+    return Pasted(packages, settings=settings, is_listing=True, is_whole=True)
+
+
+def _pylock(lock: Pylock, lines: dict[str, int]) -> Pasted:
+    chosen = {"extras": set(lock.extras or ()), "dependency_groups": set(lock.default_groups or ())}
+    entries = []
+    for package in lock.packages:
+        entry = _of_pylock(package, lines[package.name])
+        for machine in _MACHINES:
+            environment: dict[str, Any] = linux_with(*machine) | chosen
+            if not package.marker or package.marker.evaluate(environment, "lock_file"):
+                entry.machines.add(machine)
+        entries.append(entry)
+    return _as_pasted(entries, lock.requires_python or SpecifierSet())
+
+
+def _of_pylock(package: Package, line: int) -> _Locked:
+    if place := package.vcs or package.directory or package.archive:
+        address = getattr(place, "url", None) or place.path or ""
+        return _Locked(at_address(package.name, address, line), is_the_project=address in ("", "."))
+    wheels = {}
+    for wheel in package.wheels or ():
+        wheels[wheel.name or _file_of(wheel.url or wheel.path or "")] = wheel.hashes.get(
+            "sha256", ""
+        )
+    version = package.version or next(iter(wheels), "-").split("-")[1]
+    return _Locked(exactly(line, package.name, str(version)), wheels, package.index or "")
+
+
+def _file_of(address: str) -> str:
+    return unquote(re.split(r"[?#]", address)[0].rpartition("/")[2])
+
+
+def _uv_lock(lock: dict[str, Any], lines: dict[str, int], source: str) -> Pasted:
+    """uv has no reader for a lock without its project."""
+    export = "export it: `uv export --format pylock.toml`, with the --extra that you install."
+    if lock.get("version") != 1:
+        fix = "if it is Poetry's or PDM's, export it as requirements.txt or pylock.toml."
+        raise BadInput("this lock is not in uv's format 1.", fix, source)
+    if lock.get("conflicts"):
+        raise BadInput("the lock holds several environments that conflict.", export, source)
+    packages = lock["package"]
+    members = lock.get("manifest", {}).get("members", [])
+    entries = [_of_uv(package, lines[package["name"]], members) for package in packages]
+    by_name = defaultdict(list)
+    for package, entry in zip(packages, entries, strict=True):
+        by_name[package["name"]].append((package, entry))
+    # What `uv sync --all-extras` installs, without the groups for development.
+    roots = [
+        {"name": package["name"], "extra": list(package.get("optional-dependencies", {}))}
+        for package, entry in zip(packages, entries, strict=True)
+        if entry.is_the_project
+    ]
+    roots = roots or lock.get("manifest", {}).get("requirements", [])  # those of a script
+    for machine in _MACHINES:
+        for entry in _installed_on(machine, roots, by_name):
+            entry.machines.add(machine)
+    return _as_pasted(entries, SpecifierSet(lock.get("requires-python", "")))
+
+
+def _of_uv(package: dict[str, Any], line: int, members: list[str]) -> _Locked:
+    name = package["name"]
+    kind, address = next(iter(package["source"].items()))
+    if kind != "registry":
+        is_the_project = name in members or address == "."
+        return _Locked(at_address(name, address, line), is_the_project=is_the_project)
+    wheels = {}
+    for wheel in package.get("wheels", []):
+        file = _file_of(wheel.get("url") or wheel.get("path") or wheel["filename"])
+        wheels[file] = wheel.get("hash", "").partition("sha256:")[2]
+    return _Locked(exactly(line, name, package["version"]), wheels, address)
+
+
+def _installed_on(
+    machine: Machine, roots: list[Any], by_name: dict[str, list[tuple[dict[str, Any], _Locked]]]
+) -> Iterator[_Locked]:
+    waiting, seen = list(roots), set()
+    while waiting:
+        edge = waiting.pop()
+        if not marker_holds(edge.get("marker", ""), *machine):
+            continue
+        for package, entry in by_name[edge["name"]]:
+            # An edge names a version and a source only where the lock has several.
+            if any(edge[key] != package.get(key) for key in ("version", "source") if key in edge):
+                continue
+            yield entry
+            needs = {
+                "": package.get("dependencies", []),
+                **package.get("optional-dependencies", {}),
+            }
+            for extra in ("", *edge.get("extra", edge.get("extras", []))):
+                if (id(entry), extra) not in seen:
+                    seen.add((id(entry), extra))
+                    waiting += needs.get(extra, [])
+
+
+def _as_pasted(entries: list[_Locked], requires_python: SpecifierSet) -> Pasted:
+    packages, passed_over, indexes = [], [], []
+    for entry in entries:
+        if not entry.machines or (entry.is_the_project and entry.mention.name not in COMPILED):
+            passed_over.append(entry.mention)
+            continue
+        hashes = frozenset(filter(None, entry.wheels.values()))
+        pin = replace(entry.mention.pin, marker=_marker_for(entry.machines))
+        packages.append(replace(entry.mention, pin=pin, hashes=hashes))
+        if entry.wheels and entry.index and not hashes:  # With a hash, any index will do.
+            indexes.append(redact(entry.index))
+    if not 0 < len(packages) <= MAX_PINS:
+        raise ValueError(f"it installs {len(packages)} packages on Linux, and not 1 to {MAX_PINS}")
+    allowed = [m for m in _MACHINES if any(f"{m[0]}.{n}" in requires_python for n in range(30))]
+    fitting = _best_served(allowed or _MACHINES, entries)
+    return Pasted(
+        packages,
+        passed_over=passed_over,
+        indexes=list(dict.fromkeys(indexes)),
+        settings={} if any(arch == X86 for _, arch in fitting) else {"arch": ARM},
+        pythons=list(dict.fromkeys(python for python, _ in fitting)),
+        is_listing=True,
+        is_whole=True,
+    )
+
+
+def _marker_for(machines: set[Machine]) -> str:
+    if len(machines) == len(_MACHINES):
+        return ""
+    clauses = (
+        f"python_version == '{p}' and platform_machine == '{a}'" for p, a in sorted(machines)
+    )
+    return " or ".join(clauses)
+
+
+def _best_served(machines: Iterable[Machine], entries: list[_Locked]) -> list[Machine]:
+    """Those on which the fewest packages lack a wheel: pip locks for one machine alone."""
+    lacking = {}
+    for machine in machines:
+        ranks = tag_ranks(*machine)
+        installed = (entry for entry in entries if machine in entry.machines and entry.wheels)
+        lacking[machine] = sum(not any(rank_of(f, ranks) for f in e.wheels) for e in installed)
+    return [machine for machine in lacking if lacking[machine] == min(lacking.values())]

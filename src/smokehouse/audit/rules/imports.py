@@ -1,0 +1,78 @@
+"""`python-api`: whether each package has what the others import from it as they load."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from smokehouse.audit.deployment import Deployment
+from smokehouse.audit.findings import Finding, Guess, error_if
+from smokehouse.audit.package import Package
+from smokehouse.audit.python.loading import Unmet
+from smokehouse.errors import first_few
+
+
+def by_provider(unmet: Iterable[Unmet]) -> dict[Package, list[Unmet]]:
+    """Those between two packages."""
+    grouped = defaultdict(list)
+    for each in unmet:
+        if each.provider and each.provider is not each.user.package:
+            grouped[each.provider].append(each)
+    return grouped
+
+
+def lacking_names(
+    deployment: Deployment, provider: Package, uses: list[Unmet], is_fatal: bool
+) -> Finding:
+    names = list(dict.fromkeys(use.name for use in uses))
+    users = list(dict.fromkeys(str(use.user) for use in uses))
+    user = uses[0].user
+    message = f"{provider} lacks {first_few(names)}, imported by {first_few(users, 2)}"
+    message += "." if user.package is deployment.engine else f" ({user.package})."
+    message += _way_to(deployment, uses[0]) if is_fatal else " The default path does not load that."
+    reason = f" as it was when {user.package} came out"
+    fix = deployment.pin_advice(provider.name) or deployment.pin_advice(user.package.name)
+    fix = fix or Guess(provider.name, reason, since=user.package.name)
+    return Finding.guessing("python-api", error_if(is_fatal), provider.name, message, fix)
+
+
+def _way_to(deployment: Deployment, unmet: Unmet) -> str:
+    way = deployment.loading.way_to(unmet.user)[:-1]
+    return f" That is loaded through {' and '.join(map(str, way))}." if way else ""
+
+
+def names(deployment: Deployment) -> Iterator[Finding]:
+    for provider, uses in by_provider(deployment.loading.unmet).items():
+        yield lacking_names(deployment, provider, uses, is_fatal=True)
+
+
+def own_modules(deployment: Deployment) -> Iterator[Finding]:
+    """An engine words this for its own wheel."""
+    for user, name, provider, _ in deployment.loading.unmet:
+        if provider is user.package and provider is not deployment.engine:
+            message = f"{user} imports {name}, which is not in the wheel of {provider}."
+            fix = f"try another build of {provider.name}."
+            yield Finding("python-api", "error", provider.name, message, fix)
+
+
+def absent_packages(deployment: Deployment) -> Iterator[Finding]:
+    installation = deployment.installation
+    left_out = {declared.name for _, declared in installation.unmet_requirements}
+    left_out -= installation.packages.keys()
+    first_uses: dict[str, Unmet] = {}
+    for each in deployment.loading.unmet:
+        if not each.provider:
+            first_uses.setdefault(each.name, each)
+    for top, unmet in first_uses.items():
+        # A module is mostly named like its package: cpuinfo is in py-cpuinfo.
+        letters = top.lower().replace("_", "")
+        alike = sorted(name for name in left_out if letters in name.replace("-", ""))
+        if alike and installation.may_build_sdists:
+            continue  # The requirement rule has warned of it.
+        package = alike[0] if alike else top.replace("_", "-").lower()
+        fix = f"add the package that has {top}."
+        if alike and installation.is_image:
+            fix = f"take {package} out of `omit`."
+        message = f"{unmet.user} imports {top} as it loads, and no package installs it."
+        # A report may list only some of what is installed.
+        is_certain = unmet.user.package is deployment.engine or not installation.may_have_more
+        message += _way_to(deployment, unmet)
+        yield Finding("python-api", error_if(is_certain), package, message, fix)
