@@ -20,6 +20,7 @@ from smokehouse.oci.loading import load
 
 from fixtures import small_stack
 from fixtures.images import differences
+from fixtures.patches import diff_of
 from fixtures.wheels import awkward_wheel, make_wheel
 
 SHIPPED = Path(__file__).parents[2] / "images"
@@ -60,6 +61,25 @@ def test_both_builders_give_the_same_image(awkward, tmp_path):
         {"etc/smokehouse/lock.json", "config: Env"}
         >= differences(tmp_path / "splice", tmp_path / "other").keys()
         >= {"config: Env"}
+    )
+
+
+def test_a_patch_is_the_same_under_both_builders_and_changes_one_layer(awkward, docker, tmp_path):
+    def layers(name, *arguments):
+        built(awkward, "--oci", tmp_path / name, *arguments)
+        return [layer["digest"] for layer in Image.only_in(tmp_path / name).manifest["layers"]]
+
+    plain, text = layers("plain"), "class App:\n    def run(): print('hello')\n"
+    after = {"p/cli.py": text.replace("hello", "patched"), "p/new/mine.py": "a = 1\n"}
+    (awkward.folder / "a.patch").write_text(diff_of({"p/cli.py": text}, after))
+    awkward.locked(**awkward.settings, patches={"My_Pkg": ["a.patch"]})
+    patched = layers("splice")
+    assert (patched[:-1], patched[-1] != plain[-1]) == (plain[:-1], True)
+    layers("dockerfile", "--builder=dockerfile")
+    assert differences(tmp_path / "splice", tmp_path / "dockerfile") == {}
+    image = built(awkward)["reference"]
+    assert (
+        docker("run", "--rm", "--network=none", "--entrypoint=hello", image).stdout == "patched\n"
     )
 
 

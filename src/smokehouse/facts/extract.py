@@ -87,6 +87,22 @@ def facts_of(
     )
 
 
+def with_files(package: str, reading: Reading, facts: Facts, members: Sequence[Member]) -> Facts:
+    """With some of its Python files replaced."""
+    new = facts_of(package, reading, members, (), facts.verified)
+    wanted = (*_STAMPS, *reading.stamps)
+    stale = {each.name for each in wanted for path in new.files if re.fullmatch(each.file, path)}
+    stamps = {name: value for name, value in facts.stamps.items() if name not in stale}
+    return facts.model_copy(
+        update={
+            "files": facts.files | new.files,
+            "modules": facts.modules | new.modules,
+            "python": facts.python | new.python,
+            "stamps": stamps | new.stamps,
+        }
+    )
+
+
 def _is_python(path: str) -> bool:
     return path.endswith(".py") and not _NEVER_IMPORTED.search(path)
 

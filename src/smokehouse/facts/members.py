@@ -1,6 +1,7 @@
 """A package's files, whether they lie in a wheel or are installed."""
 
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
@@ -109,3 +110,30 @@ class OnDisk(NamedTuple):
 
     def open(self) -> Readable:
         return _OpenFile(self.path)
+
+
+class InMemory(NamedTuple):
+    """A Python file."""
+
+    name: str
+    data: bytes
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(self.data)
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def deflated(self) -> bytes:
+        return deflate(self.data)
+
+    def text(self) -> str:
+        return self.data.decode("utf-8-sig", "replace")
+
+    def pieces(self) -> Iterator[bytes]:
+        yield self.data
+
+    def open(self) -> Readable:
+        raise Damaged(f"{self.name} is not a library")

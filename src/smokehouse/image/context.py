@@ -16,6 +16,7 @@ from smokehouse.image import contents
 from smokehouse.image.dockerfile import render_dockerfile
 from smokehouse.lock.lockfile import Lock, patches_of
 from smokehouse.matrix.stack import Matrix, Stack
+from smokehouse.probes import edits
 from smokehouse.watchdog import if_killed
 from smokehouse.wheels.wheel import Download, Source, Wheel
 
@@ -26,7 +27,7 @@ _SOURCE_SCRIPTS = {path.name: path for path in recipe.SCRIPTS}
 _OPTIONAL = (
     *("downloads/*.txt", "local/*.whl", "small-wheels.txt", "cuda-home.sh", "fetch_sdist.py"),
     *(f"source/{name}" for name in (*_SOURCE_SCRIPTS, "requirements.txt", "patches/*")),
-    "source-downloads/*.txt",
+    *("source-downloads/*.txt", "apply_patches.py", "edits.py"),
     "**/.*.part",  # of a command that was killed
 )
 
@@ -88,6 +89,14 @@ def _script(name: str) -> str:
     return (SCRIPTS / name).read_text(encoding="utf-8")
 
 
+def patching_texts() -> dict[str, str]:
+    """The scripts that apply a lock's patches."""
+    texts = {
+        name: _script(name) for name in ("apply_patches.py", "install_wheels.py", "bytecode.py")
+    }
+    return texts | {"edits.py": Path(edits.__file__).read_text(encoding="utf-8")}
+
+
 def source_texts(stack: Stack, source: Source) -> dict[str, str]:
     """The files that the source's stage reads."""
     texts = {f"source/{name}": path.read_text("utf-8") for name, path in _SOURCE_SCRIPTS.items()}
@@ -104,6 +113,8 @@ def context_of(stack: Stack, lock: Lock) -> Context:
     if contents.toolkit(lock):
         scripts.append("cuda-home.sh")
     texts = {name: _script(name) for name in scripts} | entrypoint_texts(lock)
+    if lock.patched:
+        texts |= patching_texts()
     texts["Dockerfile"] = render_dockerfile(stack, lock)
     texts["lock.json"] = lock.to_json()
     texts["start.json"] = json.dumps(start_settings(stack, lock), indent=2) + "\n"

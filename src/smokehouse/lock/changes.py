@@ -29,6 +29,8 @@ def changes(old: Lock, new: Lock) -> list[str]:
             lines.append(f"{name} {before[name].version} → {after[name].version}")
         elif before[name].sha256 != after[name].sha256:
             lines.append(f"{name} {after[name].version} is now other bytes: {after[name].file}")
+        elif before[name] != after[name] and after[name].kind == "wheel":
+            lines.append(f"{name} {after[name].version} now has other patches")
         elif before[name] != after[name]:
             lines.append(f"{name} {after[name].version} is now built another way")
     return lines

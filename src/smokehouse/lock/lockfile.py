@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -69,6 +70,10 @@ class Lock(Stored):
         return tuple(entry for entry in self.packages if isinstance(entry, Wheel))
 
     @property
+    def patched(self) -> tuple[Wheel, ...]:
+        return tuple(wheel for wheel in self.wheels if wheel.patched)
+
+    @property
     def names(self) -> frozenset[str]:
         return frozenset(entry.name for entry in self.packages)
 
@@ -116,23 +121,29 @@ def _identity(stack: Stack, pin: Pin) -> str:
 class Patch(NamedTuple):
     text: str
     sha256: str
+    path: Path
 
 
 def patches_of(stack: Stack) -> dict[str, Patch]:
+    """Those of its source build."""
+    return read_patches(stack, stack.source.patches, "source")
+
+
+def read_patches(stack: Stack, files: Sequence[str], key: str) -> dict[str, Patch]:
     """By a name that sorts in the matrix's order. Git may change line endings, so all are LF."""
     patches = {}
-    for number, written in enumerate(stack.source.patches, start=1):
+    for number, written in enumerate(files, start=1):
         path = stack.matrix_file.parent / written.replace("\\", "/")
         if not path.is_file() or path.stat().st_size > MAX_PATCH_BYTES:
             message = f"there is no patch {path} of at most {MAX_PATCH_BYTES >> 20} MiB."
             fix = "correct the path, which starts from the matrix's folder."
-            raise BadInput(message, fix, stack.where("source"))
+            raise BadInput(message, fix, stack.where(key))
         try:
             text = path.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:
             raise BadInput("the patch is not UTF-8.", "save it as UTF-8.", path) from None
         name = f"{number:03}-" + re.sub(r"[^\w.-]", "-", path.name, flags=re.ASCII)
-        patches[name] = Patch(text, hashlib.sha256(text.encode()).hexdigest())
+        patches[name] = Patch(text, hashlib.sha256(text.encode()).hexdigest(), path)
     return patches
 
 
@@ -149,6 +160,11 @@ def inputs_of(stack: Stack) -> dict[str, str]:
         "indexes": sorted((n, sorted(index.packages)) for n, index in stack.indexes.items()),
         "device": "" if stack.is_gpu else "cpu",
         "models": stack.hub_models,
+        "patches": [
+            (package, name, patch.sha256)
+            for package, files in sorted(stack.patches.items())
+            for name, patch in read_patches(stack, files, "patches").items()
+        ],
         "source": [
             *((name, patch.sha256) for name, patch in patches_of(stack).items()),
             *sorted(stack.source.env.items()),

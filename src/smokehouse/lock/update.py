@@ -12,6 +12,7 @@ from smokehouse.hardware.targets import X86
 from smokehouse.lock.dates import day_after_newest_pin, today, uploaded_after
 from smokehouse.lock.explain import explain
 from smokehouse.lock.lockfile import Entry, Lock, inputs_of
+from smokehouse.lock.patches import with_patches
 from smokehouse.lock.resolve import INSTALLER, resolve
 from smokehouse.lock.source import at_run_time, sdist_for, source_entry
 from smokehouse.lock.uv import ResolverInput, Unresolved
@@ -23,7 +24,7 @@ from smokehouse.reference import parse_reference
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.wheel import Source
 
-_NOT_OF_PACKAGES = {"base", "models"}  # settings that move no wheel
+_NOT_OF_PACKAGES = {"base", "models", "patches"}  # settings that move no wheel
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ def updated_lock(stack: Stack, catalog: Catalog, old: Lock | None, upgrade: Upgr
         packages, past_date = _packages(
             wanted, stack, catalog, old, changed - _NOT_OF_PACKAGES, upgrade
         )
+    if "patches" in changed or (stack.patches and not (old and packages == old.packages)):
+        packages = with_patches(packages, stack, catalog)
     return Lock(
         stack=stack.name,
         inputs=inputs,

@@ -140,6 +140,7 @@ class Entry:
             indexes=settings.indexes,
             template=folder / settings.template if settings.template else None,
             source=settings.source,
+            patches=settings.patches,
             features=tuple(dict.fromkeys(settings.features)),
             models=settings.models,
             waivers=tuple(settings.waive),

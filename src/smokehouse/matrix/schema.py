@@ -25,6 +25,7 @@ Pins = Annotated[list[f.PinText], f.ONE_OR_MORE]
 Targets = Annotated[list[f.TargetName], f.ONE_OR_MORE]
 Variables = Annotated[dict[f.VariableName, f.VariableValue], AfterValidator(f.no_credentials)]
 Labels = Annotated[list[f.RunnerLabel], f.ONE_OR_MORE, Field(min_length=1)]
+Files = Annotated[list[f.Text], f.ONE_OR_MORE, Field(min_length=1)]
 Requirements = Annotated[list[f.Text], f.ONE_OR_MORE]
 
 
@@ -123,6 +124,9 @@ class Settings(_Section):
     indexes: dict[f.IndexName, Index] = Field({}, description="Indexes tied to named packages.")
     template: f.Text = Field("", description="A Jinja template that extends Smokehouse's.")
     source: SourceBuild = Field(SourceBuild(), description="For a CPU build from vLLM's sdist.")
+    patches: Annotated[dict[f.PackageName, Files], _BY_PACKAGE] = Field(
+        {}, description="For each package, diffs of its Python files, applied in order."
+    )
     features: Annotated[list[f.Feature], f.ONE_OR_MORE] = Field(
         [], description="What every backend in use must be able to do."
     )

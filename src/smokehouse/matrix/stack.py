@@ -42,6 +42,7 @@ class Stack:
     target_names: tuple[str, ...] = ()  # as they were written, since a product names its card
     runners: Mapping[str, list[str]] = field(default_factory=dict)
     arch: str = X86
+    patches: Mapping[str, list[str]] = field(default_factory=dict)  # files, by package
     lines: Mapping[str, int] = field(default_factory=dict)  # by key or package; "" is the stack's
 
     @property

@@ -25,6 +25,8 @@ def _package(entry: Entry, build: Build) -> dict[str, Any]:
     if entry.kind == "source":
         properties |= {"sdist": entry.file, "sdist-sha256": entry.sha256}
         properties |= {f"patch:{name}": sha256 for name, sha256 in entry.patches.items()}
+    elif entry.patched:
+        properties |= {f"patch:{name}": sha256 for name, sha256 in entry.patched.patches}
     component["properties"] = [
         {"name": f"smokehouse:{k}", "value": v} for k, v in properties.items()
     ]

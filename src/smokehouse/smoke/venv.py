@@ -12,7 +12,7 @@ from uv import find_uv_bin
 from smokehouse.engines.vllm.start import entrypoint_texts, start_settings
 from smokehouse.files import link_or_copy, scratch_folder, write_text
 from smokehouse.image import contents
-from smokehouse.image.context import SCRIPTS, install_argument
+from smokehouse.image.context import SCRIPTS, install_argument, patching_texts
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.progress import Progress
@@ -73,6 +73,8 @@ def installed(
         fetch_all(wheels, catalog, progress)
         with progress.step(f"Installing {lock.stack} into a virtual environment"):
             _install(venv.python, wheels, work / "wheels")
+            if lock.patched:
+                _patch(venv.python, lock, work / "patching")
         (work / "home").mkdir()
         settings = {"start.json": json.dumps(start_settings(stack, lock))}
         for name, text in (entrypoint_texts(lock) | settings).items():
@@ -102,3 +104,14 @@ def _install(python: Path, wheels: list[Wheel], folder: Path) -> None:
     done = subprocess.run(list(map(str, script)), capture_output=True, text=True)
     if done.returncode:
         raise failure_to_install("the lock", done.stderr)
+
+
+def _patch(python: Path, lock: Lock, folder: Path) -> None:
+    for name, text in (patching_texts() | {"lock.json": lock.to_json()}).items():
+        write_text(folder / name, text)
+    script = [python, "-E", "-s", "-B", folder / "apply_patches.py", "--no-bytecode"]
+    done = subprocess.run(
+        list(map(str, [*script, folder / "lock.json"])), capture_output=True, text=True
+    )
+    if done.returncode:
+        raise failure_to_install("a patch", done.stderr)

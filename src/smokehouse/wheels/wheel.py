@@ -20,9 +20,23 @@ class Download(Frozen):
     size: int = Field(gt=0)
 
 
+class PatchedFile(Frozen):
+    path: str = Field(pattern=r"^(\w[\w.-]*/)*\w[\w.-]*\.py$")  # from site-packages
+    sha256: Sha256  # of the result
+    edits: tuple[tuple[int, int, str], ...]  # as `edited` takes them
+
+
+class Patched(Frozen):
+    """Diffs as they were found to apply, so that nobody else need read or place a hunk."""
+
+    patches: tuple[tuple[str, Sha256], ...]  # each with its name
+    files: tuple[PatchedFile, ...]
+
+
 class Wheel(Download):
     kind: Literal["wheel"] = "wheel"
     file: str = Field(pattern=WHEEL_FILE)
+    patched: Patched | None = None
 
 
 class Source(Download):

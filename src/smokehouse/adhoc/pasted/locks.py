@@ -78,6 +78,8 @@ def _ours(text: str) -> Pasted:
     packages = []
     for entry in lock.packages:
         unread = "is built from source, so its bytes are unknown" if entry.kind == "source" else ""
+        if entry in lock.patched:
+            unread = "is patched, which only `smokehouse audit` reads"
         mention = exactly(0, entry.name, entry.version, unread)
         packages.append(replace(mention, hashes=frozenset({entry.sha256})))
     settings = {"python": lock.python, "arch": lock.arch or X86}

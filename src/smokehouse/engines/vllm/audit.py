@@ -1,6 +1,7 @@
 """Audit a vLLM stack: gather its wheels' facts, and apply every rule."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import date
 
 from smokehouse.audit.findings import Report
@@ -13,12 +14,16 @@ from smokehouse.engines.vllm.rules import backends, calls, isa, layout, toolchai
 from smokehouse.engines.vllm.rules.deployment import VllmDeployment
 from smokehouse.engines.vllm.rules.wheel import VllmWheel, reading_of
 from smokehouse.errors import SmokehouseError
+from smokehouse.facts.extract import with_files
 from smokehouse.facts.gather import gather
+from smokehouse.facts.members import InMemory
+from smokehouse.facts.model import Facts
 from smokehouse.hardware.systems import System, profile_of
 from smokehouse.hardware.targets import Target
 from smokehouse.lock.dates import today
 from smokehouse.lock.lockfile import Entry
 from smokehouse.matrix.stack import Stack
+from smokehouse.probes.edits import edited
 from smokehouse.progress import Progress
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.store import stored_path
@@ -82,8 +87,22 @@ def read_packages(
                 Unread(why, outcome.fix),
             )
         else:
-            packages[name] = Package(name, wheel.version, outcome)
+            packages[name] = _as_patched(wheel, outcome, catalog.arch)
     return packages, unread
+
+
+def _as_patched(wheel: Wheel, facts: Facts, arch: str) -> Package:
+    package = Package(wheel.name, wheel.version, facts)
+    if not wheel.patched:
+        return package
+    members = [
+        InMemory(file.path, edited(package.text_of(file.path).encode(), file.edits))
+        for file in wheel.patched.files
+        if file.path in package.python or file.path not in package.files  # Tests are not read.
+    ]
+    return replace(
+        package, facts=with_files(wheel.name, reading_of(wheel.name, arch), facts, members)
+    )
 
 
 def system_of(stack: Stack) -> System:

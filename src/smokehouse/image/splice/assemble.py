@@ -16,6 +16,7 @@ from smokehouse.image.request import Order, request_for
 from smokehouse.image.splice import cache
 from smokehouse.image.splice.compiler import Compiler
 from smokehouse.image.splice.layers import WheelLayer, make_layers
+from smokehouse.image.splice.patches import write_patched
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.oci import buildkit
@@ -67,23 +68,16 @@ class Splice:
         system = self.system(progress)
         workers = self.order.options.workers or min(os.cpu_count() or 1, MAX_WORKERS)
         in_engine = functools.cache(lambda: self._load(system))
-        with closing(Compiler(in_engine, workers)) as compiler:
-            make_layers(
-                self.layers,
-                self.order.catalog,
-                compiler,
-                workers,
-                self.order.options.no_cache,
-                progress,
-            )
-        steps = [
-            (each.read(), each.blob, f"{INSTALL} {' '.join(wheel.file for wheel in each.wheels)}")
-            for each in self.layers
-        ]
         with scratch_folder() as work:
-            steps.append(
-                (self._lock_layer(work / "lock"), work / "lock", "COPY lock.json start.json")
-            )
+            with closing(Compiler(in_engine, workers)) as compiler:
+                catalog, anew = self.order.catalog, self.order.options.no_cache
+                make_layers(self.layers, catalog, compiler, workers, anew, progress)
+                last = self._last_layer(work / "last", compiler)
+            steps = [
+                (each.read(), each.blob, f"{INSTALL} {' '.join(w.file for w in each.wheels)}")
+                for each in self.layers
+            ]
+            steps.append((last, work / "last", "COPY lock.json start.json"))
             return self._assemble(system, steps, layout)
 
     def system(self, progress: Progress) -> Image:
@@ -101,9 +95,13 @@ class Splice:
         name = f"smokehouse/system:{self.order.stack.name}"
         return known or load(self.order.engine, system, name, lambda _: None)
 
-    def _lock_layer(self, path: Path) -> Layer:
+    def _last_layer(self, path: Path, compiler: Compiler) -> Layer:
+        """The patches and the lock, which change together."""
+        lock = self.order.lock
         with path.open("wb") as output:
             writer = LayerWriter(output)
+            for wheel in lock.patched:
+                write_patched(writer, wheel, lock.python, self.order.catalog, compiler)
             for name in ("lock.json", "start.json"):
                 writer.add_bytes(
                     f"etc/smokehouse/{name}", 0o644, self.order.context.texts[name].encode()

@@ -45,6 +45,7 @@ class Install:
     """Paths start from the image's root."""
 
     packages: str
+    record: str
     files: dict[str, File] = field(default_factory=dict)
     folders: set[str] = field(default_factory=set)
 
@@ -61,7 +62,8 @@ def plan_install(stream: IO[bytes], wheel: Wheel, python: str) -> Install:
     members = checked_members(stream, wheel.size)
     info = _info_folder(members, wheel)
     root = PREFIX.lstrip("/")
-    install = Install(f"{root}/lib/python{python}/site-packages")
+    packages = f"{root}/lib/python{python}/site-packages"
+    install = Install(packages, f"{packages}/{info}/RECORD")
     schemes = {
         "purelib": install.packages,
         "platlib": install.packages,
@@ -99,7 +101,7 @@ def plan_install(stream: IO[bytes], wheel: Wheel, python: str) -> Install:
     for path in install.files.keys() & {f"{root}/bin/python{v}" for v in ("", "3", python)}:
         raise Damaged(f"it would replace /{path}")
     install.files[f"{install.packages}/{info}/INSTALLER"] = _made(0o644, _INSTALLER)
-    _add_record(install, f"{install.packages}/{info}/RECORD")
+    _add_record(install, install.record)
     return install
 
 
