@@ -88,6 +88,19 @@ class Project:
         self.matrix["stacks"][STACK]["vllm"] = wheel.file
         self.prepare()
 
+    def patch_and_run(self, word):
+        """From an edit of a patch to a container that has run the patched vLLM."""
+        diff = f"--- /dev/null\n+++ b/vllm/patched.py\n@@ -0,0 +1 @@\n+print({word!r})\n"
+        (self.folder / "a.patch").write_text(diff)
+        self.matrix["stacks"][STACK]["patches"] = {"vllm": "a.patch"}
+        (self.folder / "matrix.yaml").write_text(yaml.safe_dump(self.matrix))
+        measure(*self.command("lock"))
+        measure(*self.command("build"))
+        run = ["docker", "run", "--rm", "--network=none", "--entrypoint=python"]
+        file = f"/opt/venv/lib/python{self.lock.python}/site-packages/vllm/patched.py"
+        said = subprocess.check_output([*run, f"smokehouse/vllm:{STACK}", file], text=True)
+        assert said.strip() == word
+
     def push(self):
         answer = subprocess.check_output(self.command("build", "--push", "--json"))
         return json.loads(answer)["images"][0]
@@ -182,6 +195,11 @@ def main(work):
         ["docker", "rmi", "smokehouse/bench:image"], check=True, stdout=subprocess.DEVNULL
     )
     project.push()
+
+    project.patch_and_run("first")
+    seconds = timed(lambda: project.patch_and_run("second"))
+    report("from a patch's edit to a running container", seconds, plain)
+    del project.matrix["stacks"][STACK]["patches"]
 
     project.replace_vllm()
     forget(project.splice.layers[-1:])

@@ -163,6 +163,11 @@ def test_a_row_of_sglangs_with_no_version_is_unread_and_ends_nothing():
     )
 
 
+def test_a_typed_list_of_dependencies_is_not_condas():
+    request = make_request([], "dependencies:\n- torch==2.4.0\n- vllm==0.6.1\n", target="t4")
+    assert (len(request.pins), request.unreadable) == (2, ())
+
+
 def adopted(project, source, *more):
     project.ok("init", "--from", source, *more)
     matrix = yaml.safe_load((project.folder / "matrix.yaml").read_text())

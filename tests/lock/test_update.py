@@ -120,3 +120,9 @@ def test_a_base_with_another_python_is_pointed_out(project, publish):
     )
     project.write(python="3.11")
     assert "has Python" not in project.ok("lock").err
+
+
+def test_an_old_snapshot_of_the_system_is_named_until_it_is_moved(small):
+    small.write()
+    assert "are those of 2025-01-02, and lack" in small.ok("lock").err
+    assert "security fixes" not in small.ok("lock", "--upgrade-system").err

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 
 from smokehouse.hardware.systems import python_of
+from smokehouse.lock.dates import today
 from smokehouse.lock.lockfile import Lock
 from smokehouse.lock.update import Upgrade
 from smokehouse.matrix.stack import Stack
+
+_OLD_SNAPSHOT_DAYS = 90
 
 
 def changes(old: Lock, new: Lock) -> list[str]:
@@ -42,6 +45,11 @@ def remarks(stack: Stack, old: Lock | None, new: Lock, upgrade: Upgrade) -> Iter
             f"{stack.where('base')}: the base has Python {has}, and {stack.name} is locked for "
             f'{stack.python}, so its image will not build. Write `python: "{has}"`, or name a base '
             f"with {stack.python}."
+        )
+    if stack.can_be_built and (age := (today() - new.apt_snapshot).days) > _OLD_SNAPSHOT_DAYS:
+        yield (
+            f"The system packages of {stack.name} are those of {new.apt_snapshot}, and lack "
+            f"{age // 30} months of security fixes. `lock --upgrade-system` moves them alone."
         )
     for name in sorted(upgrade.packages):
         if old and old.package(name) == new.package(name):

@@ -30,7 +30,11 @@ _ROWS = (
     ),
 )
 _JSON_ROW = re.compile(r'\{[^{}]*+(?<=["\s])\}')
-_DEPENDENCIES = re.compile(r"(?mi)^dependencies:.*+(?:\n(?:[ \t#\]-].*+|(?=\n)))*+")
+_DEPENDENCIES = re.compile(r"(?m)^dependencies:.*+(?:\n(?:[ \t#\]-].*+|(?=\n)))*+")
+# People also write `dependencies:` above a list of pins.
+_OF_AN_ENVIRONMENT = re.compile(
+    r"(?m)^(name|channels|prefix):|[-{] *pip:|[-\[] *python[=<>]|\w::\w+="
+)
 _SPEC = re.compile(
     rf"(?:\S+::)?{_NAME} *(?P<version>[^ ]*?)(?:[= ](?P<build>[a-z*][\w.*]*|\d+_\w+))?"
 )
@@ -67,7 +71,7 @@ def read_conda(text: str, source: str) -> tuple[Conda, str]:
     conda = Conda()
     if re.search(r"(?m)(^# platform: |\"(platform|subdir)\": \"|://\S+/)linux-aarch64", text):
         conda.settings["arch"] = ARM
-    if found := _DEPENDENCIES.search(text):
+    if _OF_AN_ENVIRONMENT.search(text) and (found := _DEPENDENCIES.search(text)):
         padding = "\n" * text.count("\n", 0, found.start())
         document = parse_document((padding + found[0]).encode(errors="replace"), source)
         _add_dependencies(conda, document.nearest("dependencies"), source)
