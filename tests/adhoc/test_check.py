@@ -69,6 +69,7 @@ def test_a_requirements_files_markers_choose_the_pins(small):
     report = smokehouse.check(report="\n".join(lines), target="a100", python="3.12")
     assert report.verdict == "clear"
     assert "torch==2.0" in report.understood["packages"]
+    assert "passed over" not in report.understood
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,14 @@ def test_a_lock_gives_what_it_installs_on_linux(uv_project, name, tmp_path):
     assert checked(uv_project, tmp_path / "saved", "--python=3.10")[1]["lib"] == "1"
 
 
+def test_a_package_that_uv_lists_with_no_file_is_not_a_damaged_lock(uv_project):
+    path = uv_project.folder / "pylock.toml"
+    text = path.read_text() + '\n[[packages]]\nname = "gone"\nversion = "1"\n'
+    for marker, verdict in (("", "unknown"), ("marker = \"sys_platform == 'darwin'\"", "clear")):
+        path.write_text(text + marker)
+        assert checked(uv_project, path)[0] == verdict
+
+
 def test_other_bytes_than_a_lock_names_give_no_verdict(uv_project, index, tmp_path):
     index.add(stack.vllm_wheel(tmp_path, {"vllm/more.py": ""}))
     run = uv_project.run("check", "--from", uv_project.folder / "uv.lock", "--target=a100")

@@ -68,8 +68,12 @@ class Deployment:
 
     def is_commonly_used(self, binary: Binary) -> bool:
         """Whether many users need a library that the default path does without."""
-        is_named = binary.package.name in self.installation.named
+        is_named = self._is_named_for_use(binary.package.name)
         return is_named and binary.package.name != "torch" and binary.is_for_many_gpus
+
+    def _is_named_for_use(self, name: str) -> bool:
+        is_named = name in self.installation.named
+        return is_named and (name in self.used_packages or self.installation.is_used_whole(name))
 
     def pin_advice(self, name: str) -> Guess | None:
         """The fix that the engine's own requirements suggest, if a pin goes against one."""
@@ -90,7 +94,7 @@ class Deployment:
         if package.startswith("nvidia-"):
             return []  # They are loaded by what needs them.
         chosen = self._one_build_of_each(
-            self.entry_points(package), package in self.installation.named
+            self.entry_points(package), self._is_named_for_use(package)
         )
         return self._without_optional_bindings(chosen)
 

@@ -49,7 +49,8 @@ def read_pasted(text: str, source: str) -> Pasted:
         _refuse_two_environments(rivals, source)
     for number, (own, line) in enumerate(zip(texts, lines, strict=True), start=1):
         if line.kind in (Kind.TALK, Kind.SURE):
-            packages.pass_over(pins_in_talk(own, number))
+            marked = {mention.name for mention in line.mentions if mention.pin.marker}
+            packages.pass_over(m for m in pins_in_talk(own, number) if m.name not in marked)
     if not packages.found:
         fix = "give the output of `vllm collect-env`, `pip freeze` or `conda list`, or a lock."
         raise BadInput("no package and version was found.", fix, source)

@@ -10,8 +10,10 @@ from itertools import product
 from typing import Any
 from urllib.parse import unquote
 
+from packaging.markers import Marker
 from packaging.pylock import Package, Pylock, PylockValidationError
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 from pydantic import ValidationError
 
 from smokehouse.adhoc.pasted.lines import at_address
@@ -25,6 +27,7 @@ from smokehouse.matrix.pins import PYTHONS, linux_with, marker_holds
 Machine = tuple[str, str]  # a Python and a processor
 _MACHINES = tuple(product(PYTHONS, (X86, ARM)))
 _TOML_LINE = re.compile(r'(?m)^(?:\[\[?[\w."-]+\]\]?\s*$|[\w"-]+ *= *\S|[\]}]).*')
+_KINDS_OF_FILE = ("wheels", "sdist", "vcs", "directory", "archive")
 _AGAIN = "give the file whole, as its tool wrote it."
 
 
@@ -43,7 +46,7 @@ def read_locked(text: str, source: str) -> Pasted | None:
         if '"apt_snapshot"' in text:
             return _ours(text)
         if re.search(r"(?m)^lock-version *=", text):
-            return _pylock(Pylock.from_dict(_toml(text)), _lines_of_names(text))
+            return _pylock(_toml(text), _lines_of_names(text))
         if re.search(r"(?m)^\[\[package\]\]", text):
             return _uv_lock(_toml(text), _lines_of_names(text), source)
     except ValidationError as error:
@@ -86,10 +89,14 @@ def _ours(text: str) -> Pasted:
     return Pasted(packages, settings=settings, is_listing=True, is_whole=True)
 
 
-def _pylock(lock: Pylock, lines: dict[str, int]) -> Pasted:
+def _pylock(data: dict[str, Any], lines: dict[str, int]) -> Pasted:
+    # uv also lists a package of which no file fits, though the standard does not allow that.
+    fileless = [each for each in data["packages"] if each.keys().isdisjoint(_KINDS_OF_FILE)]
+    lock = Pylock.from_dict(data | {"packages": [p for p in data["packages"] if p not in fileless]})
+    packages = [*lock.packages, *map(_without_files, fileless)]
     chosen = {"extras": set(lock.extras or ()), "dependency_groups": set(lock.default_groups or ())}
     entries = []
-    for package in lock.packages:
+    for package in packages:
         entry = _of_pylock(package, lines[package.name])
         for machine in _MACHINES:
             environment: dict[str, Any] = linux_with(*machine) | chosen
@@ -97,6 +104,11 @@ def _pylock(lock: Pylock, lines: dict[str, int]) -> Pasted:
                 entry.machines.add(machine)
         entries.append(entry)
     return _as_pasted(entries, lock.requires_python or SpecifierSet())
+
+
+def _without_files(package: dict[str, Any]) -> Package:
+    marker = Marker(package["marker"]) if "marker" in package else None
+    return Package(name=package["name"], version=Version(package["version"]), marker=marker)
 
 
 def _of_pylock(package: Package, line: int) -> _Locked:
