@@ -82,6 +82,11 @@ def test_a_patch_is_the_same_under_both_builders_and_changes_one_layer(awkward, 
         docker("run", "--rm", "--network=none", "--entrypoint=hello", image).stdout == "patched\n"
     )
 
+    smoke = ("smoke", "sm80", f"--image={image}", "--up-to=import", "--require=import", "--json")
+    assert awkward.run(*smoke).check("versions")["outcome"] == "pass"
+    awkward.locked(**awkward.settings)
+    assert "my-pkg has other patches" in awkward.run(*smoke).check("versions")["detail"]
+
 
 def test_the_digest_is_the_same_from_nothing_elsewhere(awkward, docker, tmp_path, monkeypatch):
     first = built(awkward, "--workers=1")

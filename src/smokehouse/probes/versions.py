@@ -43,17 +43,20 @@ def differences(locked: dict[str, str], installed: dict[str, list[str]]) -> list
     return found
 
 
-def _other_wheels(lock_file: Path, hashes: dict[str, str], source: object) -> list[str]:
+def _other_wheels(lock_file: Path, expect: dict[str, Any]) -> list[str]:
     """Forks share version numbers, so the image's own copy of its lock is compared too."""
     if not lock_file.is_file():
         return [f"the image has no {lock_file}, so its wheels are unknown"]
     carried = json.loads(lock_file.read_text(encoding="utf-8"))["packages"]
-    return [
-        f"{entry['name']} was installed from another wheel than the locked one"
-        for entry in carried
-        if hashes.get(entry["name"], entry["sha256"]) != entry["sha256"]
-        or (entry.get("kind") == "source" and entry != source)  # other patches, say
-    ]
+    found = []
+    for entry in carried:
+        name = entry["name"]
+        is_other_build = entry.get("kind") == "source" and entry != expect["source"]
+        if expect["hashes"].get(name, entry["sha256"]) != entry["sha256"] or is_other_build:
+            found.append(f"{name} was installed from another wheel than the locked one")
+        elif dict(entry.get("patched", {}).get("patches", ())) != expect["patches"].get(name, {}):
+            found.append(f"{name} has other patches than the locked ones")
+    return found
 
 
 def run(expect: dict[str, Any]) -> str:
@@ -62,7 +65,7 @@ def run(expect: dict[str, Any]) -> str:
     if python != expect["python"]:
         problems.insert(0, f"Python is {python}, not {expect['python']}")
     if expect["lock_file"] and not problems:
-        problems = _other_wheels(Path(expect["lock_file"]), expect["hashes"], expect["source"])
+        problems = _other_wheels(Path(expect["lock_file"]), expect)
     if problems:
         more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
         raise Failed("; ".join(problems[:8]) + more + ".", REBUILD)

@@ -170,7 +170,8 @@ def _import_probes(stack: Stack, lock: Lock, system: System | None) -> Iterator[
         python=lock.python,
         versions=lock.versions,
         hashes={entry.name: entry.sha256 for entry in lock.packages},
-        source=lock.source and lock.source.model_dump(mode="json"),
+        source=lock.source and lock.source.model_dump(mode="json", exclude_none=True),
+        patches={w.name: dict(w.patched.patches) for w in lock.wheels if w.patched},
         lock_file=contents.LOCK_IN_IMAGE if system else None,
     )
     if system:
