@@ -22,8 +22,7 @@ def entry_of(stack: Stack, packages: Mapping[str, Package], own: dict[str, Any])
         "backends": {name: list(map(str, targets)) for name, targets in stack.promises.items()},
         **own,
     }
-    main = packages.get("vllm") or torch
-    name = f"{main.name}{main.version.partition('+')[0]}" if main else "stack"
+    name = "vllm" + packages["vllm"].version.partition("+")[0]
     if built_for or not stack.is_gpu:
         name += f"-cu{built_for.replace('.', '')}" if built_for else "-cpu"
     return {name: {key: value for key, value in settings.items() if value}}

@@ -163,10 +163,11 @@ def _read(request: Request, resolution: Resolution, catalog: Catalog, progress: 
     stack = _stack(request)
     wheels = tuple(w for w in resolution.wheels if stack.pin(w.name) or not request.is_whole)
     packages, unread = read_packages(wheels, catalog, progress)
-    pins = tuple(_with_wanted_extras(pin, packages) for pin in request.pins)
-    if pins != request.pins and not request.is_whole:
-        request = replace(request, pins=pins)
-        return _read(request, _resolve(request, catalog, progress), catalog, progress)
+    if not request.is_whole:
+        pins = tuple(_with_wanted_extras(pin, packages) for pin in request.pins)
+        if pins != request.pins:
+            request = replace(request, pins=pins)
+            return _read(request, _resolve(request, catalog, progress), catalog, progress)
     hashes = {wheel.name: wheel.sha256 for wheel in wheels}
     for pin in request.pins:
         findable, package = _findable(pin, stack.python, catalog), packages.get(pin.name)

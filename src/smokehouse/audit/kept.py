@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from smokehouse.audit.findings import Report
+from smokehouse.audit.findings import UNREAD, Report
 from smokehouse.files import cache_folder, checksum_of, code_version, write_bytes
 from smokehouse.verbose import cache_hit
 
@@ -31,6 +31,6 @@ def kept_report(entry: Path, seconds: float = 86_400) -> Report | None:
 
 def keep_report(entry: Path, report: Report, wheel_bytes: int) -> None:
     """What could not be read may be readable the next time."""
-    is_settled = not any(finding.rule == "unread" for finding in report.findings)
+    is_settled = not any(finding.rule == UNREAD for finding in report.findings)
     if is_settled and wheel_bytes >= SMALLEST_KEPT:
         write_bytes(entry, pickle.dumps(report))

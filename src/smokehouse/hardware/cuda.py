@@ -61,14 +61,19 @@ def _first_cuda_of_functions() -> dict[str, int]:
     return {name: int(version) for name, version in rows}
 
 
+@cache
+def _drivers_by_cuda() -> dict[str, str]:
+    """The oldest first."""
+    rows = (*PTX_TOOLKITS.values(), *_CUDA["other-toolkits"].items())
+    drivers = {as_number(toolkit): driver for toolkit, driver in rows}
+    return {str(number): drivers[number] for number in sorted(drivers)}
+
+
 def driver_for_function(symbol: str) -> str | None:
     """The first that exports it. None for one that is not the driver's, or is in every driver."""
     since = _first_cuda_of_functions().get(re.sub(r"_pt(ds|sz)$", "", symbol), 0)
-    drivers = {as_number(toolkit): driver for toolkit, driver in PTX_TOOLKITS.values()}
-    drivers |= {as_number(toolkit): driver for toolkit, driver in _CUDA["other-toolkits"].items()}
-    if since <= min(drivers):
-        return None
-    return _at_least({str(number): drivers[number] for number in sorted(drivers)}, since)
+    drivers = _drivers_by_cuda()
+    return None if since <= int(next(iter(drivers))) else _at_least(drivers, since)
 
 
 def as_number(toolkit: str) -> int:

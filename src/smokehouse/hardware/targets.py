@@ -45,12 +45,16 @@ _BY_SPELLING = {
 }
 
 
+def _without_variants(name: str) -> str:
+    words = (word for word in re.split(r"[\s_-]+", name) if not _VARIANT.fullmatch(word))
+    return fold_spelling("".join(words))
+
+
 def _product_in(name: str) -> str | None:
     """Words such as SXM4 and 80GB may stand around it. Any other may name another product."""
     if (folded := fold_spelling(name)) in _BY_SPELLING:
         return folded
-    words = [word for word in re.split(r"[\s_-]+", name.strip()) if not _VARIANT.fullmatch(word)]
-    folded = fold_spelling("".join(words))
+    folded = _without_variants(name)
     for pattern, product in _TABLE["series"].items():
         if re.fullmatch(pattern, folded):
             return str(product)
@@ -78,8 +82,7 @@ def find_product(name: str) -> Target | None:
 
 def nearest_target(spelling: str) -> str:
     """A fix for a name that is not known."""
-    words = (word for word in re.split(r"[\s_-]+", spelling) if not _VARIANT.fullmatch(word))
-    return suggest(fold_spelling("".join(words)) or spelling, SPELLINGS)
+    return suggest(_without_variants(spelling) or spelling, SPELLINGS)
 
 
 def find_arch(spelling: str) -> str | None:

@@ -23,7 +23,6 @@ from smokehouse.wheels import wheel as locked
 from smokehouse.wheels.index import Catalog
 
 Edit = tuple[int, int, str]
-_MODULE = re.compile(r"(\w[\w.-]*/)*\w[\w.-]*\.py")
 
 
 def with_patches(packages: Sequence[Entry], stack: Stack, catalog: Catalog) -> tuple[Entry, ...]:
@@ -110,7 +109,7 @@ def _path_in_wheel(diff: PatchedFile, paths: set[str], patch: Patch, wheel: lock
         diff.is_rename and not is_new and diff.source_file.split("/")[1:] != parts[1:]
     ):
         message, fix = f"it removes or renames {diff.source_file}.", "change the file in its place."
-    elif not _MODULE.fullmatch(path) or (path not in paths and not is_new):
+    elif not re.fullmatch(locked.PYTHON_FILE, path) or (path not in paths and not is_new):
         message = f"{diff.path} is not a Python file of {wheel.name} {wheel.version}."
         fix = "leave the other files out of the diff; for compiled code, pin a wheel of your own."
     elif is_new and path in paths:

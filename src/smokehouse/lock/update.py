@@ -53,9 +53,14 @@ def updated_lock(stack: Stack, catalog: Catalog, old: Lock | None, upgrade: Upgr
     base = old.base if old and "base" not in changed and not moves_system else _by_digest(stack)
     as_of = _as_of(stack, catalog, old, bool(changed - _NOT_OF_PACKAGES), upgrade.everything)
     wanted = ResolverInput(
-        stack.python, glibc_of(stack.base), stack.pins, as_of, stack.overrides, tuple(stack.omit)
+        stack.python,
+        glibc_of(stack.base),
+        stack.pins,
+        as_of,
+        stack.overrides,
+        tuple(stack.omit),
+        arch=stack.arch,
     )
-    wanted = replace(wanted, arch=stack.arch)
     if old and old.platform != wanted.platform:
         changed.add("platform")
     if old and not (changed - _NOT_OF_PACKAGES or upgrade.everything or upgrade.packages):

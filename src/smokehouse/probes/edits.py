@@ -22,11 +22,15 @@ def edited(data: bytes, edits: Iterable[tuple[int, int, str]]) -> bytes:
     return data
 
 
+def record_digest(data: bytes) -> str:
+    digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
+    return f"sha256={digest}"
+
+
 def record_with(record: bytes, files: Mapping[str, bytes]) -> bytes:
     rows = {row[0]: row for row in csv.reader(io.StringIO(record.decode()))}
     for path, data in files.items():
-        digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
-        rows[path] = [path, f"sha256={digest}", str(len(data))]
+        rows[path] = [path, record_digest(data), str(len(data))]
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(sorted(rows.values()))
     return text.getvalue().encode()

@@ -99,19 +99,18 @@ def run_in_venv(venv: Venv, plan: Plan, progress: Progress) -> str:
 def _install(python: Path, wheels: list[Wheel], folder: Path) -> None:
     for wheel in wheels:
         link_or_copy(stored_path(wheel), folder / wheel.file)
-    script = [python, "-E", "-s", "-B", SCRIPTS / "install_wheels.py", "--no-bytecode"]
-    script += ["--uv", find_uv_bin(), folder, *map(install_argument, wheels)]
-    done = subprocess.run(list(map(str, script)), capture_output=True, text=True)
-    if done.returncode:
-        raise failure_to_install("the lock", done.stderr)
+    arguments = ["--uv", find_uv_bin(), folder, *map(install_argument, wheels)]
+    _run_script("the lock", python, SCRIPTS / "install_wheels.py", *arguments)
 
 
 def _patch(python: Path, lock: Lock, folder: Path) -> None:
     for name, text in (patching_texts() | {"lock.json": lock.to_json()}).items():
         write_text(folder / name, text)
-    script = [python, "-E", "-s", "-B", folder / "apply_patches.py", "--no-bytecode"]
-    done = subprocess.run(
-        list(map(str, [*script, folder / "lock.json"])), capture_output=True, text=True
-    )
+    _run_script("a patch", python, folder / "apply_patches.py", folder / "lock.json")
+
+
+def _run_script(subject: str, python: Path, script: Path, *arguments: object) -> None:
+    command = [python, "-E", "-s", "-B", script, "--no-bytecode", *arguments]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if done.returncode:
-        raise failure_to_install("a patch", done.stderr)
+        raise failure_to_install(subject, done.stderr)

@@ -8,6 +8,7 @@ from smokehouse.matrix.pins import WHEEL_FILE
 from smokehouse.stored import Frozen
 
 SDIST_SUFFIX = ".tar.gz"
+PYTHON_FILE = r"^(\w[\w.-]*/)*\w[\w.-]*\.py$"
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
@@ -21,7 +22,7 @@ class Download(Frozen):
 
 
 class PatchedFile(Frozen):
-    path: str = Field(pattern=r"^(\w[\w.-]*/)*\w[\w.-]*\.py$")  # from site-packages
+    path: str = Field(pattern=PYTHON_FILE)  # from site-packages
     sha256: Sha256  # of the result
     edits: tuple[tuple[int, int, str], ...]  # as `edited` takes them
 

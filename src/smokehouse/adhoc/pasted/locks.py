@@ -81,7 +81,7 @@ def _ours(text: str) -> Pasted:
     packages = []
     for entry in lock.packages:
         unread = "is built from source, so its bytes are unknown" if entry.kind == "source" else ""
-        if entry in lock.patched:
+        if entry.kind == "wheel" and entry.patched:
             unread = "is patched, which only `smokehouse audit` reads"
         mention = exactly(0, entry.name, entry.version, unread)
         packages.append(replace(mention, hashes=frozenset({entry.sha256})))

@@ -1,9 +1,7 @@
 """What installing a wheel puts where. It equals uv's install, so that both builders agree."""
 
-import base64
 import configparser
 import csv
-import hashlib
 import io
 import posixpath
 import re
@@ -16,6 +14,7 @@ from packaging.utils import canonicalize_name
 from smokehouse.facts.model import Damaged
 from smokehouse.image.contents import PREFIX
 from smokehouse.image.splice.members import check_path, checked_members, content_of, pieces_of
+from smokehouse.probes.edits import record_digest
 from smokehouse.wheels.wheel import Wheel
 
 _INSTALLER = b"smokehouse\n"
@@ -54,8 +53,7 @@ class Install:
 
 
 def _made(mode: int, data: bytes) -> File:
-    digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
-    return File(mode, data, f"sha256={digest}")
+    return File(mode, data, record_digest(data))
 
 
 def plan_install(stream: IO[bytes], wheel: Wheel, python: str) -> Install:
