@@ -187,6 +187,8 @@ def test_a_stopped_command_leaves_no_server_and_no_half_of_an_environment(servab
         eventually(lambda: not processes_in(cache))
 
     stop_when(lambda: any(cache.glob("environments/*/venv")))
+    # The watchdog has no command line while it turns into `rm`, so it may be missed above.
+    eventually(lambda: not any(cache.glob("environments/*/")))
     assert [path for path in cache.glob("environments/*") if path.is_dir()] == []
     stop_when(lambda: any(b"--fault" in each for each in processes_in(cache)))
 
