@@ -17,6 +17,7 @@ from smokehouse.wheels.sources import read_sources
 from smokehouse.wheels.store import fetch
 
 from fixtures import cpu_stack, gpu_stack, small_stack
+from fixtures.channel import Channel
 from fixtures.engines import second_engines, small_base
 from fixtures.hub import Hub
 from fixtures.index import LocalIndex
@@ -219,6 +220,17 @@ def hub(project, tmp_path, monkeypatch):
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def compat_channel(project, tmp_path, monkeypatch):
+    """conda-forge's forward-compatible libraries, as stubs that the virtual card must replace."""
+    with closing(Channel(tmp_path / "channel")) as channel:
+        for version in ("590.48.01", "595.45.04"):
+            library = {"cuda-compat/libcuda.so.1": version.encode()}
+            channel.newest = channel.add("cuda-compat-impl", version, library)
+        monkeypatch.setenv("SMOKEHOUSE_CONDA_CHANNEL", channel.url)
+        yield channel
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 #!/bin/sh
 # apt-install.sh SNAPSHOT PACKAGE...
-# Installs from Debian as it was at SNAPSHOT, and leaves nothing that differs from build to build.
+# Installs from Debian or Ubuntu as it was at SNAPSHOT. Nothing is left that differs between builds.
 # `source:NAME` unpacks that package's upstream source into /usr/src/NAME.
 # The secret `apt-mirror` names another archive, then optionally a comma and a security archive.
 set -eu
@@ -11,22 +11,25 @@ for package; do
   shift
   case $package in source:*) sources="$sources ${package#source:}" ;; *) set -- "$@" "$package" ;; esac
 done
+# shellcheck source=/dev/null
+. /etc/os-release
+origin=Debian components=main
+[ "$ID" != ubuntu ] || origin=Ubuntu components='main universe'
 archive='' security=''
 if [ -s /run/secrets/apt-mirror ]; then
   IFS=, read -r archive security </run/secrets/apt-mirror || true
 else
-  eval "$(apt-config shell archive Acquire::Snapshots::URI::Origin::Debian \
-    security Acquire::Snapshots::URI::Override::Label::Debian-Security)"
-  if [ -z "$archive" ]; then
+  eval "$(apt-config shell archive "Acquire::Snapshots::URI::Origin::$origin" \
+    security "Acquire::Snapshots::URI::Override::Label::$origin-Security")"
+  if [ -z "$archive" ] && [ "$ID" = debian ]; then
     # Debian 12's apt knows no snapshots, but its official images name theirs in a comment.
     noted=$(sed -n 's|^# \(http.*/debian\)/[0-9TZ]*$|\1|p' /etc/apt/sources.list.d/debian.sources)
     archive=${noted:+$noted/@SNAPSHOTID@} security=${noted:+$noted-security/@SNAPSHOTID@}
   fi
 fi
-# shellcheck source=/dev/null
-. /etc/os-release
-if [ "$ID" != debian ] || [ -z "$archive" ]; then
-  echo "The base must be Debian 12 or later, and this is $PRETTY_NAME." >&2
+case $ID in debian | ubuntu) ;; *) archive='' ;; esac
+if [ -z "$archive" ]; then
+  echo "Installing packages takes Debian 12, Ubuntu 22.04 or later, and this is $PRETTY_NAME." >&2
   exit 1
 fi
 
@@ -35,13 +38,17 @@ chmod 755 "$work"
 mkdir -p "$work/lists/partial" "$work/archives/partial" "$work/none"
 entry() {
   for kind in deb ${sources:+deb-src}; do
-    echo "$kind [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $1 $2 main"
+    echo "$kind [signed-by=/usr/share/keyrings/$ID-archive-keyring.gpg] $1 $2 $components"
   done | sed "s/@SNAPSHOTID@/$snapshot/" >>"$work/sources.list"
 }
 entry "$archive" "$VERSION_CODENAME"
+if [ "$ID" = ubuntu ]; then
+  entry "$archive" "$VERSION_CODENAME-updates"
+  security=${security:-$archive}
+fi
 [ -z "$security" ] || entry "$security" "$VERSION_CODENAME-security"
 # The base may be newer than the snapshot, and libc6-dev needs exactly its own libc6.
-printf 'Package: *\nPin: release o=Debian\nPin-Priority: 1001\n' >"$work/preferences"
+printf 'Package: *\nPin: release o=%s\nPin-Priority: 1001\n' "$origin" >"$work/preferences"
 cat >"$work/apt.conf" <<CONF
 Dir::Etc::SourceList "$work/sources.list";
 Dir::Etc::SourceParts "$work/none";

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import zlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import IO
 
 # Bytecode depends on what its process compiled before. So each run of this many of a wheel's
@@ -51,6 +52,15 @@ def compile_batch(batch: Sequence[tuple[bytes, bytes]]) -> list[bytes]:
         cwd="/",
     )
     return list(marshal.loads(output))
+
+
+def write_bytecode(sources: list[Path]) -> None:
+    compiled = compile_batch([(str(path).encode(), path.read_bytes()) for path in sources])
+    for source, data in zip(sources, compiled):
+        if data:
+            path = Path(cache_path(str(source), "{}.{}".format(*sys.version_info)))
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(data)
 
 
 def send(stream: IO[bytes], items: Sequence[bytes]) -> None:

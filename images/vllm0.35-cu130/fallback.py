@@ -18,7 +18,9 @@ def fallback_backend(
     """`cuda_platform` is vLLM's file that chooses a backend."""
     if not rule or capability not in rule["capabilities"]:
         return None
-    if has_nvcc or is_off("SMOKEHOUSE_FALLBACK") or not (cuda_platform and cuda_platform.is_file()):
+    if has_nvcc and not rule.get("despite_nvcc"):
+        return None
+    if is_off("SMOKEHOUSE_FALLBACK") or not (cuda_platform and cuda_platform.is_file()):
         return None
     backend = str(rule["backend"])
     # A vLLM that does not know it is too old to choose FlashInfer unasked.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import shutil
@@ -65,6 +66,16 @@ def ask_driver() -> Driver:
         minor = ask("cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
         gpus.append(Gpu(number, name.value.decode(errors="replace"), 10 * major + minor))
     return Driver(cuda, gpus, "" if gpus else "the NVIDIA driver shows no GPU")
+
+
+def host_driver() -> str:
+    """Such as 535.161.08, or nothing. NVML is the host's, whichever CUDA library is in use."""
+    version = ctypes.create_string_buffer(80)
+    with contextlib.suppress(OSError):
+        library = ctypes.CDLL("libnvidia-ml.so.1")
+        library.nvmlInit_v2()
+        library.nvmlSystemGetDriverVersion(version, len(version))
+    return version.value.decode(errors="replace")
 
 
 def has_nvcc() -> bool:

@@ -20,6 +20,7 @@ def check(
     dtype: str | None = None,
     as_of: date | str | None = None,
     arch: str | None = None,
+    compat: bool = False,
 ) -> Report:
     """`smokehouse check`, for pins such as "vllm==0.11.2" or the text of a pasted report.
 
@@ -36,5 +37,6 @@ def check(
         driver=driver,
         glibc=glibc,
         arch=arch,
+        compat=compat,
     )
     return adhoc.check(request, Progress())

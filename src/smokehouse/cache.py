@@ -26,6 +26,7 @@ _PARTS = {
     "unpacked": ("*-v[0-9]*", "the files that those environments share"),
     "runs": (_HEX * 32, "the answers and logs of `check`'s runs"),
     "uv": ("*-v[0-9]*", "the resolver's own cache"),
+    "conda": ("*", "conda-forge's lists of packages"),
     "tmp": (f"tmp*/{IN_USE}", "the work of commands that run, or were killed"),
 }
 

@@ -1,9 +1,11 @@
 """The system stage's apt script, run in the base."""
 
 import os
+import re
 
 import pytest
 
+from smokehouse.engines.vllm.start import SITE_SCRIPT
 from smokehouse.image.context import SCRIPTS
 
 SNAPSHOT = "20250102T000000Z"
@@ -49,3 +51,23 @@ sed -i '/^Package: libc6$/,/^$/s/^Version: .*/&+later/' /var/lib/dpkg/status"""
     done = install(preparation, "libc6-dev")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "DOWNGRADED" in done.stdout
+
+
+def test_ubuntu_s_three_suites_are_asked_of_its_own_snapshot(install, index):
+    preparation = f"""printf 'ID=ubuntu\\nVERSION_CODENAME=noble\\n' >/etc/os-release
+echo 'Acquire::Snapshots::URI::Origin::Ubuntu "{index.root}/ubuntu/@SNAPSHOTID@/";' >/etc/apt/apt.conf.d/here"""
+    assert install(preparation, "g++").returncode != 0  # This server has none.
+    suites = {path.rpartition("/")[0] for path, _ in index.requests}
+    assert suites == {
+        f"/ubuntu/{SNAPSHOT}/dists/noble{end}" for end in ("", "-updates", "-security")
+    }
+
+
+def test_the_standard_library_gets_bytecode_that_no_clock_can_stale(docker):
+    script = """cp /scripts/*.py /site/smokehouse_site.py /tmp; cd /usr/local/lib/python3.??
+rm -r json/__pycache__; python -B /tmp/prepare_python.py /opt/venv 1; touch json/*.py
+/opt/venv/bin/python -B -v -c 'import json' 2>&1"""
+    volumes = [f"--volume={SCRIPTS}:/scripts:ro", f"--volume={SITE_SCRIPT.parent}:/site:ro"]
+    base = os.environ["SMOKEHOUSE_BASE"]
+    said = docker("run", "--rm", "--network=none", *volumes, base, "sh", "-ec", script).stdout
+    assert re.search(r"code object from '\S+/json/__pycache__/decoder\S+\.pyc'", said)

@@ -88,6 +88,7 @@ def _understood(request: Request, subject: Subject, serving: Serving | None) -> 
         "python": installation.stack.python,
         "arch": None if installation.stack.arch == X86 else installation.stack.arch,
         "driver": request.driver,
+        "compat": installation.offered_compat["version"] if request.compat else None,
         "glibc": request.glibc,
         "backend": ", ".join(request.backends),
         "dtype": request.dtype,

@@ -17,7 +17,9 @@ def entry_of(stack: Stack, packages: Mapping[str, Package], own: dict[str, Any])
         "arch": None if stack.arch == X86 else stack.arch,
         "cuda": built_for,
         **{name: packages[name].version for name in ("vllm", "torch") if name in packages},
-        "targets": list(map(str, stack.targets)),
+        # Forward compatibility depends on the product.
+        "targets": list(stack.target_names if stack.compat else map(str, stack.targets)),
+        "compat": stack.compat,
         "driver": next(iter(stack.drivers.values()), None),
         "backends": {name: list(map(str, targets)) for name, targets in stack.promises.items()},
         **own,

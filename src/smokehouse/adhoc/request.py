@@ -51,6 +51,7 @@ class Request:
     is_whole: bool = False  # The pins are all that is installed.
     hashes: Mapping[str, frozenset[str]] = field(default_factory=dict)  # a lock's, by package
     of_conda: tuple[Mention, ...] = ()
+    compat: bool = False
 
 
 def shaped(key: str, value: object) -> str | None:
@@ -168,6 +169,7 @@ def make_request(
     is_installed: bool = False,
     arch: str | None = None,
     default_target: Sequence[str] = (),
+    compat: bool = False,
     **versions: object,
 ) -> Request:
     """Arguments win over the report. `versions` are python, driver and glibc."""
@@ -197,6 +199,7 @@ def make_request(
         is_whole=pasted.is_whole and not given,  # A new pin may bring dependencies of its own.
         hashes=_hashes(kept),
         of_conda=tuple(of_conda),
+        compat=compat,
         pins=(*(mention.pin for mention in kept if mention.name not in unreadable), *given),
         targets=targets,
         target_names=tuple(target or pasted.gpus),

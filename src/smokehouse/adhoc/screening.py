@@ -16,11 +16,13 @@ from smokehouse.facts.extract import requires_of
 from smokehouse.facts.gather import read_with
 from smokehouse.facts.members import members_in
 from smokehouse.facts.model import Damaged
-from smokehouse.hardware import cuda
+from smokehouse.hardware import compat, cuda
+from smokehouse.hardware.targets import Target
 from smokehouse.lock.resolve import rank_of, tag_ranks, wheel_at
 from smokehouse.matrix.pins import Pin, marker_holds
 from smokehouse.matrix.stack import Stack
 from smokehouse.progress import Progress
+from smokehouse.virtual_gpu.cards import names_of_cards
 from smokehouse.wheels.index import Catalog, Offer
 from smokehouse.wheels.wheel import Wheel
 
@@ -97,8 +99,14 @@ def against_cuda(major: int, stack: Stack) -> str | None:
     """0 is for a stack with no CUDA runtime."""
     for target in stack.targets if major else ():
         driver, needed = stack.drivers.get(target), cuda.driver_for_runtime(major)
-        if driver and cuda.is_older(driver, needed):
+        if driver and cuda.is_older(driver, needed) and not _has_compat(major, stack, target):
             return f"Its CUDA {major} needs driver {needed}."
         if target.capability < cuda.lowest_capability(major):
             return f"Its CUDA {major} cannot compile for {target}."
     return None
+
+
+def _has_compat(major: int, stack: Stack, target: Target) -> bool:
+    rule = compat.rule_for(compat.version_for(stack.drivers.values()), f"{major}.0")
+    cards = names_of_cards(target, stack.target_names)
+    return stack.compat and compat.is_used(rule, stack.drivers[target], target.capability, cards)

@@ -36,6 +36,8 @@ def stack_for(request: Request, name: str, python: str, base: str = "") -> Stack
         matrix_file=Path("matrix.yaml"),
         arch=request.arch,
         as_of=request.as_of,
+        target_names=request.target_names,
+        compat=request.compat and request.targets[0].is_gpu,
         promises=dict.fromkeys(request.backends, request.targets),
         drivers=dict.fromkeys(request.targets, request.driver) if request.driver else {},
     )

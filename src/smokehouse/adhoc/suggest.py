@@ -70,7 +70,8 @@ def candidates(
             candidate = Candidate(version, verdict_after(error), reason.partition("\n")[0])
         if serving and candidate.entry:
             runs += 1
-            candidate = _run(candidate, own, serving, progress)
+            needs_compat = any(entry.get("compat") for entry in candidate.entry.values())
+            candidate = _run(candidate, replace(own, compat=needs_compat), serving, progress)
         progress.note(f"vllm {version}: {candidate.reason or candidate.verdict}")
         yield candidate
         if candidate.entry or runs == _MOST_RUNS:
@@ -126,7 +127,12 @@ def _audited(version: str, stacks: list[Stack], catalog: Catalog, progress: Prog
     if stack.is_gpu and (reason := against_cuda(major, stack)):
         return Candidate(version, "broken", reason)
     packages, unread = read_packages(resolution.wheels, catalog, progress)
-    report = judge_image(stack, packages, unread, stack.targets)
+    plain = replace(stack, compat=False)
+    report = judge_image(plain, packages, unread, stack.targets)
+    if report.verdict == "clear" or not stack.compat:
+        stack = plain
+    else:
+        report = judge_image(stack, packages, unread, stack.targets)
     if report.verdict != "clear":
         return _passed_over(version, report)
     required = {declared.name for package in packages.values() for declared in package.requires}

@@ -11,7 +11,9 @@ from smokehouse.audit.installation import Installation
 from smokehouse.audit.linkage import Binary
 from smokehouse.audit.package import POLICY, Package, matches
 from smokehouse.audit.python.loading import Loading
+from smokehouse.hardware import compat
 from smokehouse.hardware.targets import Target
+from smokehouse.virtual_gpu.cards import names_of_cards
 
 
 class Deployment:
@@ -20,9 +22,18 @@ class Deployment:
     def __init__(self, installation: Installation, target: Target) -> None:
         self.installation, self.target = installation, target
         self.packages, self.linkage = installation.packages, installation.linkage
-        self.driver = installation.stack.drivers.get(target)
+        self.cards = names_of_cards(target, installation.stack.target_names)
+        self.host_driver = installation.stack.drivers.get(target)
+        self.driver = self.host_driver  # the one whose libraries run CUDA
+        if installation.stack.compat and self.host_driver and self.fits_compat(self.host_driver):
+            self.driver = installation.offered_compat["version"]
         self.engine: Package | None = None
         self.backend: str | None = None  # the one that runs unasked
+
+    def fits_compat(self, driver: str) -> bool:
+        """Whether forward-compatible libraries would be used on this driver."""
+        rule = self.installation.offered_compat
+        return compat.is_used(rule, driver, self.target.capability, self.cards)
 
     @cached_property
     def used_packages(self) -> set[str]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from packaging.requirements import Requirement
 
@@ -11,6 +12,7 @@ from smokehouse.audit.linkage import Linkage
 from smokehouse.audit.package import POLICY, Package, Unread, matches
 from smokehouse.audit.python.loading import Imports
 from smokehouse.audit.python.modules import Modules
+from smokehouse.hardware import compat, cuda
 from smokehouse.hardware.systems import System
 from smokehouse.matrix.pins import marker_holds
 from smokehouse.matrix.stack import Stack
@@ -36,6 +38,16 @@ class Installation:
     @property
     def may_have_more(self) -> bool:
         return bool(self.listed) and not self.is_whole
+
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        return {name: package.version for name, package in self.packages.items()}
+
+    @cached_property
+    def offered_compat(self) -> dict[str, Any]:
+        """The rule of the forward-compatible libraries that it has, or that `compat` would add."""
+        version = self.system.compat or compat.version_for(self.stack.drivers.values())
+        return compat.rule_for(version, cuda.runtime_release(self.versions) or self.stack.cuda)
 
     @cached_property
     def named(self) -> frozenset[str]:

@@ -13,12 +13,13 @@ from smokehouse.image.build import NotClear, build_if_clear, local_name, staging
 from smokehouse.image.context import current_context
 from smokehouse.image.request import Builder, Options, Order
 from smokehouse.lock.lockfile import current_lock
-from smokehouse.matrix.stack import Stack
+from smokehouse.matrix.stack import Matrix, Stack
 from smokehouse.oci.engine import Engine
 from smokehouse.oci.layout import check_destination
 from smokehouse.progress import human_size
 from smokehouse.reference import parse_reference
 from smokehouse.results.builds import Build
+from smokehouse.smoke.baking import bake_target
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import read_sources
 
@@ -43,7 +44,7 @@ def _workers(text: str) -> int:
     return int(text)
 
 
-def add_build_options(parser: argparse.ArgumentParser) -> None:
+def add_system_options(parser: argparse._ActionsContainer) -> None:
     for flag, kind, metavar, variable, text in (
         ("--base", image_name, "REF", "SMOKEHOUSE_BASE", "another base than the locked one"),
         ("--apt-mirror", _mirror, "URL", "SMOKEHOUSE_APT_MIRROR", "in place of Debian's snapshot"),
@@ -53,12 +54,16 @@ def add_build_options(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             flag, type=kind, default=default, metavar=metavar, help=f"{text} (${variable})"
         )
+
+
+def add_build_options(parser: argparse.ArgumentParser) -> None:
+    add_system_options(parser)
     parser.add_argument("--builder", choices=get_args(Builder), help="default: splice, if it can")
     parser.add_argument("--workers", type=_workers, metavar="N", help="default: the cores, up to 8")
     parser.add_argument("--no-disk-check", action="store_true", help="try however little is free")
 
 
-def build_options(options: argparse.Namespace) -> Options:
+def build_options(options: argparse.Namespace, matrix: Matrix) -> Options:
     return Options(
         options.base,
         options.apt_mirror,
@@ -66,6 +71,7 @@ def build_options(options: argparse.Namespace) -> Options:
         check_disk=not options.no_disk_check,
         builder=options.builder,
         workers=options.workers,
+        registry=matrix.chosen_registry,
     )
 
 
@@ -86,7 +92,10 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         check_destination(options.oci)
     repository = matrix.repository() if options.push else None
     settings = replace(
-        build_options(options), no_cache=options.no_cache, layout=options.oci, repository=repository
+        build_options(options, matrix),
+        no_cache=options.no_cache,
+        layout=options.oci,
+        repository=repository,
     )
     sources, engine = read_sources(matrix.file.parent), Engine()
     exit_codes = []
@@ -94,7 +103,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     for stack, lock in locked:
         order = Order(stack, lock, Catalog(stack, sources), engine, settings)
         try:
-            _show(stack, build_if_clear(order, terminal), settings, terminal)
+            _show(stack, build_if_clear(order, bake_target, terminal), settings, terminal)
         except SmokehouseError as error:
             if isinstance(error, NotClear):
                 show_report(stack.name, error.report, terminal)
@@ -113,6 +122,11 @@ def _show(stack: Stack, build: Build, settings: Options, terminal: Terminal) -> 
     fields = {"stack", "digest", "config_digest", "size", "overrides", "builder", "pushed_bytes"}
     terminal.answer["images"].append(build.model_dump(include=fields) | {"reference": place})
     terminal.say(MARKS["pass"], f" {place}  {human_size(build.size)}\n  {build.digest}")
+    for target, baked in (build.baked or {}).items():
+        terminal.say(
+            f"  baked for {target}: {len(baked.flashinfer)} of FlashInfer's modules and "
+            f"{baked.triton} of Triton's, {human_size(baked.size)}"
+        )
     if build.pushed_bytes is not None:
         terminal.say(f"  pushed {human_size(build.pushed_bytes)} that the registry lacked")
     for name, value in build.overrides.items():

@@ -32,7 +32,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
             exit_codes.append(terminal.error(error))
     sources = read_sources(matrix.file.parent)
     for trial in trials(locked, options.only):
-        found = forecast(*trial, sources, build_options(options), terminal)
+        found = forecast(*trial, sources, build_options(options, matrix), terminal)
         terminal.answer.setdefault("forecasts", []).append(asdict(found))
         _show(found, terminal)
         exit_codes.append(EXIT_CODES[found.verdict])

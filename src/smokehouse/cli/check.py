@@ -24,6 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a lock, a list of packages or a report; - for stdin",
     )
     add_fleet(parser)
+    text = "with NVIDIA's forward-compatible libraries, where the driver is too old"
+    parser.add_argument("--compat", action="store_true", help=text)
     parser.add_argument("--glibc", help="the system's, such as 2.35")
     parser.add_argument("--dtype", help="float16, bfloat16 or float32")
     parser.add_argument("--as-of", metavar="DATE", help="default: the day after the newest pin")

@@ -42,7 +42,7 @@ def checked(
     options: argparse.Namespace, text: str | None, terminal: Terminal
 ) -> tuple[Report, int]:
     """With the size of its wheels, if the report rests on nothing but what indexes hold."""
-    keys = ("target", "backend", "dtype", "as_of", "python", "driver", "glibc", "arch")
+    keys = ("target", "backend", "dtype", "as_of", "python", "driver", "glibc", "arch", "compat")
     settings = {key: getattr(options, key) for key in keys}
     settings["dtype"] = (
         parse_serve_arguments(options.serve_args or "").get("--dtype") or options.dtype

@@ -1,9 +1,12 @@
 import argparse
 
+from smokehouse.cli.build import add_system_options
 from smokehouse.cli.selection import add_selection, selected
 from smokehouse.cli.terminal import Terminal, worst
 from smokehouse.errors import SmokehouseError
 from smokehouse.image.context import context_of
+from smokehouse.image.request import Options
+from smokehouse.image.workshop import ContainerWorkshop
 from smokehouse.lock.changes import changes, remarks
 from smokehouse.lock.lockfile import Lock, read_lock
 from smokehouse.lock.update import Upgrade, updated_lock, upgrades_for
@@ -24,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="move this package alone, past `as-of` if need be",
     )
     parser.add_argument("--upgrade-system", action="store_true", help="move the base and apt alone")
+    add_system_options(parser.add_argument_group("for a dependency that must be built"))
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
@@ -33,12 +37,14 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     old_locks = list(map(read_lock, stacks))
     asked = Upgrade(options.upgrade, frozenset(options.upgrade_package), options.upgrade_system)
     upgrades = upgrades_for(old_locks, asked)
+    system = Options(options.base, options.apt_mirror, options.network)
+    workshop = ContainerWorkshop(system, terminal)
     exit_codes = []
     terminal.answer["locks"] = []
     for stack, old, upgrade in zip(stacks, old_locks, upgrades, strict=True):
         try:
             with terminal.step(f"Locking {stack.name}"):
-                new = updated_lock(stack, Catalog(stack, sources), old, upgrade)
+                new = updated_lock(stack, Catalog(stack, sources), old, upgrade, workshop)
             context_of(stack, new).write()
         except SmokehouseError as error:
             exit_codes.append(terminal.error(error))

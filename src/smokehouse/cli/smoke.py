@@ -87,7 +87,7 @@ def _climb(
     climber = Climber(
         engine=choose_engine(options.runner, flag, terminal),
         sources=read_sources(matrix.file.parent),
-        options=build_options(options),
+        options=build_options(options, matrix),
         progress=terminal,
         image=options.image,
         deadline=options.deadline,

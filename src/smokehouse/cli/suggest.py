@@ -1,5 +1,6 @@
 import argparse
 import itertools
+from dataclasses import replace
 
 import yaml
 
@@ -9,10 +10,13 @@ from smokehouse.adhoc.suggest import candidates, none_is_clear
 from smokehouse.cli.findings import EXIT_CODES
 from smokehouse.cli.options import add_fleet, add_model
 from smokehouse.cli.terminal import Terminal
+from smokehouse.hardware.targets import X86
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_fleet(parser)
+    text = "pass over a release that needs NVIDIA's forward-compatible libraries"
+    parser.add_argument("--no-compat", action="store_true", help=text)
     add_model(parser.add_argument_group("confirm the winner by a run, which executes its code"))
 
 
@@ -20,6 +24,8 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     """The output is YAML, with the reasons as comments."""
     keys = ("target", "backend", "python", "driver", "arch")
     request = make_request(["vllm"], **{key: getattr(options, key) for key in keys})
+    may_need_compat = bool(request.driver) and request.arch == X86
+    request = replace(request, compat=may_need_compat and not options.no_compat)
     serving = None
     if options.model or options.serve_args or options.gpus:
         arguments = options.serve_args or ""
@@ -39,6 +45,8 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     for finding in winner.report.findings:
         message = " ".join(finding.message.split())
         terminal.say(f"# Warning on {', '.join(finding.targets)}: {message}")
+    if any(entry.get("compat") for entry in winner.entry.values()):
+        terminal.say("# On this driver it needs `compat`. --no-compat finds one that does not.")
     for cell in winner.report.cells:
         if cell.run and cell.run.outcome == "pass":
             terminal.say(f"# It served the model on a virtual {cell.run.card}.")

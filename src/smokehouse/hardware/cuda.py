@@ -88,6 +88,11 @@ def toolkit_of_driver(driver: str) -> str | None:
     return max(known, key=numbers, default=None)
 
 
+def number_of_driver(driver: str) -> int:
+    """That CUDA, as the driver reports it."""
+    return as_number(toolkit_of_driver(driver) or "0.0")
+
+
 def toolkit_knows(version: str, capability: int) -> bool:
     first = _CUDA["first-toolkit"].get(str(capability), "0")
     is_new_enough = numbers(version) >= numbers(first)
@@ -103,7 +108,13 @@ def shared_memory(capability: int) -> int:
     return 1024 * int(_CUDA["shared-memory"][str(capability)])
 
 
-def runtime_major(versions: Mapping[str, str]) -> int:
-    """Of the newest runtime among these packages. It is 0 with none."""
+def runtime_release(versions: Mapping[str, str]) -> str | None:
+    """Of the newest runtime among these packages, such as 12.8."""
     runtimes = (v for name, v in versions.items() if name.startswith("nvidia-cuda-runtime") and v)
-    return numbers(max(runtimes, key=numbers, default="0"))[0]
+    newest = max(runtimes, key=numbers, default=None)
+    return newest and "{}.{}".format(*numbers(newest), 0)
+
+
+def runtime_major(versions: Mapping[str, str]) -> int:
+    """It is 0 with no runtime."""
+    return numbers(runtime_release(versions) or "0")[0]

@@ -26,7 +26,7 @@ def audit_stacks(
             yield stack, None
         else:
             catalog = Catalog(stack, sources)
-            yield stack, audit_image(stack, lock.installed(built), targets, catalog, progress)
+            yield stack, audit_image(stack, lock, built, targets, catalog, progress)
 
 
 def overall_verdict(reports: Sequence[Report]) -> Verdict:

@@ -1,5 +1,6 @@
 """Build one stack from the verified store, for the engine, a layout or a registry."""
 
+import functools
 import gc
 import re
 import time
@@ -13,6 +14,7 @@ from smokehouse.engines.vllm.audit import audit_image
 from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable
 from smokehouse.files import checksum_of, scratch_folder
 from smokehouse.hardware.targets import Target
+from smokehouse.image.baked import Baker, baked_layers, layer_file, locked_layers
 from smokehouse.image.disk import check_disk_for_dockerfile, check_disk_for_splice
 from smokehouse.image.dockerfile import INSTALL
 from smokehouse.image.request import Builder, Options, Order, request_for
@@ -23,6 +25,7 @@ from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.oci import buildkit
 from smokehouse.oci.engine import Engine
+from smokehouse.oci.layer import Step, with_layers
 from smokehouse.oci.layout import Image
 from smokehouse.oci.loading import load
 from smokehouse.oci.registry import Repository
@@ -30,7 +33,7 @@ from smokehouse.progress import Progress
 from smokehouse.reference import parse_reference
 from smokehouse.results import now
 from smokehouse.results.audit_rung import audits_of
-from smokehouse.results.builds import Build, builds_of, save_build
+from smokehouse.results.builds import Baked, Build, builds_of, save_build
 from smokehouse.verbose import cache_hit
 from smokehouse.wheels.store import fetch_all
 
@@ -58,11 +61,10 @@ class NotClear(SmokehouseError):
 
 
 def audit_order(order: Order, targets: Sequence[Target], progress: Progress) -> Report:
-    entries = order.lock.installed(order.built)
-    return audit_image(order.stack, entries, targets, order.catalog, progress)
+    return audit_image(order.stack, order.lock, order.built, targets, order.catalog, progress)
 
 
-def build_if_clear(order: Order, progress: Progress) -> Build:
+def build_if_clear(order: Order, baker: Baker, progress: Progress) -> Build:
     """The image is one for all targets, so all are audited, whichever were selected."""
     order = replace(order, built=built_wheel(order, progress))
     report = audit_order(order, order.stack.targets, progress)
@@ -70,7 +72,7 @@ def build_if_clear(order: Order, progress: Progress) -> Build:
         report = verified_audit(order, report, progress)
     if report.verdict != "clear":
         raise NotClear(order.stack, report)
-    return build_image(order, report, progress)
+    return build_image(order, report, baker, progress)
 
 
 def verified_audit(order: Order, report: Report, progress: Progress) -> Report:
@@ -82,7 +84,7 @@ def verified_audit(order: Order, report: Report, progress: Progress) -> Report:
     return audit_order(order, [Target(cell.target) for cell in report.cells], progress)
 
 
-def build_image(order: Order, report: Report, progress: Progress) -> Build:
+def build_image(order: Order, report: Report, baker: Baker, progress: Progress) -> Build:
     stack, lock, options = order.stack, order.lock, order.options
     builder = _builder(stack, lock, options, progress)
     rendered = order.context.checksum()
@@ -102,8 +104,11 @@ def build_image(order: Order, report: Report, progress: Progress) -> Build:
             image = Splice(order).build(work / "layout", progress)
         else:
             image = _by_dockerfile(order, work, progress)
-        pushed = _deliver(image, stack, order.engine, options, progress)
         os_release, os_packages = _os_of(image)
+        baked = None
+        if stack.bake:
+            image, baked = _with_baked_layers(image, order, baker, work, progress)
+        pushed = _deliver(image, stack, order.engine, options, progress)
         build = Build(
             stack=stack.name,
             digest=image.digest,
@@ -120,6 +125,7 @@ def build_image(order: Order, report: Report, progress: Progress) -> Build:
             audits=audits,
             builder=builder,
             built=order.built,
+            baked=baked,
             repository=options.repository,
             pushed_bytes=pushed,
             seconds=round(time.monotonic() - started, 1),
@@ -128,12 +134,27 @@ def build_image(order: Order, report: Report, progress: Progress) -> Build:
     return build
 
 
+def _with_baked_layers(
+    image: Image, order: Order, baker: Baker, work: Path, progress: Progress
+) -> tuple[Image, dict[str, Baked]]:
+    """They go on top of either builder's image."""
+
+    @functools.cache
+    def unbaked() -> str:
+        with progress.step(f"Loading {order.stack.name}, to bake it", image.size) as advance:
+            return load(order.engine, image, f"smokehouse/unbaked:{order.stack.name}", advance)
+
+    baked = baked_layers(order, unbaked, baker, progress)
+    steps = [Step(each, layer_file(each), f"BAKED {target}") for target, each in baked.items()]
+    return with_layers(image, image.config(), steps, work / "baked"), baked
+
+
 def _still_in_engine(order: Order, inputs: str) -> Build | None:
     """An earlier build of the same inputs. It gets the stack's local name back."""
     if not order.options.loads or order.options.no_cache:
         return None
     for earlier in builds_of(order.stack):
-        if earlier.inputs != inputs:
+        if earlier.inputs != inputs or (earlier.baked or {}) != locked_layers(order):
             continue
         if image_id := order.engine.id_of(earlier.digest, earlier.config_digest):
             cache_hit(f"the image {earlier.digest}")
@@ -155,12 +176,13 @@ def _check_disk(order: Order, builder: Builder) -> None:
     options = order.options
     if not options.check_disk:
         return
+    loads = options.loads or order.stack.bake
     if builder == "dockerfile":
-        check_disk_for_dockerfile(order.lock, order.engine.data_folder, options.loads)
+        check_disk_for_dockerfile(order.lock, order.engine.data_folder, loads)
         return
     missing = missing_of(Splice(order).layers, options.no_cache)
     uncached = [wheel for layer in missing for wheel in layer.wheels]
-    check_disk_for_splice(order.lock, uncached, order.engine.data_folder, options.loads)
+    check_disk_for_splice(order.lock, uncached, order.engine.data_folder, loads)
 
 
 def _by_dockerfile(order: Order, work: Path, progress: Progress) -> Image:
@@ -189,7 +211,7 @@ def _deliver(
 
 
 def _os_of(image: Image) -> tuple[str | None, dict[str, str]]:
-    """Debian's release and packages."""
+    """Debian's release, and the packages of a system that has dpkg."""
     status = image.read_file("var/lib/dpkg/status", skip_step=lambda step: INSTALL in step) or b""
     stanzas = status.decode(errors="replace").split("\n\n")
     fields = [dict(re.findall(r"^(\w+): (.*)$", stanza, re.M)) for stanza in stanzas]

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from smokehouse.engines.vllm.backends import PREBUILT_FLASHINFER
 from smokehouse.hardware.cuda import NVCC
 from smokehouse.lock.lockfile import Entry, Lock
 from smokehouse.matrix.stack import Stack
@@ -18,18 +19,24 @@ OWN_LAYER_BYTES = 30_000_000
 # With vLLM and the lock that is 58 layers at most. overlay2 takes 125, the system's included.
 MAX_OWN_LAYERS, GROUPS = 40, 16
 
-# What run-time compilers link against, by the wheel that has it.
-_LINKED = {
-    "nvidia-cuda-runtime": ("libcudart.so.{}", "libcudart_static.a", "libcudadevrt.a"),
-    "nvidia-cublas": ("libcublas.so.{}", "libcublasLt.so.{}"),
-    "nvidia-cuda-nvrtc": ("libnvrtc.so.{}",),
+ADDED = "/opt/added"  # where pip installs, in a derived image
+CONDA = "/opt"  # Each part of conda's has a folder there.
+
+# By the wheel that has it: its folder before CUDA 13, and what run-time compilers link against.
+_OF_WHEELS = {
+    "nvidia-cuda-runtime": ("cuda_runtime", ["libcudart.so.{}"]),
+    "nvidia-cublas": ("cublas", ["libcublas.so.{}", "libcublasLt.so.{}"]),
+    "nvidia-cuda-nvrtc": ("cuda_nvrtc", ["libnvrtc.so.{}"]),
+    "nvidia-curand": ("curand", []),
 }
+_STATIC = ("libcudart_static.a", "libcudadevrt.a")
 
 
 @dataclass(frozen=True)
 class Toolkit:
     folder: str
     libraries: list[str]
+    includes: list[str]  # the wheels' headers, where the folder lacks them
 
 
 def apt_packages(stack: Stack) -> list[str]:
@@ -38,8 +45,32 @@ def apt_packages(stack: Stack) -> list[str]:
     return sorted({"ca-certificates", "g++", *stack.own_apt} - pinned | set(stack.apt))
 
 
-def toolkit(lock: Lock) -> Toolkit | None:
-    return toolkit_in(lock.versions, lock.python, PREFIX)
+def bake_hooks(stack: Stack, lock: Lock) -> list[str]:
+    """A stack that has FlashInfer's own prebuilt modules keeps them."""
+    if not stack.bake:
+        return []
+    is_prebuilt = PREBUILT_FLASHINFER in lock.names
+    return ["baked_triton.py"] + ([] if is_prebuilt else ["flashinfer_jit_cache.py"])
+
+
+def interpreter(lock: Lock) -> str:
+    folder = f"{CONDA}/python/bin/" if lock.conda_part("python") else ""
+    return f"{folder}python{lock.python}"
+
+
+def toolkit(lock: Lock, prefix: str = PREFIX, conda: str = CONDA) -> Toolkit | None:
+    if not lock.toolkit:
+        return toolkit_in(lock.versions, lock.python, prefix)
+    major = lock.toolkit.partition(".")[0]
+    nvidia = f"{prefix}/lib/python{lock.python}/site-packages/nvidia"
+    libraries, includes = [], []
+    for wheel, (old_folder, names) in _OF_WHEELS.items():
+        if wheel in lock.names or f"{wheel}-cu{major}" in lock.names:
+            folder = f"{nvidia}/cu{major}" if wheel in lock.names else f"{nvidia}/{old_folder}"
+            libraries += [f"{folder}/lib/{name.format(major)}" for name in names]
+            includes.append(f"{folder}/include")
+    # The runtime's headers are the toolkit's own.
+    return Toolkit(f"{conda}/toolkit", libraries, list(dict.fromkeys(includes[1:])))
 
 
 def toolkit_in(versions: Mapping[str, str], python: str, prefix: str) -> Toolkit | None:
@@ -47,8 +78,10 @@ def toolkit_in(versions: Mapping[str, str], python: str, prefix: str) -> Toolkit
     if NVCC not in versions:
         return None
     major = versions[NVCC].partition(".")[0]
-    names = [n.format(major) for wheel, own in _LINKED.items() if wheel in versions for n in own]
-    return Toolkit(f"{prefix}/lib/python{python}/site-packages/nvidia/cu{major}", names)
+    folder = f"{prefix}/lib/python{python}/site-packages/nvidia/cu{major}"
+    names = [name for wheel, (_, own) in _OF_WHEELS.items() if wheel in versions for name in own]
+    names += _STATIC if "nvidia-cuda-runtime" in versions else ()
+    return Toolkit(folder, [f"{folder}/lib/{name.format(major)}" for name in names], [])
 
 
 def _own_layers(lock: Lock) -> list[Entry]:

@@ -9,25 +9,39 @@ from importlib.resources import files
 from pathlib import Path
 
 from smokehouse.engines.vllm import source as recipe
-from smokehouse.engines.vllm.start import ENTRYPOINT_SCRIPTS, entrypoint_texts, start_settings
+from smokehouse.engines.vllm.start import (
+    ENTRYPOINT_SCRIPTS,
+    SITE_SCRIPT,
+    entrypoint_texts,
+    start_settings,
+)
 from smokehouse.errors import BadInput
 from smokehouse.files import replacing, sha256_of, write_text
 from smokehouse.image import contents
 from smokehouse.image.dockerfile import render_dockerfile
 from smokehouse.lock.lockfile import Lock, patches_of
+from smokehouse.lock.resolve import KNOWN
 from smokehouse.matrix.stack import Matrix, Stack
 from smokehouse.probes import edits
 from smokehouse.watchdog import if_killed
+from smokehouse.wheels import conda
+from smokehouse.wheels.store import stored_path
 from smokehouse.wheels.wheel import Download, Source, Wheel
 
 SCRIPTS = Path(str(files("smokehouse.image") / "scripts"))
-SYSTEM_FILES = (*ENTRYPOINT_SCRIPTS, "apt-install.sh", "cuda-home.sh")
+BAKED = "baked.json"  # `build` writes it, and it shapes the baked layers alone
+_BAKE_HOOKS = ("baked_triton.py", "flashinfer_jit_cache.py")
+SYSTEM_FILES = (
+    *(*ENTRYPOINT_SCRIPTS, SITE_SCRIPT.name, *_BAKE_HOOKS, "apt-install.sh", "cuda-home.sh"),
+    *("prepare_python.py", "bytecode.py", "conda/packages.json", "conda/conda_script.py"),
+)
 _SOURCE_SCRIPTS = {path.name: path for path in recipe.SCRIPTS}
 # Ours to delete when they are no longer needed. Anything else there is the user's.
 _OPTIONAL = (
     *("downloads/*.txt", "local/*.whl", "small-wheels.txt", "cuda-home.sh", "fetch_sdist.py"),
     *(f"source/{name}" for name in (*_SOURCE_SCRIPTS, "requirements.txt", "patches/*")),
-    *("source-downloads/*.txt", "apply_patches.py", "edits.py"),
+    *("source-downloads/*.txt", "apply_patches.py", "edits.py", *_BAKE_HOOKS),
+    *("conda/packages.json", "conda/conda_script.py", "conda/requirements.txt"),
     "**/.*.part",  # of a command that was killed
 )
 
@@ -45,7 +59,7 @@ class Context:
     def own_files(self) -> dict[str, Path]:
         """What the user keeps in the folder, for a template to copy."""
         found = {str(p.relative_to(self.folder)): p for p in sorted(self.folder.rglob("*"))}
-        ours = {*self.texts, *self.local_wheels}
+        ours = {*self.texts, *self.local_wheels, BAKED}
         return {name: path for name, path in found.items() if path.is_file() and name not in ours}
 
     def own_hashes(self) -> dict[str, str]:
@@ -85,14 +99,14 @@ class Context:
         return changed
 
 
-def _script(name: str) -> str:
+def script_text(name: str) -> str:
     return (SCRIPTS / name).read_text(encoding="utf-8")
 
 
 def patching_texts() -> dict[str, str]:
     """The scripts that apply a lock's patches."""
     texts = {
-        name: _script(name) for name in ("apply_patches.py", "install_wheels.py", "bytecode.py")
+        name: script_text(name) for name in ("apply_patches.py", "install_wheels.py", "bytecode.py")
     }
     return texts | {"edits.py": Path(edits.__file__).read_text(encoding="utf-8")}
 
@@ -103,16 +117,22 @@ def source_texts(stack: Stack, source: Source) -> dict[str, str]:
     texts |= {f"source/patches/{name}": patch.text for name, patch in patches_of(stack).items()}
     pins = (f"{w.name}=={w.version} --hash=sha256:{w.sha256}\n" for w in source.build)
     texts["source/requirements.txt"] = "".join(pins)
-    return texts | {"apt-install.sh": _script("apt-install.sh")}
+    return texts | {"apt-install.sh": script_text("apt-install.sh")}
 
 
 def context_of(stack: Stack, lock: Lock) -> Context:
     if not stack.can_be_built:
         return Context(stack.folder, {"lock.json": lock.to_json()}, {})
-    scripts = ["apt-install.sh", "bytecode.py", "install_wheels.py"]
+    scripts = ["apt-install.sh", "bytecode.py", "install_wheels.py", "prepare_python.py"]
+    scripts += contents.bake_hooks(stack, lock)
     if contents.toolkit(lock):
         scripts.append("cuda-home.sh")
-    texts = {name: _script(name) for name in scripts} | entrypoint_texts(lock)
+    texts = {name: script_text(name) for name in scripts} | entrypoint_texts(lock)
+    texts[SITE_SCRIPT.name] = SITE_SCRIPT.read_text("utf-8")
+    if lock.conda:
+        texts["conda/packages.json"] = conda.listing(lock.conda)
+        texts["conda/conda_script.py"] = conda.SCRIPT.read_text("utf-8")
+        texts["conda/requirements.txt"] = KNOWN["conda"]["unpacker"] + "\n"
     if lock.patched:
         texts |= patching_texts()
     texts["Dockerfile"] = render_dockerfile(stack, lock)
@@ -125,7 +145,7 @@ def context_of(stack: Stack, lock: Lock) -> Context:
     context = Context(stack.folder, texts, {})
     _add_downloads(context, "downloads", lock.wheels, stack)
     if lock.source:
-        texts["fetch_sdist.py"] = _script("fetch_sdist.py")
+        texts["fetch_sdist.py"] = script_text("fetch_sdist.py")
         texts |= source_texts(stack, lock.source)
         _add_downloads(context, "source-downloads", lock.source.build, stack)
     return context
@@ -134,6 +154,11 @@ def context_of(stack: Stack, lock: Lock) -> Context:
 def _add_downloads(context: Context, folder: str, wheels: Sequence[Wheel], stack: Stack) -> None:
     """A list for each index, so that `docker build` can fetch the wheels by itself."""
     for wheel in wheels:
+        if wheel.built_from:  # On a machine that has neither copy, `build` makes it again.
+            copies = (stored_path(wheel), context.folder / "local" / wheel.file)
+            if copy := next(filter(Path.is_file, copies), None):
+                context.local_wheels[f"local/{wheel.file}"] = copy
+            continue
         pin = stack.pin(wheel.name)
         if pin and pin.file != wheel.file:
             pin = None  # The source's build may need another version than the image.

@@ -11,16 +11,19 @@ from typing import NamedTuple
 
 import jinja2
 
+from smokehouse.engines.vllm.start import ENTRYPOINT_SCRIPTS
 from smokehouse.errors import BadInput, suggest
 from smokehouse.image import contents
 from smokehouse.lock.lockfile import Lock
+from smokehouse.matrix.expand import DEFAULT_BASE
 from smokehouse.matrix.stack import Stack
-from smokehouse.wheels.wheel import Source, Wheel
+from smokehouse.wheels.wheel import Wheel
 
 TEMPLATES = Path(str(files("smokehouse") / "templates"))
 OUR_TEMPLATE = "smokehouse/Dockerfile.j2"
 BLOCKS = ("system", "image")
 INSTALL = f"{contents.PREFIX}/bin/python -E -s -B /mnt/installer/install_wheels.py /mnt/wheels"
+_OF_APT = "/etc/ssl/certs/ca-certificates.crt"
 
 
 def quoted(text: object) -> str:
@@ -51,7 +54,7 @@ def _snapshot(lock: Lock) -> str:
 def _has_local(stack: Stack, wheels: Sequence[Wheel]) -> bool:
     for wheel in wheels:
         pin = stack.pin(wheel.name)
-        if pin and pin.path and pin.file == wheel.file:
+        if wheel.built_from or (pin and pin.path and pin.file == wheel.file):
             return True
     return False
 
@@ -62,9 +65,23 @@ def _our_template(name: str) -> jinja2.Template:
     return _environment(None).get_template(name)
 
 
-def render_source_stage(lock: Lock, source: Source) -> str:
-    template = _our_template("smokehouse/source.j2")
-    return template.render(source=source, python=lock.python, snapshot=_snapshot(lock))
+def _for_steps(lock: Lock) -> dict[str, object]:
+    return {"lock": lock, "python": contents.interpreter(lock), "snapshot": _snapshot(lock)}
+
+
+def render_stage(name: str, lock: Lock, **values: object) -> str:
+    return _our_template(f"smokehouse/{name}.j2").render(**_for_steps(lock), **values)
+
+
+def _downloader(lock: Lock) -> str:
+    base = lock.system
+    if not base or (lock.python in base.pythons and "pip" in base.programs):
+        return "${BASE}"
+    return DEFAULT_BASE.format(python=lock.python)
+
+
+def _certificates(lock: Lock) -> str | None:
+    return _OF_APT if lock.takes_apt or not lock.system else lock.system.certificates
 
 
 def render_dockerfile(stack: Stack, lock: Lock) -> str:
@@ -75,14 +92,18 @@ def render_dockerfile(stack: Stack, lock: Lock) -> str:
             template = _our_template(OUR_TEMPLATE)
         text = template.render(
             stack=stack,
-            lock=lock,
+            **_for_steps(lock),
+            downloader=_downloader(lock),
+            certificates=_certificates(lock),
+            added=contents.ADDED,
+            entrypoint_scripts=list(ENTRYPOINT_SCRIPTS),
+            bake_hooks=contents.bake_hooks(stack, lock),
             vllm=lock.vllm_version,
             prefix=contents.PREFIX,
-            snapshot=_snapshot(lock),
             apt=contents.apt_packages(stack),
             toolkit=contents.toolkit(lock),
             layers=contents.steps(lock),
-            source_stage=render_source_stage(lock, lock.source) if lock.source else "",
+            source_stage=render_stage("source", lock, source=lock.source) if lock.source else "",
             local_wheels=_has_local(stack, lock.wheels),
             local_build_wheels=_has_local(stack, lock.source.build if lock.source else ()),
             install=INSTALL,

@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Literal
 
 from smokehouse.errors import redact
 from smokehouse.files import link_or_copy, write_text
+from smokehouse.image.conda_parts import unpacked_parts
 from smokehouse.image.context import Context, current_context
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
@@ -35,6 +36,7 @@ class Options:
     repository: str | None = None  # push it here
     builder: Builder | None = None  # None for the splice, wherever it can honour the template
     workers: int | None = None
+    registry: str | None = None  # where baked layers are looked for
 
     @property
     def loads(self) -> bool:
@@ -84,12 +86,23 @@ def apt_source(mirror: str) -> str:
 
 def request_for(work: Path, order: Order, **stages: Iterable[Download]) -> buildkit.Request:
     """Each of `stages` is replaced by a folder of those files from the store."""
-    context, options, folder = order.context, order.options, work / "context"
-    for name, text in context.texts.items():
+    for name, path in order.context.own_files().items():
+        (work / "context" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, work / "context" / name)
+    return request_of(work, order.context.texts, order.lock, order.catalog, order.options, stages)
+
+
+def request_of(
+    work: Path,
+    texts: Mapping[str, str],
+    lock: Lock,
+    catalog: Catalog,
+    options: Options,
+    stages: Mapping[str, Iterable[Download]],
+) -> buildkit.Request:
+    folder = work / "context"
+    for name, text in texts.items():
         write_text(folder / name, text)
-    for name, path in context.own_files().items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, folder / name)
     for stage, downloads in stages.items():
         for download in downloads:
             link_or_copy(stored_path(download), work / stage / download.file)
@@ -101,8 +114,12 @@ def request_for(work: Path, order: Order, **stages: Iterable[Download]) -> build
         secret_files["apt-mirror"] = work / "apt-mirror"
         write_text(work / "apt-mirror", options.apt_mirror)
         if "https:" in address:
-            secret_files["ca"] = order.catalog.sources.authorities
+            secret_files["ca"] = catalog.sources.authorities
+    if lock.system and not lock.system.certificates:  # Ubuntu's snapshots are served over TLS.
+        secret_files["ca"] = catalog.sources.authorities
     folders = {stage: work / stage for stage in stages}
+    if lock.conda:
+        folders["conda"] = unpacked_parts(lock, catalog)
     return buildkit.Request(
         folder, folders, arguments, secret_files, options.network, options.no_cache
     )

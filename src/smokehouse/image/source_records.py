@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from smokehouse.files import cache_folder, checksum_of, sha256_of
 from smokehouse.image.context import source_texts
-from smokehouse.image.dockerfile import render_source_stage
+from smokehouse.image.dockerfile import render_stage
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.results.builds import builds_of
@@ -20,7 +20,8 @@ from smokehouse.wheels.wheel import Source, Wheel
 def records_of(stack: Stack, lock: Lock, source: Source) -> Path:
     """One folder for a recipe, with a record for each system that it was built on."""
     texts = sorted(source_texts(stack, source).items())
-    return cache_folder() / "built" / checksum_of(render_source_stage(lock, source), texts)[:32]
+    stage = render_stage("source", lock, source=source)
+    return cache_folder() / "built" / checksum_of(stage, texts, lock.conda_part("python"))[:32]
 
 
 def recorded(record: Path) -> Wheel | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from smokehouse.hardware.systems import python_of
+from smokehouse.hardware.systems import is_official, python_of
 from smokehouse.lock.dates import today
 from smokehouse.lock.lockfile import Lock
 from smokehouse.lock.update import Upgrade
@@ -22,6 +22,12 @@ def changes(old: Lock, new: Lock) -> list[str]:
     for name, commit in (new.models or {}).items():
         settings[name] = ((old.models or {}).get(name), commit)
     lines = [f"{key} {was} → {now}" for key, (was, now) in settings.items() if was != now]
+    was_added, is_added = ({p.name: p.version for p in lock.conda or ()} for lock in (old, new))
+    for name in sorted({*was_added, *is_added}):
+        if was_added.get(name) != is_added.get(name):
+            lines.append(f"conda's {name} {was_added.get(name)} → {is_added.get(name)}")
+    if old.system != new.system and old.base == new.base:
+        lines.append("the base is now read")
     before, after = ({wheel.name: wheel for wheel in lock.packages} for lock in (old, new))
     for name in sorted({*before, *after}):
         if name not in before:
@@ -40,13 +46,21 @@ def changes(old: Lock, new: Lock) -> list[str]:
 
 
 def remarks(stack: Stack, old: Lock | None, new: Lock, upgrade: Upgrade) -> Iterator[str]:
-    if (has := python_of(stack.base)) not in (None, stack.python):
+    if new.conda_part("python") and not (old and old.conda_part("python")):
+        yield f"The base has no whole Python {stack.python}, so conda-forge's is added."
+    if stack.can_be_built and not (new.system or is_official(stack.base)):
+        yield (
+            f"{stack.where('base')}: the base was not read from its registry, so it is taken for "
+            "a Debian that has the Python. Check `docker login`, and lock again."
+        )
+    if not new.system and (has := python_of(stack.base)) not in (None, stack.python):
         yield (
             f"{stack.where('base')}: the base has Python {has}, and {stack.name} is locked for "
             f'{stack.python}, so its image will not build. Write `python: "{has}"`, or name a base '
             f"with {stack.python}."
         )
-    if stack.can_be_built and (age := (today() - new.apt_snapshot).days) > _OLD_SNAPSHOT_DAYS:
+    has_snapshot = stack.can_be_built and new.takes_apt
+    if has_snapshot and (age := (today() - new.apt_snapshot).days) > _OLD_SNAPSHOT_DAYS:
         yield (
             f"The system packages of {stack.name} are those of {new.apt_snapshot}, and lack "
             f"{age // 30} months of security fixes. `lock --upgrade-system` moves them alone."

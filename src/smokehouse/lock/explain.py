@@ -83,7 +83,8 @@ def _diagnosis(failure: Unresolved, wanted: ResolverInput, stack: Stack) -> tupl
             return f"{pin} {lacks} {system}.", fix, name
         later = f" If a release of {late[2]} is the one, move `as-of`." if late else ""
         return (
-            f"its dependency {name} {lacks} {system}, and its sdist is not built.",
+            f"its dependency {name} {lacks} {system}. "
+            "Only a release with no wheel at all is built from its sdist.",
             f"list a wheel of it under `packages`, or leave it out: `omit: {{{name}: why}}`."
             + later,
             "",

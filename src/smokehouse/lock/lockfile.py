@@ -12,15 +12,16 @@ from pydantic import Discriminator, Field, Tag, field_validator
 
 from smokehouse.errors import BadInput
 from smokehouse.files import sha256_of
-from smokehouse.hardware.cuda import runtime_major
-from smokehouse.hardware.systems import numbers
+from smokehouse.hardware import compat
+from smokehouse.hardware.cuda import runtime_major, runtime_release
+from smokehouse.hardware.systems import Base, numbers
 from smokehouse.hardware.targets import X86
 from smokehouse.matrix.pins import Pin
 from smokehouse.matrix.schema import Model
 from smokehouse.matrix.stack import Stack
 from smokehouse.reference import parse_reference
 from smokehouse.stored import Stored
-from smokehouse.wheels.wheel import Source, Wheel
+from smokehouse.wheels.wheel import Commit, CondaPackage, Part, Source, Wheel
 
 MAX_PATCH_BYTES = 2**23
 
@@ -36,9 +37,6 @@ Entry = Annotated[
 ]
 
 
-Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
-
-
 class Lock(Stored):
     stack: str
     inputs: dict[str, str]  # a checksum for each setting that shaped the lock
@@ -52,6 +50,8 @@ class Lock(Stored):
     installer: Wheel
     packages: tuple[Entry, ...]
     models: dict[str, Commit] | None = None  # of each on the hub, by the name that it has there
+    conda: tuple[CondaPackage, ...] | None = None
+    system: Base | None = None  # what the base has, if it was read
 
     @field_validator("base")
     @classmethod
@@ -72,6 +72,28 @@ class Lock(Stored):
     @property
     def patched(self) -> tuple[Wheel, ...]:
         return tuple(wheel for wheel in self.wheels if wheel.patched)
+
+    def conda_part(self, part: Part) -> list[CondaPackage]:
+        return [package for package in self.conda or () if package.part == part]
+
+    @property
+    def compat(self) -> str | None:
+        """The version of the forward-compatible libraries."""
+        return next((package.version for package in self.conda_part("compat")), None)
+
+    def compat_rule(self, claimed_cuda: str | None, folder: str) -> dict[str, Any] | None:
+        release = runtime_release(self.versions) or claimed_cuda
+        return compat.rule_for(self.compat, release, folder) if self.compat else None
+
+    @property
+    def toolkit(self) -> str | None:
+        """The CUDA release of the nvcc from conda-forge."""
+        versions = (numbers(package.version) for package in self.conda_part("toolkit"))
+        return next(("{}.{}".format(*version) for version in versions), None)
+
+    @property
+    def takes_apt(self) -> bool:
+        return not self.system or self.system.takes_apt
 
     @property
     def names(self) -> frozenset[str]:
@@ -160,6 +182,8 @@ def inputs_of(stack: Stack) -> dict[str, str]:
         "indexes": sorted((n, sorted(index.packages)) for n, index in stack.indexes.items()),
         "device": "" if stack.is_gpu else "cpu",
         "models": stack.hub_models,
+        "compat": stack.compat and [sorted({numbers(d)[0] for d in stack.drivers.values()})],
+        "toolkit": stack.toolkit,
         "patches": [
             (package, name, patch.sha256)
             for package, files in sorted(stack.patches.items())

@@ -6,25 +6,25 @@ from datetime import date
 
 from packaging.utils import canonicalize_name
 
-from smokehouse.errors import BadInput, Broken, Unavailable, suggest
+from smokehouse.errors import BadInput, Broken, suggest
 from smokehouse.hardware.systems import glibc_of
 from smokehouse.hardware.targets import X86
+from smokehouse.lock import system
 from smokehouse.lock.dates import day_after_newest_pin, today, uploaded_after
+from smokehouse.lock.dependencies import DependencyBuilder, Workshop
 from smokehouse.lock.explain import explain
 from smokehouse.lock.lockfile import Entry, Lock, inputs_of
 from smokehouse.lock.patches import with_patches
-from smokehouse.lock.resolve import INSTALLER, resolve
+from smokehouse.lock.resolve import INSTALLER
 from smokehouse.lock.source import at_run_time, sdist_for, source_entry
 from smokehouse.lock.uv import ResolverInput, Unresolved
 from smokehouse.matrix.pins import PIN_KEYS
 from smokehouse.matrix.stack import Stack
 from smokehouse.models.hub import revision_of
-from smokehouse.oci.registry import Repository
-from smokehouse.reference import parse_reference
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.wheel import Source
 
-_NOT_OF_PACKAGES = {"base", "models", "patches"}  # settings that move no wheel
+_NOT_OF_PACKAGES = {"base", "models", "patches", "compat", "toolkit"}  # settings that move no wheel
 
 
 @dataclass(frozen=True)
@@ -45,62 +45,64 @@ def upgrades_for(locks: Sequence[Lock | None], asked: Upgrade) -> list[Upgrade]:
     return [replace(asked, packages=names & own) for own in held]
 
 
-def updated_lock(stack: Stack, catalog: Catalog, old: Lock | None, upgrade: Upgrade) -> Lock:
+def updated_lock(
+    stack: Stack, catalog: Catalog, old: Lock | None, upgrade: Upgrade, workshop: Workshop
+) -> Lock:
     inputs = inputs_of(stack)
     before = old.inputs if old else {}
     changed = {key for key in {*inputs, *before} if inputs.get(key) != before.get(key)}
     moves_system = upgrade.everything or upgrade.system
-    base = old.base if old and "base" not in changed and not moves_system else _by_digest(stack)
+    held = None if moves_system else old  # the lock whose system stays
+    base = held.base if held and "base" not in changed else system.base_by_digest(stack)
+    facts = system.facts_of_base(stack, base, old)
+    glibc = facts.glibc if facts else glibc_of(stack.base)
     as_of = _as_of(stack, catalog, old, bool(changed - _NOT_OF_PACKAGES), upgrade.everything)
     wanted = ResolverInput(
-        stack.python,
-        glibc_of(stack.base),
-        stack.pins,
-        as_of,
-        stack.overrides,
-        tuple(stack.omit),
-        arch=stack.arch,
+        stack.python, glibc, stack.pins, as_of, stack.overrides, tuple(stack.omit), arch=stack.arch
     )
     if old and old.platform != wanted.platform:
         changed.add("platform")
-    if old and not (changed - _NOT_OF_PACKAGES or upgrade.everything or upgrade.packages):
-        packages, past_date = old.packages, old.past_date
-    else:
-        packages, past_date = _packages(
-            wanted, stack, catalog, old, changed - _NOT_OF_PACKAGES, upgrade
-        )
-    if "patches" in changed or (stack.patches and not (old and packages == old.packages)):
-        packages = with_patches(packages, stack, catalog)
-    return Lock(
+    python = system.python_for(stack, facts, held)
+    # A dependency with no wheel is built on this much of the lock.
+    draft = Lock(
         stack=stack.name,
         inputs=inputs,
         python=stack.python,
         platform=wanted.platform,
         arch=None if stack.arch == X86 else stack.arch,
         as_of=as_of,
-        past_date=past_date,
         base=base,
         apt_snapshot=today() if old and moves_system else _snapshot(as_of, old),
         installer=old.installer if old and not upgrade.everything else INSTALLER,
-        packages=packages,
+        packages=(),
         models=_models(stack, None if upgrade.everything else old),
+        conda=tuple(python) or None,
+        system=facts,
+    )
+    has_built = old and any(wheel.built_from for wheel in old.wheels)
+    if old and has_built and (old.base, old.apt_snapshot) != (base, draft.apt_snapshot):
+        changed.add("compiler")  # The old wheels could not be built again.
+    if old and not (changed - _NOT_OF_PACKAGES or upgrade.everything or upgrade.packages):
+        packages, past_date = old.packages, old.past_date
+    else:
+        builder = DependencyBuilder(stack, draft, catalog, workshop)
+        packages, past_date = _packages(wanted, builder, old, changed - _NOT_OF_PACKAGES, upgrade)
+    if "patches" in changed or (stack.patches and not (old and packages == old.packages)):
+        packages = with_patches(packages, stack, catalog)
+    versions = {entry.name: entry.version for entry in packages}
+    conda = (
+        *python,
+        *system.compat_for(stack, glibc, None if "compat" in changed else held),
+        *system.toolkit_for(stack, versions, glibc, held),
+    )
+    return draft.model_copy(
+        update={"packages": packages, "past_date": past_date, "conda": conda or None}
     )
 
 
 def _models(stack: Stack, old: Lock | None) -> dict[str, str] | None:
     held = (old and old.models) or {}
     return {name: held.get(name) or revision_of(name) for name in stack.hub_models} or None
-
-
-def _by_digest(stack: Stack) -> str:
-    reference = parse_reference(stack.base)
-    if reference.digest:
-        return stack.base
-    try:
-        return f"{stack.base}@{Repository(reference).digest_of(reference.tag or 'latest')}"
-    except Unavailable as error:
-        fix = f"{error.fix} A base that is written with its digest needs no registry."
-        raise Unavailable(error.message, fix, stack.where("base")) from None
 
 
 def _as_of(
@@ -125,12 +127,12 @@ def _snapshot(as_of: date | None, old: Lock | None) -> date:
 
 def _packages(
     wanted: ResolverInput,
-    stack: Stack,
-    catalog: Catalog,
+    builder: DependencyBuilder,
     old: Lock | None,
     changed: set[str],
     upgrade: Upgrade,
 ) -> tuple[tuple[Entry, ...], dict[str, date]]:
+    stack, catalog = builder.stack, builder.catalog
     # To move the date is to ask for what that date gives.
     is_fresh = upgrade.everything or ("as-of" in changed and wanted.as_of is not None)
     held = []
@@ -142,7 +144,8 @@ def _packages(
     exact = tuple(f"{name}=={version}" for name, version in versions.items() if not changed)
     wanted = replace(wanted, preferred=versions, constraints=exact, later=later)
     try:
-        packages = _resolve(wanted, stack, catalog, held)
+        is_same_compiler = changed.isdisjoint({"compiler", "python"})
+        packages = _resolve(wanted, builder, held, is_same_compiler)
     except Unresolved as failure:
         raise explain(failure, wanted, stack, catalog) from None
     _refuse_changed_bytes(held if "indexes" not in changed else [], packages, stack)
@@ -156,13 +159,13 @@ def _packages(
 
 
 def _resolve(
-    wanted: ResolverInput, stack: Stack, catalog: Catalog, held: list[Entry]
+    wanted: ResolverInput, builder: DependencyBuilder, held: list[Entry], is_same_compiler: bool
 ) -> tuple[Entry, ...]:
-    keep = {entry.sha256 for entry in held}
+    stack, catalog = builder.stack, builder.catalog
     old = next((entry for entry in held if isinstance(entry, Source)), None)
     if not (sdist := sdist_for(stack, catalog, wanted.as_of, old)):
-        return resolve(wanted, stack, catalog, keep)
-    wheels = resolve(at_run_time(wanted, sdist, stack), stack, catalog, keep)
+        return builder.resolve(wanted, held, is_same_compiler)
+    wheels = builder.resolve(at_run_time(wanted, sdist, stack), held, is_same_compiler)
     entries: list[Entry] = [wheel for wheel in wheels if wheel.name != "vllm"]
     entries.append(source_entry(wanted, sdist, stack, catalog, wheels, old))
     return tuple(sorted(entries, key=lambda entry: entry.name))
@@ -170,7 +173,7 @@ def _resolve(
 
 def _refuse_changed_bytes(held: list[Entry], packages: tuple[Entry, ...], stack: Stack) -> None:
     """A file on an index never changes, so one that did is not followed without being asked."""
-    hashes = {wheel.file: wheel.sha256 for wheel in held}
+    hashes = {e.file: e.sha256 for e in held if e.kind == "source" or not e.built_from}
     for wheel in packages:
         pin = stack.pin(wheel.name)
         if hashes.get(wheel.file, wheel.sha256) != wheel.sha256 and not (pin and pin.file):

@@ -38,6 +38,7 @@ class ResolverInput:
     preferred: Mapping[str, str] = field(default_factory=dict)
     later: Mapping[str, date] = field(default_factory=dict)  # packages with a date of their own
     arch: str = X86
+    unbuilt: tuple[str, ...] = ()  # Their sdists may be chosen, and count as needing nothing.
     patience: int | None = None  # in seconds, for an attempt that has another behind it
 
     @property
@@ -102,6 +103,9 @@ def _write_inputs(folder: Path, wanted: ResolverInput, catalog: Catalog) -> None
         "pyproject.toml": "\n".join(project),
         "overrides.txt": "\n".join(pin.requirement() for pin in wanted.overrides),
         "constraints.txt": "\n".join(wanted.constraints),
+        "uv.toml": "\n".join(
+            f"[[dependency-metadata]]\nname = {_quoted(name)}" for name in wanted.unbuilt
+        ),
         "omit.txt": "\n".join(wanted.omit),
         # uv keeps the versions that it finds in its output file.
         "pylock.toml": f'lock-version = "1.0"\ncreated-by = "uv"\npackages = [{preferred}]',
@@ -115,7 +119,12 @@ def _end_of(day: date) -> str:
 
 
 def _arguments(wanted: ResolverInput, catalog: Catalog) -> list[str]:
-    arguments = ["pyproject.toml", "--output-file=pylock.toml", "--no-config", "--no-build"]
+    arguments = ["pyproject.toml", "--output-file=pylock.toml"]
+    if wanted.unbuilt:  # uv.toml answers for their metadata, so uv still builds nothing.
+        arguments += ["--config-file=uv.toml", "--only-binary=:all:"]
+        arguments += [f"--no-binary={name}" for name in wanted.unbuilt]
+    else:
+        arguments += ["--no-config", "--no-build"]
     arguments += [
         "--overrides=overrides.txt",
         "--constraints=constraints.txt",

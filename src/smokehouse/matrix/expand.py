@@ -13,7 +13,14 @@ from smokehouse.engines.vllm.backends import BACKEND_VARIABLE, BACKENDS, find_ba
 from smokehouse.errors import BadInput, suggest
 from smokehouse.hardware.targets import X86, Target, arches_of, find_target
 from smokehouse.matrix.document import Node, fold_key
-from smokehouse.matrix.pins import PIN_KEYS, Invalid, Pin, parse_pin, parse_requirement
+from smokehouse.matrix.pins import (
+    PIN_KEYS,
+    Invalid,
+    Pin,
+    parse_package,
+    parse_pin,
+    parse_requirement,
+)
 from smokehouse.matrix.schema import Settings
 from smokehouse.matrix.stack import Stack
 from smokehouse.reference import parse_reference
@@ -100,7 +107,7 @@ class Entry:
                 with self.reading(key):
                     named[key] = parse_pin(key, choice[key], folder)
         with self.reading("packages"):
-            extra = [parse_requirement(text, folder) for text in settings.packages]
+            extra = [parse_package(text, folder) for text in settings.packages]
         pins = (*named.values(), *extra)
         words = choice | {key: pin.version or choice[key] for key, pin in named.items()}
         name = self.fill("", self.name, words)
@@ -141,6 +148,9 @@ class Entry:
             template=folder / settings.template if settings.template else None,
             source=settings.source,
             patches=settings.patches,
+            compat=self.for_gpus("compat", targets),
+            toolkit=self.for_gpus("toolkit", targets),
+            bake=self.for_gpus("bake", targets),
             features=tuple(dict.fromkeys(settings.features)),
             models=settings.models,
             waivers=tuple(settings.waive),
@@ -172,6 +182,12 @@ class Entry:
         if arches != {X86} and not targets[0].is_gpu:
             raise self.refuse("arch", "the CPU targets are x86-64's.", "remove `arch`.")
         return arches.pop()
+
+    def for_gpus(self, key: str, targets: tuple[Target, ...]) -> bool:
+        """In the defaults it passes over a CPU stack. In that stack itself it is a slip."""
+        if getattr(self.own, key) and not targets[0].is_gpu:
+            raise self.refuse(key, f"`{key}` is for stacks with GPU targets.", "remove it.")
+        return bool(getattr(self.settings, key)) and targets[0].is_gpu
 
     def among(self, key: str, names: list[str], targets: tuple[Target, ...]) -> None:
         """What the defaults say of other targets is skipped; in the stack itself it is a slip."""

@@ -120,6 +120,13 @@ def _count(text: object) -> int:
     return int(str(text))
 
 
+def _switch(text: object) -> bool:
+    word = str(text).lower()
+    if word not in ("true", "yes", "on", "false", "no", "off"):
+        raise Invalid(f"`{text}` is not a switch.", "write `true` or `false`.")
+    return word in ("true", "yes", "on")
+
+
 def no_credentials(variables: dict[str, str]) -> dict[str, str]:
     for name, value in variables.items():
         if (_SECRET_NAME.search(name) and not _SWITCH.fullmatch(value)) or (
@@ -180,6 +187,7 @@ DigestStart = Annotated[
     _shaped(r"[0-9a-f]{12,64}", "a digest, or 12 digits of one", "3f9a1c0b7d2e"),
 ]
 Argument = Annotated[PinText, AfterValidator(no_secret_option)]
+Switch = Annotated[bool, BeforeValidator(_switch)]
 Count = Annotated[int, BeforeValidator(_count)]
 ModelName = Annotated[Text, _shaped(r"[A-Za-z0-9][\w.-]{0,59}", "a name for a model", "llama-awq")]
 AsOf = Annotated[Text, AfterValidator(_as_of)]

@@ -1,9 +1,10 @@
-"""A pin: one package by version, by wheel URL or by local wheel."""
+"""A pin: one package by version, by wheel URL, by local wheel or by git commit."""
 
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from packaging.markers import Marker, UndefinedComparison, UndefinedEnvironmentName
@@ -31,6 +32,11 @@ _LINUX = {
     "extra": "",
 }
 WHEEL_FILE = r"^[\w.+!-]+\.whl$"
+_GIT = re.compile(
+    r"git\+(?P<address>(?:https?|ssh|file)://[^\s#]+)@(?P<commit>[0-9a-fA-F]{40})"
+    r"(?:#subdirectory=(?P<subdirectory>\w[\w./-]*))?"
+)
+_GIT_EXAMPLE = "name @ git+https://host/repository@COMMIT"
 
 
 class Invalid(ValueError):
@@ -41,6 +47,16 @@ class Invalid(ValueError):
         self.fix = fix
 
 
+class GitSource(NamedTuple):
+    address: str
+    commit: str
+    subdirectory: str
+
+    def __str__(self) -> str:
+        inner = f"#subdirectory={self.subdirectory}" if self.subdirectory else ""
+        return f"git+{self.address}@{self.commit}{inner}"
+
+
 @dataclass(frozen=True)
 class Pin:
     name: str
@@ -49,6 +65,7 @@ class Pin:
     marker: str = ""
     url: str | None = None
     path: Path | None = None
+    git: GitSource | None = None
 
     @property
     def file(self) -> str | None:
@@ -65,7 +82,7 @@ class Pin:
         return exact[1] if exact else None
 
     def requirement(self) -> str:
-        address = self.url or (self.path.absolute().as_uri() if self.path else None)
+        address = self.git or self.url or (self.path.absolute().as_uri() if self.path else None)
         extras = f"[{','.join(self.extras)}]" if self.extras else ""
         marker = f" ; {self.marker}" if self.marker else ""
         return f"{self.name}{extras}{f' @ {address}' if address else self.specifier}{marker}"
@@ -141,6 +158,36 @@ def parse_requirement(text: str, folder: Path) -> Pin:
     pin = _named(_wheel_pin(parsed.url, folder), name) if parsed.url else Pin(name)
     extras, marker = tuple(sorted(parsed.extras)), str(parsed.marker or "")
     return replace(pin, specifier=str(parsed.specifier), extras=extras, marker=marker)
+
+
+def _git_source(url: str) -> GitSource:
+    found = _GIT.fullmatch(url)
+    if not found or ".." in (found["subdirectory"] or "").split("/"):
+        fix = f"write `{_GIT_EXAMPLE}`, with all 40 digits. A branch or a tag can move."
+        raise Invalid("a git address must end in a commit.", fix)
+    if found["address"].startswith("http"):
+        public_address(found["address"])
+    elif urlsplit(found["address"]).password:
+        raise Invalid("an address in the matrix may carry no password.", "let git keep it.")
+    return GitSource(found["address"], found["commit"].lower(), found["subdirectory"] or "")
+
+
+def parse_package(text: str, folder: Path) -> Pin:
+    """An entry of `packages`, which may also be a commit."""
+    if not re.search(r"(^|@\s*)git\+", text):
+        return parse_requirement(text, folder)
+    try:
+        parsed = Requirement(text)
+    except (InvalidRequirement, RecursionError):
+        raise Invalid(
+            "a git address needs its package's name.", f"write `{_GIT_EXAMPLE}`."
+        ) from None
+    return Pin(
+        canonicalize_name(parsed.name),
+        extras=tuple(sorted(parsed.extras)),
+        marker=str(parsed.marker or ""),
+        git=_git_source(parsed.url or ""),
+    )
 
 
 def parse_pin(key: str, text: str, folder: Path) -> Pin:

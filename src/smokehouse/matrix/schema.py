@@ -91,7 +91,7 @@ class Model(_Section):
 
 class Settings(_Section):
     python: Annotated[list[f.Python], f.ONE_OR_MORE] = Field([], description="Such as 3.11.")
-    base: f.Text = Field("", description="A Debian image with this Python, by tag or digest.")
+    base: f.Text = Field("", description="An image with glibc, by tag or digest.")
     arch: f.Arch = Field("", description="x86_64 or aarch64. Default: that of the targets' hosts.")
     cuda: Annotated[list[f.Cuda], f.ONE_OR_MORE] = Field(
         [], description="Checked against the wheels."
@@ -110,13 +110,13 @@ class Settings(_Section):
     driver: f.Driver | Annotated[dict[f.TargetName, f.Driver], _BY_TARGET] = Field(
         {}, description="The fleet's oldest driver, for all targets or for each."
     )
-    packages: Requirements = Field([], description="More requirements, or wheels.")
+    packages: Requirements = Field([], description="More requirements, wheels or git commits.")
     overrides: Requirements = Field([], description="Pins forced against a declared requirement.")
     omit: Annotated[dict[f.PackageName, f.Reason], _BY_PACKAGE] = Field(
         {}, description="Dependencies that are left out, each with its reason."
     )
     apt: Annotated[list[f.AptPackage], f.ONE_OR_MORE] = Field(
-        [], description="More Debian packages."
+        [], description="More packages of Debian or Ubuntu."
     )
     env: Variables = Field(
         {}, description="Variables of the image. A backend forced here is a promise."
@@ -127,6 +127,9 @@ class Settings(_Section):
     patches: Annotated[dict[f.PackageName, Files], _BY_PACKAGE] = Field(
         {}, description="For each package, diffs of its Python files, applied in order."
     )
+    compat: f.Switch = Field(False, description="Ship NVIDIA's libraries for older drivers.")
+    toolkit: f.Switch = Field(False, description="Ship an nvcc, where no wheel gives one.")
+    bake: f.Switch = Field(False, description="Ship what the first start would compile.")
     features: Annotated[list[f.Feature], f.ONE_OR_MORE] = Field(
         [], description="What every backend in use must be able to do."
     )

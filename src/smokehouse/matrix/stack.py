@@ -43,6 +43,9 @@ class Stack:
     runners: Mapping[str, list[str]] = field(default_factory=dict)
     arch: str = X86
     patches: Mapping[str, list[str]] = field(default_factory=dict)  # files, by package
+    compat: bool = False
+    toolkit: bool = False
+    bake: bool = False
     lines: Mapping[str, int] = field(default_factory=dict)  # by key or package; "" is the stack's
 
     @property
@@ -97,9 +100,13 @@ class Matrix:
     def buildable(self) -> list[Stack]:
         return [stack for stack in self.stacks if stack.can_be_built]
 
+    @property
+    def chosen_registry(self) -> str | None:
+        return os.environ.get("SMOKEHOUSE_REGISTRY") or self.registry
+
     def repository(self) -> str:
         """Where images are pushed."""
-        repository = os.environ.get("SMOKEHOUSE_REGISTRY") or self.registry
+        repository = self.chosen_registry
         fix = "write `registry: host/team/name` in the matrix, or set SMOKEHOUSE_REGISTRY."
         if not repository:
             raise BadInput("this needs a registry.", fix, self.file)

@@ -1,6 +1,6 @@
 """What a stack would be if it were resolved today, and whether that would work."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from packaging.version import Version
@@ -10,6 +10,7 @@ from smokehouse.errors import Broken, Unavailable
 from smokehouse.files import scratch_folder
 from smokehouse.image.context import context_of
 from smokehouse.image.request import Options
+from smokehouse.image.workshop import ContainerWorkshop
 from smokehouse.lock.changes import changes
 from smokehouse.lock.dates import today
 from smokehouse.lock.lockfile import Lock
@@ -92,22 +93,25 @@ def forecast(
 ) -> Forecast:
     """The work is done beside a matrix in a scratch folder, so no lock and no result is touched."""
     with scratch_folder() as folder:
-        patches = [
-            str((stack.matrix_file.parent / patch).absolute()) for patch in stack.source.patches
-        ]
+
+        def absolute(files: Sequence[str]) -> list[str]:
+            return [str((stack.matrix_file.parent / file).absolute()) for file in files]
+
         trial = replace(
             stack,
             matrix_file=folder / stack.matrix_file.name,
             lines={},
             base=lock.base,
             template=None,
-            source=stack.source.model_copy(update={"patches": patches}),
+            source=stack.source.model_copy(update={"patches": absolute(stack.source.patches)}),
+            patches={name: absolute(files) for name, files in stack.patches.items()},
             as_of="none" if stack.as_of == "none" else today(),
         )
         try:
             trial = _unpinned(trial, sources) if is_newest else trial
             with progress.step(f"Resolving {stack.name}"):
-                new = updated_lock(trial, Catalog(trial, sources), None, Upgrade())
+                workshop = ContainerWorkshop(options, progress)
+                new = updated_lock(trial, Catalog(trial, sources), None, Upgrade(), workshop)
             context_of(trial, new).write()
             # A source build takes an engine. Anything else is quicker in a virtual environment.
             engine = Engine() if new.source else None

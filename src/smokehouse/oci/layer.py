@@ -10,11 +10,14 @@ import posixpath
 import struct
 import tarfile
 from collections.abc import Iterable, Iterator
-from typing import IO, NamedTuple
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 from isal import isal_zlib
 
 from smokehouse.oci.buildkit import EPOCH
+from smokehouse.oci.layout import Image, write_image
 from smokehouse.stored import Frozen
 
 MEDIA_TYPE = "application/vnd.oci.image.layer.v1.tar+gzip"
@@ -106,3 +109,22 @@ class LayerWriter:
         parts.clear()
         self._digest.update(data)
         self._size += self._output.write(data)
+
+
+class Step(NamedTuple):
+    layer: Layer
+    blob: Path
+    made_by: str  # for the image's history
+
+
+def with_layers(image: Image, config: dict[str, Any], steps: Iterable[Step], layout: Path) -> Image:
+    """The image under a new configuration, with more layers on top."""
+    descriptors = list(image.manifest["layers"])
+    blobs = {layer["digest"]: image.blob(layer) for layer in descriptors}
+    created = f"{datetime.fromtimestamp(EPOCH, UTC):%Y-%m-%dT%H:%M:%SZ}"
+    for layer, blob, made_by in steps:
+        descriptors.append({"mediaType": MEDIA_TYPE, "digest": layer.digest, "size": layer.size})
+        blobs[layer.digest] = blob
+        config["rootfs"]["diff_ids"].append(layer.diff_id)
+        config["history"].append({"created": created, "created_by": made_by, "comment": "spliced"})
+    return write_image(layout, config, descriptors, blobs)

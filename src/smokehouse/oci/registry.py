@@ -13,6 +13,7 @@ from docker.errors import DockerException
 from requests.utils import parse_dict_header
 
 from smokehouse.errors import BadInput, Unavailable
+from smokehouse.files import CHUNK, replacing, sha256_of
 from smokehouse.oci.layout import MANIFEST_TYPE, Descriptor, Image
 from smokehouse.parallel import in_threads
 from smokehouse.reference import Reference
@@ -66,8 +67,7 @@ class Repository:
             return None
         manifest = Manifest(response.content, response.headers.get("Content-Type", MANIFEST_TYPE))
         if name.startswith("sha256:") and manifest.digest != name:
-            message = f"the registry {self.host} gives other bytes for {name}."
-            raise Unavailable(message, "check the registry, and any proxy before it.")
+            raise self._other_bytes(name)
         return manifest
 
     def digest_of(self, tag: str) -> str:
@@ -115,6 +115,28 @@ class Repository:
         if "config" not in manifest:
             raise BadInput(f"{digest} is a list of images.", "name the digest of the amd64 image.")
         return self._parsed(self._call("GET", f"blobs/{manifest['config']['digest']}"))
+
+    def download_blob(self, digest: str, path: Path) -> None:
+        with (
+            self._call("GET", f"blobs/{digest}", stream=True) as response,
+            replacing(path) as draft,
+        ):
+            try:
+                with draft.open("wb") as output:
+                    output.writelines(response.iter_content(CHUNK))
+            except requests.RequestException as error:
+                message = f"the registry {self.host} broke off: {error}"
+                raise Unavailable(message, "try again.") from None
+            if f"sha256:{sha256_of(draft)}" != digest:
+                raise self._other_bytes(digest)
+
+    def _other_bytes(self, digest: str) -> Unavailable:
+        message = f"the registry {self.host} gives other bytes for {digest}."
+        return Unavailable(message, "check the registry, and any proxy before it.")
+
+    def layers_of(self, digest: str) -> list[str]:
+        manifest = self._parsed(self._call("GET", f"manifests/{digest}", headers=_ACCEPT))
+        return [layer["digest"] for layer in manifest["layers"]]
 
     def image_at(self, name: str) -> Identity | None:
         """The x86-64 Linux image that a tag or a digest names, alone or in a list of images."""

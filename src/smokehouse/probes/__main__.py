@@ -22,6 +22,7 @@ from .isolation import isolate
 from .launch.virtual_machine import VirtualMachine
 from .model_files import checksum, checksum_without_weights
 from .protocol import HEADER, MARKER, is_wanted
+from .start import as_started
 from .supervise import fresh_process, run_probe
 
 OFFLINE = dict.fromkeys(("DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1")
@@ -79,6 +80,8 @@ class Harness:
         job = {"module": probe["module"], "expect": {**found, **probe["expect"]}}
         job |= {key: probe[key] for key in ("log_bytes", "longest") if key in probe}
         environment = environment_for(probe["rung"], found, self._scratch)
+        if probe["rung"] == "forward":
+            environment = as_started(environment, job["expect"])
         if probe["rung"] != "launch":
             folder = Path(tempfile.mkdtemp(dir=self._scratch))
             return run_probe(job, probe["deadline"], fresh_process(environment), folder)

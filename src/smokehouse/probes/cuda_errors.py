@@ -15,7 +15,10 @@ _FIXES = {
         "run {driver} on {target}, and say so in the stack's `driver`; or pin a build of {wheel} "
         "that has machine code for {target}."
     ),
-    "driver": "run a newer driver, and say so in the stack's `driver`; or pin builds for its CUDA.",
+    "driver": (
+        "run a newer driver, and say so in the stack's `driver`; or pin builds for its CUDA. "
+        "On a data-centre card, try `compat`."
+    ),
     "shared-memory": f"{_ANOTHER_BACKEND}. This kernel is made for a card with more shared memory.",
     "registers": f"{_ANOTHER_BACKEND}, or pin another release of {{wheel}}.",
     "cluster": f"{_ANOTHER_BACKEND}. This kernel is made for another card.",

@@ -47,9 +47,11 @@ def _other_wheels(lock_file: Path, expect: dict[str, Any]) -> list[str]:
     """Forks share version numbers, so the image's own copy of its lock is compared too."""
     if not lock_file.is_file():
         return [f"the image has no {lock_file}, so its wheels are unknown"]
-    carried = json.loads(lock_file.read_text(encoding="utf-8"))["packages"]
+    carried = json.loads(lock_file.read_text(encoding="utf-8"))
     found = []
-    for entry in carried:
+    if [package["sha256"] for package in carried.get("conda", ())] != expect.get("conda", []):
+        found.append("its Python, toolkit or compat libraries are not the locked ones")
+    for entry in carried["packages"]:
         name = entry["name"]
         is_other_build = entry.get("kind") == "source" and entry != expect["source"]
         if expect["hashes"].get(name, entry["sha256"]) != entry["sha256"] or is_other_build:

@@ -1,11 +1,13 @@
-"""A CycloneDX bill of an image's wheels and OS packages."""
+"""A CycloneDX bill of an image's wheels, system packages and baked layers."""
 
 from typing import Any
 from urllib.parse import quote
 
 from smokehouse import __version__
 from smokehouse.lock.lockfile import Entry, Lock
-from smokehouse.results.builds import Build
+from smokehouse.probes.baked import FOLDER
+from smokehouse.results.builds import Baked, Build
+from smokehouse.wheels.wheel import CondaPackage
 
 
 def _component(kind: str, name: str, version: str, qualifier: str = "") -> dict[str, Any]:
@@ -13,28 +15,51 @@ def _component(kind: str, name: str, version: str, qualifier: str = "") -> dict[
     return {"type": "library", "bom-ref": purl, "name": name, "version": version, "purl": purl}
 
 
+def _traced(sha256: str, properties: dict[str, str]) -> dict[str, Any]:
+    return {
+        "hashes": [{"alg": "SHA-256", "content": sha256}],
+        "properties": [{"name": f"smokehouse:{k}", "value": v} for k, v in properties.items()],
+    }
+
+
 def _package(entry: Entry, build: Build) -> dict[str, Any]:
     installed = build.built if entry.kind == "source" and build.built else entry
     # A scanner knows the advisories of 2.13.0, and none of 2.13.0+cpu.
     component = _component("pypi", entry.name, entry.version.partition("+")[0])
-    component |= {
-        "version": entry.version,
-        "hashes": [{"alg": "SHA-256", "content": installed.sha256}],
-    }
+    component["version"] = entry.version
     properties = {"file": installed.file}
     if entry.kind == "source":
         properties |= {"sdist": entry.file, "sdist-sha256": entry.sha256}
         properties |= {f"patch:{name}": sha256 for name, sha256 in entry.patches.items()}
-    elif entry.patched:
+    elif origin := entry.built_from:
+        if origin.sdist:
+            properties |= {"sdist": origin.sdist.file, "sdist-sha256": origin.sdist.sha256}
+        properties |= {"commit": origin.commit} if origin.commit else {}
+    if entry.kind == "wheel" and entry.patched:
         properties |= {f"patch:{name}": sha256 for name, sha256 in entry.patched.patches}
-    component["properties"] = [
-        {"name": f"smokehouse:{k}", "value": v} for k, v in properties.items()
-    ]
-    return component
+    return component | _traced(installed.sha256, properties)
+
+
+def _of_conda(package: CondaPackage) -> dict[str, Any]:
+    qualifiers = f"?channel=conda-forge&subdir={package.subdir}"
+    properties = {"file": package.file, "part": package.part}
+    component = _component("conda", package.name, package.version, qualifiers)
+    if package.license:
+        component["licenses"] = [{"expression": package.license}]
+    return component | _traced(package.sha256, properties)
+
+
+def _baked(target: str, baked: Baked) -> dict[str, Any]:
+    properties = {"flashinfer": " ".join(baked.flashinfer), "triton": str(baked.triton)}
+    component = {"type": "file", "bom-ref": f"baked-{target}", "name": f"{FOLDER}/{target}"}
+    return component | _traced(baked.digest.removeprefix("sha256:"), properties)
 
 
 def sbom_of(lock: Lock, build: Build) -> dict[str, Any]:
-    distro = f"?distro=debian-{build.os_release}" if build.os_release else ""
+    distribution, release = "debian", build.os_release
+    if lock.system and "base" not in build.overrides:
+        distribution, release = lock.system.distribution, lock.system.release
+    distro = f"?distro={distribution}-{release}" if release else ""
     image = {
         "type": "container",
         "bom-ref": build.digest,
@@ -43,8 +68,10 @@ def sbom_of(lock: Lock, build: Build) -> dict[str, Any]:
         "properties": [{"name": "smokehouse:base", "value": build.base}],
     }
     components = [_package(entry, build) for entry in lock.packages]
+    components += map(_of_conda, lock.conda or ())
+    components += [_baked(target, baked) for target, baked in (build.baked or {}).items()]
     components += [
-        _component("deb/debian", *row, distro) for row in sorted(build.os_packages.items())
+        _component(f"deb/{distribution}", *row, distro) for row in sorted(build.os_packages.items())
     ]
     tool = {"type": "application", "name": "smokehouse", "version": __version__}
     return {

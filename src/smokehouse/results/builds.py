@@ -5,6 +5,7 @@ from datetime import date
 from pydantic import AwareDatetime, Field
 
 from smokehouse.matrix.stack import Stack
+from smokehouse.oci.layer import Layer
 from smokehouse.results import now, results_folder, unique_name
 from smokehouse.results.cells import Check
 from smokehouse.stored import Frozen, Stored
@@ -19,6 +20,16 @@ class Audited(Frozen):
     oldest_driver: str | None = None
     wheels_verified: bool = False  # whether it read wheels whose hashes were checked
     checks: tuple[Check, ...]
+
+
+class Baked(Layer):
+    """One target's layer of compiled kernels."""
+
+    inputs: str  # a checksum of all that shaped it
+    digest: str = Field(pattern=r"^sha256:[0-9a-f]{64}$")
+    flashinfer: tuple[str, ...]  # the modules
+    triton: int  # how many entries of its cache
+    unfinished: tuple[str, ...] = ()  # each start that the virtual card could not see through
 
 
 class Build(Stored):
@@ -37,6 +48,7 @@ class Build(Stored):
     audits: dict[str, Audited] = Field(default_factory=dict)
     builder: str = "dockerfile"
     built: Wheel | None = None  # what the lock's source gave
+    baked: dict[str, Baked] | None = None  # by target
     repository: str | None = None  # where it was pushed
     pushed_bytes: int | None = None  # what the registry lacked
     seconds: float

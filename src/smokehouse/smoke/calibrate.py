@@ -6,7 +6,7 @@ from typing import Any
 
 from smokehouse.engines.vllm.audit import audit_image
 from smokehouse.errors import Unavailable
-from smokehouse.hardware import cuda
+from smokehouse.hardware import compat, cuda
 from smokehouse.hardware.targets import Target
 from smokehouse.lock.lockfile import current_lock
 from smokehouse.matrix.stack import Stack
@@ -82,8 +82,8 @@ def built_in_plan(
 ) -> Plan:
     """Every probe of one cell, less the stack's own models."""
     lock = current_lock(stack)
-    report = audit_image(stack, lock.installed(None), [target], catalog, progress)
-    environment = environment_in_image(stack, report, None)
+    report = audit_image(stack, lock, None, [target], catalog, progress)
+    environment = environment_in_image(stack, lock, report, None)
     environment = replace(environment, entrypoint=engine.entrypoint(image_id))
     return plan_for(replace(stack, models={}), lock, [target], environment)
 
@@ -96,6 +96,7 @@ def _with_program(plan: Plan) -> Plan:
 
 
 def _twin_of(hardware: dict[str, Any], target: Target, stack: Stack) -> dict[str, Any]:
+    rule = current_lock(stack).compat_rule(stack.cuda, compat.FOLDER)
     same_name = [product for product, card in CARDS.items() if card["name"] == hardware["name"]]
     product = card_for(target, [*same_name, *stack.target_names])
     by_toolkit = dict(cuda.PTX_TOOLKITS.values())
@@ -103,7 +104,7 @@ def _twin_of(hardware: dict[str, Any], target: Target, stack: Stack) -> dict[str
     if not (product and driver):
         message = f"there is no virtual {target} with a driver for CUDA {hardware['cuda']}."
         raise Unavailable(message, "calibrate on another card or driver.")
-    return describe(product, driver)
+    return describe(product, driver, 1, rule)
 
 
 def _outcome_of(check: Check | None) -> str | None:

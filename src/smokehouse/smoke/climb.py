@@ -20,6 +20,7 @@ from smokehouse.oci.engine import Engine, NoEngine
 from smokehouse.progress import Progress
 from smokehouse.results.cells import RUNGS, Cell, Check, ImageUnderTest, Outcome, Rung, Runner
 from smokehouse.smoke.answers import Probed, read_answers
+from smokehouse.smoke.baking import bake_target
 from smokehouse.smoke.container import MODELS_HINT, run_in_containers
 from smokehouse.smoke.own_models import own_model_files
 from smokehouse.smoke.plan import environment_in_image, plan_for
@@ -72,7 +73,7 @@ class Climber:
         image, built, report = None, None, None
 
         def audit() -> Report:
-            return audit_image(stack, lock.installed(built), targets, catalog, self.progress)
+            return audit_image(stack, lock, built, targets, catalog, self.progress)
 
         try:
             if not self.engine:
@@ -103,7 +104,8 @@ class Climber:
         if all(cell.verdict == "broken" for cell in report.cells):
             fix = "mend it, or probe the wheels anyway with `--runner venv`."
             raise Unavailable("no image is built when the audit fails.", fix)
-        build = build_image(order, verified_audit(order, report, self.progress), self.progress)
+        report = verified_audit(order, report, self.progress)
+        build = build_image(order, report, bake_target, self.progress)
         return ImageUnderTest(
             reference=local_name(order.stack),
             id=order.engine.id_of(build.digest, build.config_digest) or build.digest,
@@ -121,7 +123,7 @@ class Climber:
         report: Report,
     ) -> dict[str, Probed]:
         environment = replace(
-            environment_in_image(stack, report, self.deadline),
+            environment_in_image(stack, lock, report, self.deadline),
             entrypoint=engine.entrypoint(image.id),
             models_hint=MODELS_HINT,
             model_files=own_model_files(stack, lock, self.progress),
@@ -147,9 +149,10 @@ class Climber:
             check_disk_for_venv(lock)
         with installed(stack, lock, built, catalog, self.progress) as venv:
             environment = replace(
-                environment_in_image(stack, report, self.deadline),
+                environment_in_image(stack, lock, report, self.deadline),
                 system=None,
                 entrypoint=venv.entrypoint,
+                compat_folder=venv.compat_folder,
                 model_files=own_model_files(stack, lock, self.progress),
                 rungs=self.rungs,
             )

@@ -65,9 +65,9 @@ class JobWriter:
         lock = current_lock(stack)
         image = image_by_digest(stack, lock, self.image)
         reference = parse_reference(image)
-        entries = lock.installed(wheel_in(stack, reference.digest))
-        report = audit_image(stack, entries, targets, Catalog(stack, self.sources), self.progress)
-        environment = environment_in_image(stack, report, self.deadline)
+        built, catalog = wheel_in(stack, reference.digest), Catalog(stack, self.sources)
+        report = audit_image(stack, lock, built, targets, catalog, self.progress)
+        environment = environment_in_image(stack, lock, report, self.deadline)
         environment = replace(environment, models_hint=MODELS_HINT, rungs=rungs_up_to(self.up_to))
         if stack.template:  # which may have changed the entrypoint
             config = Repository(reference).config_of(str(reference.digest))["config"]
@@ -116,11 +116,9 @@ def collect(
             raise BadInput(message, "emit the Job and run it again.", place)
         digest = header.image.partition("@")[2]
         built = wheel_in(stack, digest)
-        report = audit_image(
-            stack, lock.installed(built), [target], Catalog(stack, sources), progress
-        )
+        report = audit_image(stack, lock, built, [target], Catalog(stack, sources), progress)
         rungs = rungs_up_to(header.up_to)
-        environment = replace(environment_in_image(stack, report, None), rungs=rungs)
+        environment = replace(environment_in_image(stack, lock, report, None), rungs=rungs)
         plan = plan_for(stack, lock, [target], environment)
         image = image_under_test(stack, header.image, digest)
         recorder = Recorder(

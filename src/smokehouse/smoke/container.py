@@ -23,7 +23,12 @@ from smokehouse.smoke.plan import (
 from smokehouse.smoke.shipping import probe_files
 
 MODELS_HINT = "A model is mounted from its `path`, which takes an engine on this machine."
+_ANY_USER = f"{ARBITRARY_UID}:{ARBITRARY_UID}"
 _BYTES_FOR_A_JOB = 6 * 2**30  # an engine's processes, and two of nvcc's on FlashInfer's sources
+
+
+def _container(image_id: str) -> Container:
+    return Container(image_id, ["python3", *ARGUMENTS, f"{FOLDER}/scratch"], (FOLDER, CACHE))
 
 
 def run_in_containers(
@@ -31,17 +36,17 @@ def run_in_containers(
 ) -> str:
     """One container as the image's user; then, as any user, one with the machine's GPUs, and one
     with a virtual card for each target that the machine has no GPU of."""
-    container = Container(image_id, ["python3", *ARGUMENTS, f"{FOLDER}/scratch"], (FOLDER, CACHE))
+    container = _container(image_id)
     with progress.step(f"Probing {stack.name}"):
         output = _run(engine, container, part_of(plan, ("import", "compile"), plan["targets"]))
-    container = replace(container, user=f"{ARBITRARY_UID}:{ARBITRARY_UID}")
+    container = replace(container, user=_ANY_USER)
     forward = part_of(plan, ("forward",), known_after(plan, output))
     if forward["probes"]:
         with progress.step(f"Running {stack.name} on this machine's hardware"):
             output += _run_forward(engine, container, stack, forward, gpus)
     if plans := launch_plans(plan, output):
         with progress.step(f"Launching {stack.name} on virtual cards"):
-            output += _run_launches(engine, container, plans, progress)
+            output += _run_launches(engine, image_id, plans, progress)
     return output
 
 
@@ -57,18 +62,25 @@ def _run_forward(
         return f"\n{error.message}\n"
 
 
-def _run_launches(
-    engine: Engine, container: Container, plans: dict[str, Plan], progress: Progress
+def _jobs(engine: Engine) -> int:
+    return max(1, min(engine.cores, engine.memory // _BYTES_FOR_A_JOB))
+
+
+def run_on_virtual_card(
+    engine: Engine, image_id: str, plan: Plan, cache: Path, side_by_side: int = 1
 ) -> str:
+    container = replace(_container(image_id), user=_ANY_USER, kept={CACHE: cache})
+    return _run(engine, container, plan | {"compile_jobs": max(2, _jobs(engine) // side_by_side)})
+
+
+def _run_launches(engine: Engine, image_id: str, plans: dict[str, Plan], progress: Progress) -> str:
     """Side by side, since most of a check keeps one core busy."""
-    jobs = max(1, min(engine.cores, engine.memory // _BYTES_FOR_A_JOB))
-    workers = min(jobs, len(plans))
+    workers = min(_jobs(engine), len(plans))
 
     def launch(target: str) -> str:
-        plan: Plan = plans[target] | {"compile_jobs": max(2, jobs // workers)}
-        kept = compiled_entry(container.image_id, plan["targets"][target]["card"])
+        kept = compiled_entry(image_id, plans[target]["targets"][target]["card"])
         try:
-            output = _run(engine, replace(container, kept={CACHE: kept}), plan)
+            output = run_on_virtual_card(engine, image_id, plans[target], kept, workers)
         except Unavailable as error:
             return f"\n{error.message}\n"
         progress.note(f"{target} is done.")

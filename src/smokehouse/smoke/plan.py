@@ -6,13 +6,13 @@ from typing import Any
 
 from smokehouse.audit.findings import Report
 from smokehouse.engines.vllm.audit import system_of
-from smokehouse.engines.vllm.backends import fallback_rule
 from smokehouse.engines.vllm.layout import (
     LAYOUT,
     name_in_version,
 )
 from smokehouse.engines.vllm.serve_arguments import OURS, ServeArguments
-from smokehouse.hardware import cuda
+from smokehouse.engines.vllm.start import fallback_of
+from smokehouse.hardware import compat, cuda
 from smokehouse.hardware.systems import System, numbers
 from smokehouse.hardware.targets import Target, usual_product
 from smokehouse.image import contents
@@ -59,11 +59,14 @@ class Environment:
     models_hint: str = ""  # how to bring the stack's own models there
     model_files: Mapping[str, Files] = field(default_factory=dict)  # those that travel along
     rungs: Sequence[Rung] = RUNGS
+    compat_folder: str = compat.FOLDER
 
 
-def environment_in_image(stack: Stack, report: Report, deadline: float | None) -> Environment:
+def environment_in_image(
+    stack: Stack, lock: Lock, report: Report, deadline: float | None
+) -> Environment:
     return Environment(
-        system=replace(system_of(stack), libraries=frozenset(report.system_libraries)),
+        system=replace(system_of(stack, lock), libraries=frozenset(report.system_libraries)),
         backends={cell.target: cell.backend for cell in report.cells},
         oldest_drivers={cell.target: cell.oldest_driver for cell in report.cells},
         deadline=deadline,
@@ -113,7 +116,11 @@ def part_of(plan: Plan, rungs: Container[Rung], targets: Mapping[str, Any]) -> P
 def _known_of(target: Target, stack: Stack, lock: Lock, environment: Environment) -> dict[str, Any]:
     product = usual_product(target)
     driver = _oldest_driver(target, stack, lock, environment.oldest_drivers.get(target.name))
-    toolkit = cuda.toolkit_of_driver(driver) if driver else None
+    compat_rule = lock.compat_rule(stack.cuda, environment.compat_folder)
+    card, card_driver = (
+        cards.card_for(target, stack.target_names),
+        stack.drivers.get(target) or driver,
+    )
     return {
         "target": target.name,
         "capability": target.capability,
@@ -124,24 +131,20 @@ def _known_of(target: Target, stack: Stack, lock: Lock, environment: Environment
         "backend": environment.backends.get(target.name) if target.is_gpu else "cpu",
         "promised": stack.promised_on(target),
         "features": stack.features,
-        "fallback": fallback_rule(lock.names),
+        "fallback": fallback_of(stack, lock),
+        "compat": compat_rule,
         "oldest_driver": driver,
-        "oldest_cuda": cuda.as_number(toolkit) if toolkit else 0,
+        "oldest_cuda": cuda.number_of_driver(driver) if driver else 0,
         "ptx_drivers": PTX_DRIVERS,
-        "card": _virtual_card(target, stack, stack.drivers.get(target) or driver),
+        "card": card and card_driver and cards.describe(card, card_driver, 1, compat_rule),
         "on_host": not environment.system,
         "has_toolkit": bool(contents.toolkit(lock)),
     }
 
 
-def _virtual_card(target: Target, stack: Stack, driver: str | None) -> dict[str, Any] | None:
-    product = cards.card_for(target, stack.target_names)
-    return cards.describe(product, driver) if product and driver else None
-
-
 def _oldest_driver(target: Target, stack: Stack, lock: Lock, audited: str | None) -> str | None:
     """On an older one, a failure is the machine's. One that the matrix promises is never that."""
-    needed = driver_for(audited, lock.cuda_major(stack.cuda))
+    needed = driver_for(audited, 0 if lock.compat and audited else lock.cuda_major(stack.cuda))
     promised = stack.drivers.get(target)
     if needed and promised:
         return min(needed, promised, key=numbers)
@@ -172,6 +175,7 @@ def _import_probes(stack: Stack, lock: Lock, system: System | None) -> Iterator[
         hashes={entry.name: entry.sha256 for entry in lock.packages},
         source=lock.source and lock.source.model_dump(mode="json", exclude_none=True),
         patches={w.name: dict(w.patched.patches) for w in lock.wheels if w.patched},
+        conda=[package.sha256 for package in lock.conda or ()],
         lock_file=contents.LOCK_IN_IMAGE if system else None,
     )
     if system:

@@ -1,6 +1,7 @@
 """Run the probes in a fresh virtual environment. It proves the wheels, and nothing of the image."""
 
 import json
+import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,9 @@ from uv import find_uv_bin
 
 from smokehouse.engines.vllm.start import entrypoint_texts, start_settings
 from smokehouse.files import link_or_copy, scratch_folder, write_text
+from smokehouse.hardware import compat
 from smokehouse.image import contents
+from smokehouse.image.conda_parts import unpacked_parts
 from smokehouse.image.context import SCRIPTS, install_argument, patching_texts
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
@@ -35,6 +38,11 @@ from smokehouse.wheels.wheel import Wheel
 class Venv:
     stack: Stack
     work: Path
+    toolkit: contents.Toolkit | None
+
+    @property
+    def compat_folder(self) -> str:
+        return str(self.work / Path(compat.FOLDER).relative_to("/"))
 
     @property
     def python(self) -> Path:
@@ -49,7 +57,9 @@ class Venv:
     def variables(self) -> dict[str, str]:
         """The host's PYTHONPATH, library paths and CUDA toolkit could make a broken stack pass."""
         home, toolkit = str(self.work / "home"), self.work / "cuda"
+        includes = self.toolkit.includes if self.toolkit else []
         return {
+            **({"CPATH": ":".join(includes)} if includes else {}),
             "PATH": f"{self.python.parent}:{toolkit}/bin:{SYSTEM_PATH}",
             "LANG": "C.UTF-8",
             "CUDA_HOME": str(toolkit),
@@ -67,7 +77,7 @@ def installed(
     """The lock's wheels, with the entrypoint and the CUDA toolkit that an image would have."""
     check_machine(lock.packages, "start a Docker engine, or set DOCKER_HOST to one.")
     with scratch_folder() as work:
-        venv = Venv(stack, work)
+        venv = Venv(stack, work, contents.toolkit(lock, f"{work}/venv", f"{work}/opt"))
         create_venv(work / "venv", lock.python)
         wheels = [wheel for layer in contents.built_layers(lock, built) for wheel in layer]
         fetch_all(wheels, catalog, progress)
@@ -76,12 +86,14 @@ def installed(
             if lock.patched:
                 _patch(venv.python, lock, work / "patching")
         (work / "home").mkdir()
-        settings = {"start.json": json.dumps(start_settings(stack, lock))}
+        settings = {"start.json": json.dumps(start_settings(stack, lock, venv.compat_folder))}
         for name, text in (entrypoint_texts(lock) | settings).items():
             write_text(work / "start" / name, text)
-        if toolkit := contents.toolkit(lock):
-            folder = work / "venv" / Path(toolkit.folder).relative_to(contents.PREFIX)
-            assemble_toolkit(work / "cuda", folder, toolkit.libraries)
+        for part in ("compat", "toolkit"):
+            if lock.conda_part(part):
+                shutil.copytree(unpacked_parts(lock, catalog) / part, work / "opt" / part, True)
+        if venv.toolkit:
+            assemble_toolkit(work / "cuda", Path(venv.toolkit.folder), venv.toolkit.libraries)
         yield venv
 
 

@@ -118,6 +118,11 @@ class _Builder:
         linking = [f"-Wl,--version-script={exports}", "-Wl,-Bsymbolic", "-Wl,--no-as-needed", core]
         self.link(output, [*sources, assembly, *linking, *extra])
 
+    def driver(self, folder: Path, cuda: int) -> None:
+        names = {name + end for name in driver_functions(cuda) for end in ("", *_PER_THREAD)}
+        self.library(folder / "libcuda.so.1", _DRIVER, names)
+        (folder / "libcuda.so").symlink_to("libcuda.so.1")
+
 
 def _check_torch(packages: Path) -> None:
     allocator = packages / "torch/lib/libc10_cuda.so"
@@ -134,10 +139,12 @@ def build_card(
     builder = _Builder(folder, flags)
     builder.link(folder / CORE, [*sorted(SOURCE.glob("card/*.c")), "-Wl,-Bsymbolic", "-ldl"])
 
-    functions = driver_functions(card["cuda"])
-    names = {name + end for name in functions for end in ("", *_PER_THREAD)}
-    builder.library(folder / "driver/libcuda.so.1", _DRIVER, names)
-    (folder / "driver/libcuda.so").symlink_to("libcuda.so.1")
+    redirected = {}
+    builder.driver(folder / "driver", card["cuda"])
+    if compat := card.get("compat"):
+        builder.driver(folder / "compat", compat["cuda"])
+        for name in ("libcuda.so.1", "libcuda.so"):
+            redirected[f"{compat['folder']}/{name}"] = folder / "compat" / name
     nvml = {name for (name,) in rows_of("nvml.txt")}
     builder.library(folder / "driver/libnvidia-ml.so.1", _NVML, nvml)
 
@@ -152,7 +159,10 @@ def build_card(
             elf.symbols(real, defined=True) - {name},
             [*extra, "-Wl,-rpath,$ORIGIN"],
         )
-    pairs = (f'{{"{name}", {json.dumps(str(folder / "stack" / name))}}},' for name in replaced)
+        redirected[name] = folder / "stack" / name
+    pairs = (
+        f"{{{json.dumps(real)}, {json.dumps(str(ours))}}}," for real, ours in redirected.items()
+    )
     header = f"#define REPLACED_LIBRARIES {' '.join(pairs)}\n"
     (folder / "replaced.h").write_text(header, encoding="utf-8")
     builder.link(folder / "redirect.so", [SOURCE / "redirect.c", "-nostdlib", "-ffreestanding"])

@@ -6,7 +6,8 @@ from importlib.resources import files
 from typing import Any
 
 from smokehouse.hardware import cuda
-from smokehouse.hardware.targets import Target, fold_spelling
+from smokehouse.hardware.targets import Target, find_product, fold_spelling
+from smokehouse.probes import compat
 
 _TABLE = tomllib.loads((files(__package__) / "cards.toml").read_text(encoding="utf-8"))
 CARDS: dict[str, dict[str, Any]] = _TABLE["cards"]
@@ -29,12 +30,28 @@ def card_for(target: Target, names: Iterable[str] = ()) -> str | None:
     return next((name for name in candidates if CARDS[name]["target"] == target.name), None)
 
 
-def describe(product: str, driver: str, count: int = 1) -> dict[str, Any]:
+def names_of_cards(target: Target, names: Iterable[str]) -> list[str]:
+    """Those of a target, as the driver gives them. An architecture stands for its commonest."""
+    cards = []
+    for name in [name for name in names if find_product(name) == target] or [target.name]:
+        product = card_for(target) if fold_spelling(name) == target.name else card_named(name)
+        cards.append(CARDS[product]["name"] if product else name)
+    return cards
+
+
+def _driver(version: str) -> dict[str, Any]:
+    toolkit = cuda.toolkit_of_driver(version)
+    compiled = [int(isa) for isa, (first, _) in cuda.PTX_TOOLKITS.items() if first == toolkit]
+    number = cuda.number_of_driver(version)
+    return {"driver": version, "cuda": number, "ptx": max(compiled, default=0)}
+
+
+def describe(
+    product: str, driver: str, count: int = 1, compat_rule: dict[str, Any] | None = None
+) -> dict[str, Any]:
     """A machine's cards, under a driver that may be a whole branch such as `580`."""
     card = CARDS[product]
-    toolkit = cuda.toolkit_of_driver(driver) or "0.0"
-    compiled = [int(isa) for isa, (first, _) in cuda.PTX_TOOLKITS.items() if first == toolkit]
-    return {
+    described = {
         "product": product,
         "name": card["name"],
         "capability": Target(card["target"]).capability,
@@ -42,10 +59,21 @@ def describe(product: str, driver: str, count: int = 1) -> dict[str, Any]:
         "nvlink": card.get("nvlink", False),
         "memory": round(card["memory"] * 1024) * 2**20,
         "attributes": _attributes(card),
-        "driver": driver,
-        "cuda": cuda.as_number(toolkit),
-        "ptx": max(compiled, default=0),
+        **_driver(driver),
     }
+    if compat_rule:
+        described["compat"] = _driver(compat_rule["version"]) | {
+            "folder": compat_rule["folder"],
+            "status": _status_with_compat(compat_rule, driver, card["name"]),
+        }
+    return described
+
+
+def _status_with_compat(rule: dict[str, Any], driver: str, card: str) -> str:
+    """Source: CUDA Compatibility, "Check for Compatibility Support"."""
+    if not compat.is_of_a_data_centre(card):
+        return "COMPAT_NOT_SUPPORTED_ON_DEVICE"
+    return "SYSTEM_DRIVER_MISMATCH" if compat.obstacle(rule, driver, card) else "SUCCESS"
 
 
 def _attributes(card: dict[str, Any]) -> dict[str, int]:

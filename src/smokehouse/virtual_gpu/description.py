@@ -21,22 +21,27 @@ def driver_functions(cuda: int) -> dict[str, int]:
     return {name: int(since) for name, since in rows_of("driver.txt") if int(since) <= cuda}
 
 
-def _attribute_lines(cuda: int) -> Iterator[str]:
+def _attribute_lines() -> Iterator[str]:
     known: dict[str, list[str]] = {}
     for kind, name, number, since in rows_of("attributes.txt"):
         yield f"#define {kind.upper()}_{name} {number}"
-        if int(since) <= cuda:
-            known.setdefault(kind.upper(), []).append(f"(number) == {number}")
-    for kind, tests in known.items():
-        yield f"#define DRIVER_KNOWS_{kind}_ATTRIBUTE(number) ({' || '.join(tests)})"
+        known.setdefault(kind.upper(), []).append(f"(number) == {number} ? {since} :")
+    for kind, cases in known.items():
+        since = f"({' '.join(cases)} INT32_MAX)"
+        yield f"#define DRIVER_KNOWS_{kind}_ATTRIBUTE(number) ({since} <= DRIVER_CUDA)"
 
 
 def header_for(card: dict[str, Any]) -> str:
     attributes = (f"[DEVICE_{name}] = {{true, {n}}}" for name, n in card["attributes"].items())
+    compat = card.get("compat") or {**card, "folder": "", "status": "SUCCESS"}
     functions = []
-    for variant, since in driver_functions(card["cuda"]).items():
+    for variant, since in driver_functions(max(card["cuda"], compat["cuda"])).items():
         name = re.sub(r"_v\d$", "", variant)
         functions.append(f'{{"{name}", "{variant}", {since}}}')
+
+    def in_use(key: str) -> str:
+        return f"(vg_uses_compat ? {json.dumps(compat[key])} : {json.dumps(card[key])})"
+
     constants = {
         "CARD_NAME": json.dumps(card["name"]),
         "CARD_CAPABILITY": card["capability"],
@@ -44,10 +49,13 @@ def header_for(card: dict[str, Any]) -> str:
         "CARD_COUNT": card["count"],
         "CARD_HAS_NVLINK": int(card["nvlink"]),
         "CARD_ATTRIBUTES": ", ".join(attributes),
-        "DRIVER_NAME": json.dumps(card["driver"]),
-        "DRIVER_CUDA": card["cuda"],
-        "DRIVER_PTX": card["ptx"],
+        "HOST_DRIVER_NAME": json.dumps(card["driver"]),
+        "COMPAT_FOLDER": json.dumps(compat["folder"]),
+        "COMPAT_STATUS": compat["status"],
+        "DRIVER_NAME": in_use("driver"),
+        "DRIVER_CUDA": in_use("cuda"),
+        "DRIVER_PTX": in_use("ptx"),
         "DRIVER_FUNCTIONS": ", ".join(functions),
     }
     lines = [f"#define {name} {value}" for name, value in constants.items()]
-    return "\n".join([*lines, *_attribute_lines(card["cuda"]), ""])
+    return "\n".join([*lines, *_attribute_lines(), ""])

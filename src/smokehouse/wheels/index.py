@@ -20,9 +20,10 @@ from packaging.version import InvalidVersion, Version
 
 from smokehouse.errors import Unavailable
 from smokehouse.matrix.stack import Stack
+from smokehouse.wheels import conda
 from smokehouse.wheels.session import IndexSession, unreachable
 from smokehouse.wheels.sources import Sources
-from smokehouse.wheels.wheel import SDIST_SUFFIX, Download
+from smokehouse.wheels.wheel import SDIST_SUFFIX, CondaPackage, Download
 
 if TYPE_CHECKING:
     from pypi_simple import DistributionPackage
@@ -66,6 +67,7 @@ class Catalog:
         self.verified: set[str] = set()  # the files of the store that were hashed in this run
         self._pinned_files = {pin.file: pin for pin in (*stack.pins, *stack.overrides) if pin.file}
         self.resolved: dict[str, str] = {}  # addresses that uv has just found, by file name
+        self._copies = stack.folder / "local"  # The wheels that were built when it was locked.
         self._pages: dict[str, list[tuple[str, Offer]]] = {}
 
     @cached_property
@@ -82,6 +84,11 @@ class Catalog:
     def addresses(self, wanted: Download) -> Iterator[str]:
         """Each place that claims to have this file, the nearest first. The hash will decide."""
         name, file = wanted.name, wanted.file
+        if isinstance(wanted, CondaPackage):
+            yield f"{conda.channel()}/{wanted.subdir}/{file}"
+            return
+        if (copy := self._copies / file).is_file():
+            yield copy.absolute().as_uri()
         pin = self._pinned_files.get(file)
         if pin and pin.path and pin.path.is_file():
             yield pin.path.absolute().as_uri()

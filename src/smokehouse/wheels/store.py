@@ -15,7 +15,7 @@ from smokehouse.progress import Progress
 from smokehouse.verbose import cache_hit
 from smokehouse.wheels.index import Catalog, local_path
 from smokehouse.wheels.session import PARALLEL, retries, unreachable
-from smokehouse.wheels.wheel import Download
+from smokehouse.wheels.wheel import Download, Wheel
 
 MAX_WHEEL_BYTES = 16 * 2**30
 
@@ -54,6 +54,10 @@ def fetch(
         "point PIP_FIND_LINKS at a folder that has it, or lock the stack again with "
         f"--upgrade-package {wheel.name}.",
     )
+    if isinstance(wheel, Wheel) and wheel.built_from:
+        trouble = Unavailable(
+            f"{wheel.file} is not built on this machine.", "run `smokehouse build`."
+        )
     for url in catalog.addresses(wheel):
         try:
             with replacing(path) as draft:

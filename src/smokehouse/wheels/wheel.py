@@ -10,6 +10,8 @@ from smokehouse.stored import Frozen
 SDIST_SUFFIX = ".tar.gz"
 PYTHON_FILE = r"^(\w[\w.-]*/)*\w[\w.-]*\.py$"
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
+Part = Literal["python", "compat", "toolkit"]
 
 
 class Download(Frozen):
@@ -34,10 +36,35 @@ class Patched(Frozen):
     files: tuple[PatchedFile, ...]
 
 
+class Sdist(Download):
+    kind: Literal["sdist"] = "sdist"
+    file: str = Field(pattern=r"^[\w.+!-]+\.tar\.gz$")
+
+
+class Origin(Frozen):
+    """What a dependency with no wheel was built from: an sdist or a commit, and these wheels."""
+
+    sdist: Sdist | None = None
+    commit: Commit | None = None
+    build: tuple["Wheel", ...] = ()
+
+
 class Wheel(Download):
     kind: Literal["wheel"] = "wheel"
     file: str = Field(pattern=WHEEL_FILE)
     patched: Patched | None = None
+    built_from: Origin | None = None
+
+
+class CondaPackage(Download):
+    """A package of conda-forge. Those of one part are unpacked together, in /opt/<part>."""
+
+    kind: Literal["conda"] = "conda"
+    name: str = Field(pattern=r"^[a-z0-9_][a-z0-9_.-]*$")
+    file: str = Field(pattern=r"^\w[\w.+!-]*\.(conda|tar\.bz2)$")
+    subdir: Literal["linux-64", "noarch"]
+    part: Part
+    license: str | None = None
 
 
 class Source(Download):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from smokehouse.adhoc.run.card_run import CardRun, doubt
 from smokehouse.adhoc.run.serving import Serving
 from smokehouse.adhoc.run.sites import Site
+from smokehouse.audit.deployment import Deployment
 from smokehouse.audit.findings import Cell, Finding, Report, Run, verdict_of
 from smokehouse.audit.installation import Installation
 from smokehouse.errors import Broken, SmokehouseError, Unavailable
@@ -48,9 +49,8 @@ def _runs_of(
     progress: Progress,
 ) -> Iterator[tuple[Cell, list[Finding]]]:
     target = Target(cell.target)
-    versions = {name: package.version for name, package in installation.packages.items()}
-    driver = installation.stack.drivers.get(target)
-    driver = driver or driver_for(cell.oldest_driver, cuda.runtime_major(versions))
+    driver = Deployment(installation, target).driver  # that of --compat, where it is used
+    driver = driver or driver_for(cell.oldest_driver, cuda.runtime_major(installation.versions))
     cards = _cards_for(target, names)
     if not (cards and driver):
         error = Unavailable(f"there is no virtual {target} for this stack.", "leave out the run.")

@@ -12,6 +12,9 @@ from smokehouse.errors import first_few
 from smokehouse.facts.model import Code, Units
 from smokehouse.hardware import cuda
 from smokehouse.hardware.systems import numbers
+from smokehouse.probes.compat import obstacle
+
+_OF_THE_CARD = "driver"  # in place of a package
 
 
 def _with_kernels(deployment: Deployment) -> Iterator[tuple[Binary, bool]]:
@@ -84,7 +87,7 @@ def _driver_floors(deployment: Deployment) -> Iterator[_DriverFloor]:
             subject = f"{package} was not read. By its version number it"
             yield _floor_of_runtime(found[1], package.name, subject)
     if version := cuda.driver_for_capability(target.capability):
-        yield _DriverFloor(version, "driver", str(target))
+        yield _DriverFloor(version, _OF_THE_CARD, str(target))
 
 
 def oldest_driver(deployment: Deployment) -> str | None:
@@ -93,25 +96,56 @@ def oldest_driver(deployment: Deployment) -> str | None:
     for binary, is_launched in _with_kernels(deployment):
         if is_launched and (isa := ptx_needed(binary.general_units, deployment.target.capability)):
             versions.append(cuda.driver_for_ptx(isa))
-    return max(versions, key=numbers, default=None)
+    needed = max(versions, key=numbers, default=None)
+    if not (needed and deployment.installation.stack.compat):
+        return needed
+    branches = map(str, deployment.installation.offered_compat["branches"])
+    lifted = (branch for branch in branches if _compat_reaches(deployment, branch, needed))
+    return min([needed, *lifted], key=numbers)
+
+
+def _compat_reaches(deployment: Deployment, driver: str, needed: str) -> bool:
+    """The host's own driver must still know the card."""
+    for_the_card = cuda.driver_for_capability(deployment.target.capability) or "0"
+    if cuda.is_older(driver, for_the_card) or not deployment.fits_compat(driver):
+        return False
+    return not cuda.is_older(deployment.installation.offered_compat["version"], needed)
+
+
+def _with_compat(deployment: Deployment, needed: str, fix: str) -> tuple[str, str]:
+    """What to add to the message about a driver that is too old, and the whole fix."""
+    installation, host = deployment.installation, deployment.host_driver or ""
+    if installation.stack.compat:
+        causes = (obstacle(installation.offered_compat, host, card) for card in deployment.cards)
+        return next((f" {cause}." for cause in causes if cause), ""), fix
+    if _compat_reaches(deployment, host, needed):
+        way = "`compat: true` to the stack" if installation.is_image else "--compat"
+        return "", f"add {way}, for NVIDIA's forward-compatible libraries; or {fix}"
+    return "", fix
 
 
 def driver(deployment: Deployment) -> Iterator[Finding]:
-    if not (deployment.driver and deployment.target.is_gpu):
+    if not (deployment.driver and deployment.host_driver and deployment.target.is_gpu):
         return
     optional = (binary for binary, is_required in deployment.loadable.items() if not is_required)
     of_optional = (floor for binary in optional for floor in _floors_of_functions(binary))
     for floors, is_required in ((_driver_floors(deployment), True), (of_optional, False)):
-        unmet = [each for each in floors if cuda.is_older(deployment.driver, each.version)]
+        unmet = []
+        for each in floors:
+            met_by = deployment.host_driver if each.package == _OF_THE_CARD else deployment.driver
+            if cuda.is_older(met_by, each.version):
+                unmet.append(each)
         if floor := max(unmet, key=lambda each: numbers(each.version), default=None):
+            fix = "upgrade the driver, or let `smokehouse suggest` find a stack that fits it."
+            remark, fix = _with_compat(deployment, floor.version, fix)
             yield Finding(
                 "driver",
                 error_if(is_required),
                 floor.package,
                 f"{floor.reason} needs driver {floor.version} or later. "
-                f"The driver is {deployment.driver}."
+                f"The driver is {deployment.host_driver}.{remark}"
                 + ("" if is_required else " The default path does not load it."),
-                "upgrade the driver, or let `smokehouse suggest` find a stack that fits it.",
+                fix,
             )
             return
 
@@ -145,8 +179,9 @@ def ptx_driver(deployment: Deployment) -> Iterator[Finding]:
             f"which driver {deployment.driver} cannot compile: {first_few(shares, 6)}."
         )
         fix = f"upgrade the driver to {cuda.driver_for_ptx(isa)} or later"
+        remark, fix = _with_compat(deployment, cuda.driver_for_ptx(isa), fix)
         if is_fatal:
-            yield Finding("ptx-driver", "error", name, message, f"{fix}.")
+            yield Finding("ptx-driver", "error", name, message + remark, f"{fix}.")
         else:
             message += " The default path does without them."
             fix += ", if you serve quantised, MoE or vision models."

@@ -18,10 +18,10 @@ from smokehouse.facts.extract import with_files
 from smokehouse.facts.gather import gather
 from smokehouse.facts.members import InMemory
 from smokehouse.facts.model import Facts
-from smokehouse.hardware.systems import System, profile_of
+from smokehouse.hardware.systems import System, profile_of, profile_of_base
 from smokehouse.hardware.targets import Target
 from smokehouse.lock.dates import today
-from smokehouse.lock.lockfile import Entry
+from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.probes.edits import edited
 from smokehouse.progress import Progress
@@ -105,9 +105,17 @@ def _as_patched(wheel: Wheel, facts: Facts, arch: str) -> Package:
     )
 
 
-def system_of(stack: Stack) -> System:
+def system_of(stack: Stack, lock: Lock | None) -> System:
+    """With no lock, the one that locking would most likely give."""
     is_customised = bool(stack.template or stack.env.keys() & {"LD_LIBRARY_PATH", "CUDA_HOME"})
-    return profile_of(stack.base, (*stack.apt, *stack.own_apt), is_customised)
+    apt = (*stack.apt, *stack.own_apt)
+    if lock and lock.system:
+        system = profile_of_base(lock.system, apt, is_customised)
+    else:
+        system = profile_of(stack.base, apt, is_customised)
+    if lock and stack.can_be_built:
+        return replace(system, compat=lock.compat, toolkit=lock.toolkit)
+    return system
 
 
 def judge_image(
@@ -115,22 +123,28 @@ def judge_image(
     packages: Mapping[str, Package],
     unread: Mapping[str, Unread],
     targets: Sequence[Target],
+    lock: Lock | None = None,
 ) -> Report:
     """The packages as they would be in the stack's image."""
-    installation = Installation(stack, packages, system_of(stack), is_image=True, unread=unread)
+    system = system_of(stack, lock)
+    installation = Installation(stack, packages, system, is_image=True, unread=unread)
     return judge(installation, targets, today())
 
 
 def audit_image(
     stack: Stack,
-    entries: Sequence[Entry],
+    lock: Lock,
+    built: Wheel | None,
     targets: Sequence[Target],
     catalog: Catalog,
     progress: Progress,
 ) -> Report:
+    """`built` is what the lock's source gave."""
+    entries = lock.installed(built)
     wheels = [entry for entry in entries if isinstance(entry, Wheel)]
     # A wheel that has come into the store since can now be verified.
-    kept_at = entry_for(stack, entries, targets, [stored_path(wheel).exists() for wheel in wheels])
+    stored = [stored_path(wheel).exists() for wheel in wheels]
+    kept_at = entry_for(stack, lock.checksum, built, targets, stored)
     if report := kept_report(kept_at):
         return report
     packages, unread = read_packages(wheels, catalog, progress)
@@ -141,6 +155,6 @@ def audit_image(
             "no wheel of it.",
             f"run `smokehouse build {stack.name}`.",
         )
-    report = judge_image(stack, packages, unread, targets)
+    report = judge_image(stack, packages, unread, targets, lock)
     keep_report(kept_at, report, sum(wheel.size for wheel in wheels))
     return report

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from smokehouse.engines.vllm.layout import LAYOUT
-from smokehouse.hardware.cuda import NVCC
+from smokehouse.hardware.cuda import NVCC, toolkit_knows
 from smokehouse.hardware.targets import Target
 
 BACKEND_VARIABLE: str = LAYOUT["variables"]["backend"]
@@ -62,15 +62,31 @@ def find_backend(spelling: str) -> Backend | None:
     return None
 
 
-def fallback_rule(packages: Container[str]) -> dict[str, Any] | None:
-    """Where FlashInfer has no compiler, the entrypoint steers vLLM away from it."""
+def fallback_rule(
+    packages: Container[str],
+    toolkit: str | None,
+    targets: Sequence[Target],
+    promises: Mapping[str, Sequence[Target]],
+) -> dict[str, Any] | None:
+    """Where FlashInfer has no compiler, the entrypoint steers vLLM away from it.
+
+    With a toolkit it still does where that cannot compile, or where Triton alone is promised.
+    """
     can_compile = NVCC in packages or PREBUILT_FLASHINFER in packages
     if can_compile or "flashinfer-python" not in packages:
         return None
-    return {
-        "backend": BACKENDS[FALLBACK].spellings[0],
-        "capabilities": BACKENDS["flashinfer"].may_be_default_on,
-    }
+    capabilities = BACKENDS["flashinfer"].may_be_default_on
+    rule = {"backend": BACKENDS[FALLBACK].spellings[0], "capabilities": capabilities}
+    if not toolkit:
+        return rule
+    on_triton = set(promises.get(FALLBACK, ())) - set(promises.get("flashinfer", ()))
+    steered = [
+        target.capability
+        for target in targets
+        if target.capability in capabilities
+        if target in on_triton or not toolkit_knows(toolkit, target.capability)
+    ]
+    return rule | {"capabilities": steered, "despite_nvcc": True} if steered else None
 
 
 @dataclass(frozen=True)
@@ -82,6 +98,7 @@ class Offered:
     bundles_flash_attention: bool
     flashinfer_from: int | None  # the lowest capability on which it lets FlashInfer run
     knows_fallback: bool  # whether its CUDA platform names the backend that the entrypoint would
+    fallback: Mapping[str, Any] | None  # the entrypoint's rule
 
     def has_default_module(self, backend: str) -> bool:
         return bool(set(self.modules[backend]) - set(BACKENDS[backend].never_default))
@@ -110,7 +127,7 @@ def expected_backend(
 
 
 def _entrypoint_steps_in(offered: Offered, target: Target, env: Mapping[str, str]) -> bool:
-    rule = fallback_rule(offered.packages)
+    rule = offered.fallback
     if not rule or env.get("SMOKEHOUSE_FALLBACK", "").strip().lower() in _OFF:
         return False
     has_fallback = offered.knows_fallback and bool(offered.modules[FALLBACK])

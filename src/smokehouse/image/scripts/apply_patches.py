@@ -11,9 +11,9 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
-from bytecode import BATCH
+from bytecode import BATCH, write_bytecode
 from edits import edited, record_with
-from install_wheels import PACKAGES, write_bytecode
+from install_wheels import PACKAGES
 
 
 def patch(package: str, files: list[dict[str, Any]]) -> list[Path]:

@@ -14,7 +14,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bytecode import BATCH, cache_path, compile_batch
+from bytecode import BATCH, write_bytecode
 
 PACKAGES = Path(sysconfig.get_path("purelib"))
 INSTALLER = b"smokehouse\n"
@@ -54,15 +54,6 @@ def sign(info: Path) -> list[str]:
     with (info / "RECORD").open("w", encoding="utf-8", newline="") as record:
         csv.writer(record, lineterminator="\n").writerows(sorted(rows.values()))
     return sorted(rows)
-
-
-def write_bytecode(sources: list[Path]) -> None:
-    compiled = compile_batch([(str(path).encode(), path.read_bytes()) for path in sources])
-    for source, data in zip(sources, compiled):
-        if data:
-            path = Path(cache_path(str(source), "{}.{}".format(*sys.version_info)))
-            path.parent.mkdir(exist_ok=True)
-            path.write_bytes(data)
 
 
 def main() -> None:

@@ -4,7 +4,6 @@ import functools
 import os
 from contextlib import closing
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,8 @@ from smokehouse.image.splice.patches import write_patched
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.oci import buildkit
-from smokehouse.oci.layer import MEDIA_TYPE, Layer, LayerWriter
-from smokehouse.oci.layout import Image, write_image
+from smokehouse.oci.layer import Layer, LayerWriter, Step, with_layers
+from smokehouse.oci.layout import Image
 from smokehouse.oci.loading import load
 from smokehouse.progress import Progress
 from smokehouse.wheels.wheel import Wheel
@@ -55,11 +54,12 @@ class Splice:
         system_text = stages_of(context.texts["Dockerfile"]).system
         texts = {name: text for name, text in context.texts.items() if name in SYSTEM_FILES}
         own: dict[str, str] = {}
-        interpreter = base
+        python = order.lock.conda_part("python")
+        interpreter = checksum_of(base, python) if python else base
         if order.stack.template:  # It may copy any file of the folder, and may change the Python.
             texts = {name: text for name, text in context.texts.items() if name != "Dockerfile"}
             own = context.own_hashes()
-            interpreter = checksum_of(base, system_text, own)
+            interpreter = checksum_of(interpreter, system_text, own)
         mirror = order.options.overrides.get("apt-mirror")
         self.system_entry = cache.entry_for("system", system_text, texts, own, base, mirror)
         self.layers = wheel_layers(order.lock, order.built, interpreter)
@@ -74,11 +74,13 @@ class Splice:
                 make_layers(self.layers, catalog, compiler, workers, anew, progress)
                 last = self._last_layer(work / "last", compiler)
             steps = [
-                (each.read(), each.blob, f"{INSTALL} {' '.join(w.file for w in each.wheels)}")
+                Step(each.read(), each.blob, f"{INSTALL} {' '.join(w.file for w in each.wheels)}")
                 for each in self.layers
             ]
-            steps.append((last, work / "last", "COPY lock.json start.json"))
-            return self._assemble(system, steps, layout)
+            steps.append(Step(last, work / "last", "COPY lock.json start.json"))
+            config = system.config()
+            config["config"] = self._settings(config["config"])
+            return with_layers(system, config, steps, layout)
 
     def system(self, progress: Progress) -> Image:
         def make(folder: Path) -> None:
@@ -107,21 +109,6 @@ class Splice:
                     f"etc/smokehouse/{name}", 0o644, self.order.context.texts[name].encode()
                 )
             return writer.finish()
-
-    def _assemble(self, system: Image, steps: list[tuple[Layer, Path, str]], layout: Path) -> Image:
-        config = system.config()
-        config["config"] = self._settings(config["config"])
-        descriptors = list(system.manifest["layers"])
-        blobs = {layer["digest"]: system.blob(layer) for layer in descriptors}
-        created = f"{datetime.fromtimestamp(buildkit.EPOCH, UTC):%Y-%m-%dT%H:%M:%SZ}"
-        for layer, blob, step in steps:
-            descriptors.append(
-                {"mediaType": MEDIA_TYPE, "digest": layer.digest, "size": layer.size}
-            )
-            blobs[layer.digest] = blob
-            config["rootfs"]["diff_ids"].append(layer.diff_id)
-            config["history"].append({"created": created, "created_by": step, "comment": "spliced"})
-        return write_image(layout, config, descriptors, blobs)
 
     def _settings(self, system: dict[str, Any]) -> dict[str, Any]:
         stack, base = self.order.stack, self.order.base

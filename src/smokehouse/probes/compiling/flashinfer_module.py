@@ -35,7 +35,7 @@ def run(expect: dict[str, Any]) -> str:
     is_prebuilt = module.is_aot
     if not is_prebuilt:
         if not has_nvcc():
-            fix = "add nvidia-cuda-nvcc or flashinfer-jit-cache, or choose another backend."
+            fix = "add `toolkit: true` or flashinfer-jit-cache, or choose another backend."
             raise Failed(f"FlashInfer must compile on {target}, and the image has no nvcc.", fix)
         for tool in ("ninja", os.environ.get("CXX", "c++")):
             if not shutil.which(tool):

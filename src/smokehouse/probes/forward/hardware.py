@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import machine
 from ..outcome import NotRun, Seen
+from ..start import uses_compat
 
 _NAMES = {"cpu-avx512": "AVX-512", "cpu-avx2": "AVX2 and no AVX-512", None: "no AVX2"}
 
@@ -33,6 +34,13 @@ def run(expect: dict[str, Any]) -> Seen:
     if not expect["capability"]:
         return _cpu(expect["target"])
     driver = machine.ask_driver()
+    found = {"uses_compat": True} if uses_compat(expect, driver) else {}
+    rule = expect.get("compat")
+    if rule and not found and 0 < driver.cuda // 1000 < rule["stack_cuda"] // 1000:
+        raise NotRun(
+            f"needs a driver for CUDA {rule['stack_cuda'] // 1000}, or a driver and a card that "
+            f"the forward-compatible libraries support. This one runs CUDA {driver.cuda_name}."
+        )
     if 0 < driver.cuda < expect["oldest_cuda"]:
         raise NotRun(
             f"needs driver {expect['oldest_driver']} or later, and this machine's runs CUDA up to "
@@ -48,4 +56,6 @@ def run(expect: dict[str, Any]) -> Seen:
     cards = [visible[gpu.number] if visible else str(gpu.number) for gpu in fitting]
     hardware = {"name": fitting[0].name, "driver": version, "cuda": driver.cuda_name}
     detail = f"{fitting[0]}, with driver {version or 'unknown'} for CUDA {driver.cuda_name}."
-    return Seen(detail, {"hardware": hardware, "cards": cards})
+    if found:
+        detail += f" The forward-compatible libraries {expect['compat']['version']} are used."
+    return Seen(detail, {"hardware": hardware, "cards": cards, **found})

@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import machine
 from ..outcome import NotRun, Seen
+from ..start import uses_compat
 
 
 def run(expect: dict[str, Any]) -> Seen:
@@ -18,5 +19,8 @@ def run(expect: dict[str, Any]) -> Seen:
     )
     if reason := expect.get("not_isolated"):
         detail += f" The network is not cut off, since {reason}."
+    found = {"uses_compat": True} if uses_compat(expect, driver) else {}
+    if found:
+        detail += f" The forward-compatible libraries {expect['compat']['version']} are used."
     described = {"name": card["name"], "driver": card["driver"], "cuda": driver.cuda_name}
-    return Seen(detail, {"virtual_card": described})
+    return Seen(detail, {"virtual_card": described, **found})

@@ -14,6 +14,7 @@ from ...virtual_gpu import log as card_log
 from ...virtual_gpu.build import CannotBuild, build_card, libraries_to_replace, with_card
 from ..machine import has_nvcc
 from ..outcome import DOING
+from ..start import as_started
 from ..supervise import Starter, fresh_process, run_probe
 from ..watch import Process
 from .verdict import with_card_log
@@ -37,26 +38,27 @@ class VirtualMachine:
     def run(self, probe: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         variables = {card_log.VARIABLE: str(folder / "card"), DOING: str(folder / "doing")}
+        environment = as_started(self._environment, job["expect"])
         start: Starter
-        if warm := self._warm_parent(probe):
+        if warm := self._warm_parent(probe, environment):
             # What the imports printed, and asked of the card, belongs to each probe.
             shutil.copytree(self._folder / "warm", folder, dirs_exist_ok=True)
             start = functools.partial(_fork, warm, variables)
         else:
             card_log.start_log(folder / "card")
-            start = fresh_process(self._environment | variables)
+            start = fresh_process(environment | variables)
         result = run_probe(job, probe["deadline"], start, folder)
         return with_card_log(result, card_log.read_log(folder / "card"), job["expect"])
 
-    def _warm_parent(self, probe: dict[str, Any]) -> WarmParent | None:
+    def _warm_parent(self, probe: dict[str, Any], environment: dict[str, str]) -> WarmParent | None:
         """None if an import fails or hangs: each probe then meets that fault by itself."""
-        if not probe.get("preload"):
+        if not probe.get("preload") or probe["expect"].get("entrypoint"):
             return None
         if not self._warm:
             folder = self._folder / "warm"
             folder.mkdir()
             card_log.start_log(folder / "card")
-            environment = self._environment | {card_log.VARIABLE: str(folder / "card")}
+            environment = environment | {card_log.VARIABLE: str(folder / "card")}
             self._warm = WarmParent(probe["preload"], environment, folder / "log")
             if not self._warm.becomes_ready(probe["deadline"]):
                 self._warm.close()

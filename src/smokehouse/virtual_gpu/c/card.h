@@ -46,10 +46,16 @@ typedef enum {
   MEMORY_NOT_REGISTERED = 713,
   COOPERATIVE_LAUNCH_TOO_LARGE = 720,
   NOT_SUPPORTED = 801,
+  SYSTEM_DRIVER_MISMATCH = 803,
+  COMPAT_NOT_SUPPORTED_ON_DEVICE = 804,
   CAPTURE_UNSUPPORTED = 900,
   CAPTURE_INVALIDATED = 901,
   INVALID_CLUSTER_SIZE = 912,
 } Status;
+
+/* compat.c */
+extern bool vg_uses_compat;
+Status vg_driver_status(void);
 
 typedef struct {
   unsigned x, y, z;

@@ -6,7 +6,7 @@
  */
 #include <stdint.h>
 
-#include "replaced.h" /* Generated: pairs of a file's name and our library's path. */
+#include "replaced.h" /* Generated: pairs of a file's name or path, and our library's path. */
 
 static const char *const REPLACED[][2] = {REPLACED_LIBRARIES{0, 0}};
 
@@ -32,7 +32,9 @@ const char *la_objsearch(const char *path, uintptr_t *cookie, unsigned stage) {
   for (const char *at = path; *at; at++)
     if (*at == '/') name = at + 1;
   if (name == path) return path; /* The search has yet to begin. */
-  for (int i = 0; REPLACED[i][0]; i++)
-    if (is_same(name, REPLACED[i][0]) && exists(path)) return REPLACED[i][1];
+  for (int i = 0; REPLACED[i][0]; i++) {
+    int is_replaced = is_same(name, REPLACED[i][0]) || is_same(path, REPLACED[i][0]);
+    if (is_replaced && exists(path)) return REPLACED[i][1];
+  }
   return path;
 }

@@ -17,8 +17,7 @@ _FIRST_BLACKWELL = 100
 def _beyond_the_driver(deployment: VllmDeployment, release: str) -> str | None:
     """A driver loads machine code of its own major version of CUDA, or an earlier one."""
     needed = cuda.driver_for_runtime(numbers(release)[0])
-    versions = {name: package.version for name, package in deployment.packages.items()}
-    if numbers(release)[0] <= cuda.runtime_major(versions):
+    if numbers(release)[0] <= cuda.runtime_major(deployment.installation.versions):
         return None  # The driver rule says so of the runtime.
     if deployment.driver and cuda.is_older(deployment.driver, needed):
         return f"whose code needs driver {needed} or later. The driver is {deployment.driver}."
@@ -110,7 +109,16 @@ def flashinfer_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
     if nvcc := deployment.packages.get(NVCC):
         yield from _unfit_nvcc(deployment, nvcc, use)
         return
-    has_no_toolkit = deployment.installation.system.is_complete
+    system = deployment.installation.system
+    if system.toolkit:
+        if not cuda.toolkit_knows(system.toolkit, deployment.target.capability):
+            message = (
+                f"The toolkit, of CUDA {system.toolkit}, cannot compile for {deployment.target}, "
+                f"which FlashInfer's {use} needs."
+            )
+            yield Finding("toolchain", "error", NVCC, message, "try a stack for a later CUDA.")
+        return
+    has_no_toolkit = system.is_complete and not (system.base and "nvcc" in system.base.programs)
     message = (
         f"vLLM's {use} here is {flashinfer}, which compiles its kernels at run time, and no wheel "
         "gives nvcc."
@@ -118,7 +126,8 @@ def flashinfer_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
     if not has_no_toolkit:
         message += " The system must have it."
     way_round = "choose another backend" if attends else f"set {SAMPLER_VARIABLE}=0"
-    fix = f"add {NVCC} (CUDA 13) or {PREBUILT_FLASHINFER}, or {way_round}."
+    compiler = "`toolkit: true`" if deployment.installation.is_image else f"{NVCC} (CUDA 13)"
+    fix = f"add {compiler} or {PREBUILT_FLASHINFER}, or {way_round}."
     yield Finding("toolchain", error_if(attends and has_no_toolkit), flashinfer.name, message, fix)
 
 

@@ -9,7 +9,13 @@ from smokehouse.audit.linkage import Binary
 from smokehouse.audit.python.loading import Unmet
 from smokehouse.audit.python.source import Import
 from smokehouse.audit.python.steps import IMPORT_ERROR
-from smokehouse.engines.vllm.backends import BACKENDS, FALLBACK, Offered, find_backend
+from smokehouse.engines.vllm.backends import (
+    BACKENDS,
+    FALLBACK,
+    Offered,
+    fallback_rule,
+    find_backend,
+)
 from smokehouse.engines.vllm.layout import (
     BACKEND_MODULES,
     LAYOUT,
@@ -128,6 +134,7 @@ class VllmWheel:
     @cached_property
     def offered(self) -> Offered:
         floor = self.package.stamp("flashinfer-from")  # such as "7, 5"
+        stack, system = self.installation.stack, self.installation.system
         return Offered(
             modules=self.backend_modules,
             packages=self.installation.packages,
@@ -136,6 +143,9 @@ class VllmWheel:
             ),
             flashinfer_from=int(floor.replace(", ", "")) if floor else None,
             knows_fallback=bool(self.package.stamp("knows-fallback")),
+            fallback=fallback_rule(
+                self.installation.packages, system.toolkit, stack.targets, stack.promises
+            ),
         )
 
     def unmet_in(self, names: Iterable[str], even_if_guarded: bool) -> Iterator[Unmet]:

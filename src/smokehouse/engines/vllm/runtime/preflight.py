@@ -50,10 +50,12 @@ def refusal(
             "image of a CPU stack."
         )
     if driver.cuda < image["cuda"]["major"] * 1000:
+        compat = f"{image['why_no_compat']}. " if image.get("why_no_compat") else ""
+        offer = "" if image.get("compat") else " On a data-centre card, try `compat: true`."
         return (
             f"The NVIDIA driver runs CUDA up to {driver.cuda_name}, and this image is built for "
-            f"CUDA {image['cuda']['major']}. Install driver {image['cuda']['driver']} or later on "
-            f"the host, or use the image of a stack for CUDA {driver.cuda // 1000}."
+            f"CUDA {image['cuda']['major']}. {compat}Install driver {image['cuda']['driver']} or "
+            f"later on the host, or use the image of a stack for CUDA {driver.cuda // 1000}.{offer}"
         )
     for gpu in driver.gpus[: _cards_wanted(arguments)]:
         if found := (

@@ -38,7 +38,7 @@ int vg_visible_devices(void) {
   return count;
 }
 
-Status vg_cuInit(unsigned flags) { return vg_visible_devices() ? SUCCESS : NO_DEVICE; }
+Status vg_cuInit(unsigned flags) { return vg_driver_status(); }
 
 Status vg_cuDriverGetVersion(int *version) {
   *version = DRIVER_CUDA;

@@ -3,7 +3,7 @@
 
 #include <dlfcn.h>
 
-/* Those that this driver has, each with the CUDA that brought it. Older variants come first. */
+/* Each with the CUDA that brought it. Older variants come first. */
 static const struct {
   const char *name, *variant;
   int since;
@@ -18,7 +18,7 @@ Status vg_cuGetProcAddress_v2(const char *name, void **function, int version, ui
   int outcome = NO_SUCH_SYMBOL;
   const char *variant = NULL;
   for (size_t i = 0; i < COUNT(FUNCTIONS); i++) {
-    if (strcmp(FUNCTIONS[i].name, name)) continue;
+    if (strcmp(FUNCTIONS[i].name, name) || FUNCTIONS[i].since > DRIVER_CUDA) continue;
     if (FUNCTIONS[i].since <= version) variant = FUNCTIONS[i].variant;
     outcome = variant ? FOUND : VERSION_NOT_SUFFICIENT;
   }

@@ -9,7 +9,7 @@ const char *nvmlErrorString(NvmlStatus status) {
 }
 
 NvmlStatus nvmlSystemGetDriverVersion(char *text, unsigned room) {
-  snprintf(text, room, "%s", DRIVER_NAME);
+  snprintf(text, room, "%s", HOST_DRIVER_NAME);
   return DONE;
 }
 

@@ -9,7 +9,7 @@ static Status start(void) {
     return vg_refuse((Refusal){.rule = "driver", .library = LIBRARY_PATH}, INSUFFICIENT_DRIVER,
                      "the runtime is CUDA %d's, and driver %s is for CUDA %d",
                      LIBRARY_VERSION / 1000, DRIVER_NAME, DRIVER_CUDA / 1000);
-  return vg_visible_devices() ? SUCCESS : NO_DEVICE;
+  return vg_driver_status();
 }
 
 static Status remember(Status status) {

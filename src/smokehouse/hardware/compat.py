@@ -1,0 +1,35 @@
+"""Which of NVIDIA's forward-compatible libraries a stack gets, and the rule for using them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from smokehouse.hardware import cuda, table
+from smokehouse.hardware.systems import numbers
+from smokehouse.probes import compat
+
+FOLDER = "/opt/compat/cuda-compat"
+_BRANCHES: dict[str, list[int]] = table("cuda")["compat"]
+
+
+def version_for(drivers: Iterable[str]) -> str:
+    """The newest of those that serve the most of a fleet's drivers."""
+    branches = {numbers(driver)[0] for driver in drivers}
+    return max(_BRANCHES, key=lambda each: (len(branches & {*_BRANCHES[each]}), numbers(each)))
+
+
+def rule_for(version: str, stack_cuda: str | None, folder: str = FOLDER) -> dict[str, Any]:
+    """`stack_cuda` is the release that the stack is built for, such as 13.0."""
+    return {
+        "version": version,
+        "cuda": cuda.number_of_driver(version),
+        "branches": _BRANCHES.get(version, [0]),
+        "stack_cuda": cuda.as_number(stack_cuda or "0.0"),
+        "folder": folder,
+    }
+
+
+def is_used(rule: dict[str, Any], driver: str, capability: int, cards: Iterable[str]) -> bool:
+    """Whether the entrypoint takes the libraries on each of these cards."""
+    if not compat.is_needed(rule, cuda.number_of_driver(driver), capability):
+        return False
+    return not any(compat.obstacle(rule, driver, card) for card in cards)

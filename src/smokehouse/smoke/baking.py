@@ -1,0 +1,62 @@
+"""Start a stack's models on a virtual card, for what their compilers leave in /cache."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from smokehouse.engines.vllm.audit import audit_image
+from smokehouse.errors import Broken, Unavailable
+from smokehouse.hardware.targets import Target
+from smokehouse.image.baked import Started
+from smokehouse.image.request import Order
+from smokehouse.progress import Progress
+from smokehouse.results.cells import Check
+from smokehouse.smoke.answers import read_answers
+from smokehouse.smoke.compiled import compiled_entry
+from smokehouse.smoke.container import MODELS_HINT, run_on_virtual_card
+from smokehouse.smoke.own_models import own_model_files
+from smokehouse.smoke.plan import ON_VIRTUAL_CARD, Plan, environment_in_image, plan_for
+
+
+def plan_of_starts(order: Order, image_id: str, target: Target, progress: Progress) -> Plan:
+    """The card, and then the stack's own models or else the built-in one."""
+    stack, lock = order.stack, order.lock
+    report = audit_image(stack, lock, order.built, [target], order.catalog, progress)
+    environment = replace(
+        environment_in_image(stack, lock, report, None),
+        entrypoint=order.engine.entrypoint(image_id),
+        models_hint=MODELS_HINT,
+        model_files=own_model_files(stack, lock, progress),
+        rungs=("launch",),
+    )
+    plan = plan_for(stack, lock, [target], environment)
+    card, *others = plan["probes"]
+    own = [probe for probe in others if "model" in probe["expect"]]
+    built_in = [probe for probe in others if probe["name"] == f"{ON_VIRTUAL_CARD}serving"]
+    return plan | {"probes": [card, *(own or built_in)]}
+
+
+def start_models(order: Order, image_id: str, plan: Plan, cache: Path) -> list[Check]:
+    """`cache` fills /cache if it exists, and takes its files afterwards."""
+    output = run_on_virtual_card(order.engine, image_id, plan, cache)
+    (probed,) = read_answers(plan, output).values()
+    return probed.checks
+
+
+def bake_target(
+    order: Order, image_id: str, target: Target, inputs: str, progress: Progress
+) -> Started:
+    plan = plan_of_starts(order, image_id, target, progress)
+    cache = compiled_entry(inputs, None)  # A bake that failed goes on from there.
+    with progress.step(f"Baking {order.stack.name} on a virtual {target}"):
+        card, *starts = start_models(order, image_id, plan, cache)
+    for check in starts:
+        if check.outcome == "fail":
+            message = (
+                f"{check.name} fails on a virtual {target}, so nothing is baked: {check.detail}"
+            )
+            raise Broken(message, check.fix or "mend it, or remove `bake`.")
+    if card.outcome != "pass" or not cache.is_file():
+        cause = card.detail if card.outcome != "pass" else "its /cache could not be kept."
+        raise Unavailable(f"{target} cannot be baked: {cause}", "mend that, or remove `bake`.")
+    unfinished = [check for check in starts if check.outcome != "pass"]
+    return Started(cache, [f"{c.name}: {c.detail.splitlines()[0]}" for c in unfinished])
