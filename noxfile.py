@@ -59,9 +59,9 @@ def real_stacks(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """The audit, the splice, the launch rung and a run, each beside its plain peer. Or name one."""
+    """Each benchmark in scripts/, beside its plain peer. Or name some."""
     install(session)
-    for name in session.posargs or ("audit", "images", "launch", "run"):
+    for name in session.posargs or ("audit", "images", "launch", "run", "bake", "cpu"):
         session.run("python", f"scripts/bench_{name}.py")
 
 

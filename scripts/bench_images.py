@@ -2,7 +2,8 @@
 
 The wheels are downloaded, and the system stage built, before any clock starts. Run it on a quiet
 machine with an engine, SMOKEHOUSE_REGISTRY and 50 GB of free disk. It empties the engine's cache of
-its own plain builds, and no other. Each command runs once.
+its own plain builds, and no other. Each command runs once. With the argument `patch` it times the
+plain Dockerfile and the edit of a patch alone.
 """
 
 import hashlib
@@ -168,11 +169,29 @@ def report(name, seconds, peer=None, memory=None):
     )
 
 
+def layers_in_engine():
+    inspect = ["docker", "inspect", "--format={{json .RootFS.Layers}}", f"smokehouse/vllm:{STACK}"]
+    return set(json.loads(subprocess.check_output(inspect)))
+
+
+def time_a_patch(project, plain):
+    project.patch_and_run("first")
+    before = layers_in_engine()
+    seconds = timed(lambda: project.patch_and_run("second"))
+    report("from a patch's edit to a running container", seconds, plain)
+    print(f"  it changes {len(layers_in_engine() - before)} of {len(before)} layers")
+    del project.matrix["stacks"][STACK]["patches"]
+
+
 def main(work):
     project, cores = Project(work), os.cpu_count()
     plain, bytecode = plain_build(project)
     report("plain Dockerfile", plain)
     report("  less its bytecode", plain - bytecode)
+
+    if sys.argv[1:] == ["patch"]:
+        time_a_patch(project, plain)
+        return
 
     largest_first = sorted(project.lock.wheels, key=lambda wheel: -wheel.size)
     with ThreadPoolExecutor(cores) as pool:
@@ -196,10 +215,7 @@ def main(work):
     )
     project.push()
 
-    project.patch_and_run("first")
-    seconds = timed(lambda: project.patch_and_run("second"))
-    report("from a patch's edit to a running container", seconds, plain)
-    del project.matrix["stacks"][STACK]["patches"]
+    time_a_patch(project, plain)
 
     project.replace_vllm()
     forget(project.splice.layers[-1:])

@@ -106,7 +106,9 @@ def request_of(
     for stage, downloads in stages.items():
         for download in downloads:
             link_or_copy(stored_path(download), work / stage / download.file)
-    arguments = {"BASE": options.base} if options.base else {}
+    # Nothing is downloaded in a build of ours, but BuildKit would still look that image up.
+    arguments = {"DOWNLOADER": options.base or lock.base}
+    arguments |= {"BASE": options.base} if options.base else {}
     secret_files = {}
     if options.apt_mirror:
         address = options.overrides["apt-mirror"]
