@@ -3,8 +3,10 @@ import os
 import shutil
 import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
@@ -12,6 +14,7 @@ from smokehouse.lock.lockfile import current_lock
 from smokehouse.lock.resolve import INSTALLER
 from smokehouse.matrix.read import read_matrix
 from smokehouse.oci.engine import Engine, NoEngine
+from smokehouse.tools import program
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import read_sources
 from smokehouse.wheels.store import fetch
@@ -19,6 +22,7 @@ from smokehouse.wheels.store import fetch
 from fixtures import cpu_stack, gpu_stack, small_stack
 from fixtures.channel import Channel
 from fixtures.engines import second_engines, small_base
+from fixtures.gate import Gate
 from fixtures.hub import Hub
 from fixtures.index import LocalIndex
 from fixtures.project import Project
@@ -113,6 +117,36 @@ def guarded_registry(tmp_path_factory):
         lacking("docker-registry and htpasswd")
     with closing(GuardedRegistry(tmp_path_factory.mktemp("registry"))) as registry:
         yield registry
+
+
+@pytest.fixture(scope="session")
+def fetched_tools(common_folder):
+    with pytest.MonkeyPatch.context() as patch, FileLock(common_folder / "tools.lock"):
+        patch.setenv("SMOKEHOUSE_CACHE", str(common_folder / "tools"))
+        return [str(Path(program(name)).parent) for name in ("cosign", "grype")]
+
+
+@pytest.fixture
+def tools(fetched_tools, project, tmp_path, monkeypatch):
+    """The real cosign and Grype. They are given no way to reach their makers' servers."""
+    monkeypatch.setenv("PATH", os.pathsep.join([*fetched_tools, os.environ["PATH"]]))
+    monkeypatch.setenv("GRYPE_DB_CACHE_DIR", str(tmp_path / "grype"))
+    monkeypatch.setenv("GRYPE_DB_AUTO_UPDATE", "false")
+    monkeypatch.setenv("GRYPE_CHECK_FOR_APP_UPDATE", "false")
+
+
+@pytest.fixture
+def new_key(tools, tmp_path, monkeypatch):
+    """Makes a pair, sets its private half, and gives the path of the public one."""
+    monkeypatch.setenv("COSIGN_PASSWORD", "a-password-7")
+
+    def make(name="cosign"):
+        command = ["cosign", "generate-key-pair", f"--output-key-prefix={name}"]
+        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+        monkeypatch.setenv("SMOKEHOUSE_SIGNING_KEY", (tmp_path / f"{name}.key").read_text())
+        return tmp_path / f"{name}.pub"
+
+    return make
 
 
 @pytest.fixture
@@ -308,3 +342,12 @@ def launchable(compiler, real_wheels, cuda_runtime, project, index, tmp_path):
         return project
 
     return lock
+
+
+@pytest.fixture
+def guarded_gate(small, guarded_registry, log_in, monkeypatch):
+    log_in(guarded_registry.door)
+    repository = f"{guarded_registry.door}/team/{os.urandom(4).hex()}"
+    monkeypatch.setenv("SMOKEHOUSE_REGISTRY", repository)
+    guarded_registry.requests_left = None
+    return Gate(small, repository)

@@ -23,7 +23,7 @@ RUN --mount=source=prepare_python.py,target=/mnt/prepare_python.py \
  && install -d /etc/smokehouse /root /root/.cache
 # Docker's runtime mounts the driver when it sees the first two. Some clusters use /usr/local/nvidia.
 ENV NVIDIA_VISIBLE_DEVICES=all \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
     PATH=/usr/local/nvidia/bin:$PATH \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 # All that is written at run time goes under /cache. USER serves a UID with no passwd entry.

@@ -65,10 +65,20 @@ if [ -s /run/secrets/ca ]; then
 fi
 
 export DEBIAN_FRONTEND=noninteractive
-apt-get -c "$work/apt.conf" update --error-on=any
-apt-get -c "$work/apt.conf" install --yes --no-install-recommends --allow-downgrades "$@"
+# The snapshot services limit their rate, and most releases of apt do not wait for them.
+patiently() {
+  for pause in 20 60 180 0; do
+    apt-get -c "$work/apt.conf" "$@" >"$work/said" 2>&1 && cat "$work/said" && return
+    cat "$work/said"
+    grep -Eq '^E: Failed to fetch .* (429|503) ' "$work/said" || return 1
+    sleep "$pause"
+  done
+  return 1
+}
+patiently update --error-on=any
+patiently install --yes --no-install-recommends --allow-downgrades "$@"
 for name in $sources; do
-  (cd "$work" && apt-get -c apt.conf source --download-only --only-source "$name")
+  (cd "$work" && patiently source --download-only --only-source "$name")
   mkdir "/usr/src/$name"
   tar -xf "$work/${name}_"*.orig.tar.?z -C "/usr/src/$name" --strip-components=1
 done

@@ -46,7 +46,7 @@ ENV CUDA_HOME=/opt/cuda PATH=/opt/cuda/bin:$PATH
 ENV CPATH=/opt/venv/lib/python3.11/site-packages/nvidia/cublas/include:/opt/venv/lib/python3.11/site-packages/nvidia/cuda_nvrtc/include:/opt/venv/lib/python3.11/site-packages/nvidia/curand/include
 # Docker's runtime mounts the driver when it sees the first two. Some clusters use /usr/local/nvidia.
 ENV NVIDIA_VISIBLE_DEVICES=all \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
     PATH=/usr/local/nvidia/bin:$PATH \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 # All that is written at run time goes under /cache. USER serves a UID with no passwd entry.

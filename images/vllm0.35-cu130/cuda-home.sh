@@ -12,7 +12,7 @@ if [ -d "$own" ]; then # It is conda-forge's, whose nvcc looks for all its parts
   ln -sfn ../../nvvm "$own/nvvm"
   ln -s "$own"/lib/*.a lib64/
   # glibc 2.41 and 2.42 declare these too, and otherwise than NVIDIA's headers do.
-  mkdir "$own/include/bits"
+  mkdir -p "$own/include/bits"
   cat >"$own/include/bits/mathcalls.h" <<'HEADER'
 #ifdef __CUDACC__
 #undef __MATHCALL_VEC

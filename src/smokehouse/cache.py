@@ -27,6 +27,7 @@ _PARTS = {
     "runs": (_HEX * 32, "the answers and logs of `check`'s runs"),
     "uv": ("*-v[0-9]*", "the resolver's own cache"),
     "conda": ("*", "conda-forge's lists of packages"),
+    "tools": (_HEX * 64, "cosign and Grype"),
     "tmp": (f"tmp*/{IN_USE}", "the work of commands that run, or were killed"),
 }
 

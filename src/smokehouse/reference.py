@@ -24,3 +24,7 @@ def parse_reference(text: str) -> Reference:
     if not (found := _REFERENCE.fullmatch(text)):
         raise ValueError(f"`{text}` is not an image's name, such as name:tag or name@sha256:…")
     return Reference(**found.groupdict())
+
+
+def short_digest(digest: str) -> str:
+    return digest.removeprefix("sha256:")[:12]

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=matrix.schema.json
 format: 1
-# registry: registry.example.com/team/vllm
+# registry: registry.example.com/team/vllm # in GitHub's workflows, the default is the repository's own
 
 defaults:
   python: "3.11"
@@ -15,4 +15,5 @@ stacks:
       flash-attn: [a100, l4, h100]
     # A release needs the forward rung, on a real card of each target. If you lack the cards, a
     # virtual one shows that the server starts and that its kernels would load. It checks no numbers.
+    # Until you choose, an image that passes on virtual cards is tagged as a candidate.
     # require: launch

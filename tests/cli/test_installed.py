@@ -4,8 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import yaml
 from uv import find_uv_bin
 
 MACHINE = dict(os.environ)  # before any fixture points it at the local index
@@ -40,6 +42,14 @@ def test_init_lock_build_and_smoke(buildable, request, tmp_path, source):
     folder = tmp_path / "theirs"
     folder.mkdir()
     run(venv / "bin/smokehouse", "init", cwd=folder)
+    if source == "git":  # From here on it is the copy that the workflows would install.
+        action = yaml.safe_load((folder / ".github/actions/smokehouse/action.yml").read_text())
+        variables = {"SOURCE": "", "RUNNER_TEMP": tmp_path, "GITHUB_PATH": tmp_path / "path"}
+        variables |= {"GITHUB_ACTION_PATH": folder / ".github/actions/smokehouse"}
+        variables |= {"PATH": f"{Path(uv[0]).parent}:{MACHINE['PATH']}", "UV_SYSTEM_CERTS": 1}
+        job = MACHINE | {name: str(value) for name, value in variables.items()}
+        run("bash", "-ec", action["runs"]["steps"][-1]["run"], cwd=folder, env=job)
+        venv = Path((tmp_path / "path").read_text().strip()).parent
     shutil.copy(buildable.folder / "matrix.yaml", folder)
     for session in ("lock", "build-images"):
         run(venv / "bin/nox", "-s", session, cwd=folder)

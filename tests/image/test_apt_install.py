@@ -71,3 +71,11 @@ rm -r json/__pycache__; python -B /tmp/prepare_python.py /opt/venv 1; touch json
     base = os.environ["SMOKEHOUSE_BASE"]
     said = docker("run", "--rm", "--network=none", *volumes, base, "sh", "-ec", script).stdout
     assert re.search(r"code object from '\S+/json/__pycache__/decoder\S+\.pyc'", said)
+
+
+def test_a_limit_of_rate_is_waited_out(install, index):
+    index.errors = 100
+    preparation = f"""mkdir /run/secrets; echo {index.root}/debian >/run/secrets/apt-mirror
+echo 'Acquire::Retries::Delay "false";' >/etc/apt/apt.conf.d/here
+printf '#!/bin/sh\\necho waited $1' >/usr/local/bin/sleep; chmod +x /usr/local/bin/sleep"""
+    assert "waited 20" in install(preparation, "g++").stdout

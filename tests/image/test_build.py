@@ -111,4 +111,4 @@ def test_a_wrong_apt_package_is_broken_and_a_dead_mirror_is_not(buildable, index
     assert (run.code, "no-such-package" in run.err) == (1, True)
     run = buildable.run("build", "--apt-mirror", f"{index.root}/snapshots/@SNAPSHOTID@")
     assert (run.code, "--apt-mirror" in run.err) == (3, True)
-    assert any(path.startswith("/snapshots/20250102T000000Z/dists/") for path, _ in index.requests)
+    assert any(path.startswith("/snapshots/20250810T000000Z/dists/") for path, _ in index.requests)

@@ -98,14 +98,14 @@ def test_the_canary_tells_what_would_break_and_changes_nothing(small, publish, i
     run = small.run("canary", "--json")
     today, newest = run.json["forecasts"]
     assert (run.code, today["verdict"], today["moved"]) == (1, "broken", ["helper 1 → 2"])
-    assert "old_name" in today["causes"][0]
+    assert ("old_name" in today["causes"][0], today["line"]) == (True, 'packages: ["helper<2"]')
     assert (newest["verdict"], "torch" in newest["causes"][0]) == ("broken", True)
     assert small.everything_written() == before
 
 
 def test_init_writes_the_workflows_that_this_repository_runs(project, request):
     project.ok("init")
-    written = [path for path in (project.folder / ".github").rglob("*") if path.is_file()]
+    written = [path for path in (project.folder / ".github").rglob("*.yml")]
     assert len(written) == 3
     for path in written:
         assert (

@@ -19,11 +19,11 @@ SOURCES = {
 LAYERS = [
     "probes virtual_gpu",
     "engines.vllm.runtime engines.vllm.probes",
-    "errors files parallel progress reference stored verbose watchdog cache",
+    "errors files parallel progress reference stored verbose watchdog cache actions",
     "hardware virtual_gpu.cards",
     "engines",
     "matrix",
-    "wheels oci models",
+    "wheels oci models tools",
     "facts",
     "lock",
     "audit",

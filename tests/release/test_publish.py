@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 from cyclonedx.schema import SchemaVersion
@@ -9,17 +10,13 @@ from cyclonedx.validation.json import JsonStrictValidator
 
 from smokehouse.results.cells import Hardware
 
-from fixtures.gate import OTHER, Gate
+from fixtures.gate import OTHER
 from fixtures.registry import PASSWORD
 
 
 @pytest.fixture
-def gate(small, guarded_registry, log_in, monkeypatch):
-    log_in(guarded_registry.door)
-    repository = f"{guarded_registry.door}/team/{os.urandom(4).hex()}"
-    monkeypatch.setenv("SMOKEHOUSE_REGISTRY", repository)
-    guarded_registry.requests_left = None
-    return Gate(small, repository)
+def gate(guarded_gate):
+    return guarded_gate
 
 
 def test_a_release_has_its_tags_its_bill_and_its_evidence_and_can_run_twice(buildable, gate):
@@ -44,12 +41,14 @@ def test_a_release_has_its_tags_its_bill_and_its_evidence_and_can_run_twice(buil
         gate.registry._call("GET", f"blobs/{layer['digest']}").text for layer in manifest["layers"]
     )
     assert JsonStrictValidator(SchemaVersion.V1_6).validate_str(bill) is None
-    purls = " ".join(component["purl"] for component in json.loads(bill)["components"])
+    purls = " ".join(component.get("purl", "") for component in json.loads(bill)["components"])
     assert (
         "pkg:pypi/vllm@1.0 " in purls,
         "pkg:deb/debian/g%2B%2B@" in purls,
         "distro=debian-13" in purls,
     ) == (True,) * 3
+    by_name = {component["name"]: component for component in json.loads(bill)["components"]}
+    assert "upstream=glibc" in by_name["libc6"]["purl"]
     assert (len(json.loads(evidence)["cells"]), json.loads(evidence)["notes"]) == (
         2,
         release["notes"],
@@ -142,3 +141,64 @@ def test_a_registry_that_dies_at_any_request_leaves_nothing_unreported(gate, gua
         allowed = 0 if tags.keys() - seen else allowed + 1
         seen |= tags.keys()
     assert (code, tags["small"], len(seen)) == (0, gate.digest, 3)
+
+
+def test_a_candidate_passed_all_that_could_run_and_never_gets_the_release_s_tag(gate):
+    no_card = {"virtual": True, "outcomes": {"forward": "not-run"}}
+    gate.build()
+    gate.prove("sm75", **no_card)
+    assert gate.release()[1]["candidate"] is None  # Nothing has run for sm80.
+    gate.prove("sm80", virtual=True, outcomes={"launch": None, "forward": "not-run"})
+    assert gate.release()[1]["candidate"] is None  # Its launch could have run.
+    gate.prove("sm80", **no_card)
+    code, release = gate.release()
+    assert (code, release["status"], release["candidate"]) == (3, "refused", "small-candidate")
+    assert (gate.registry.digest_of("small-candidate"), gate.tags()) == (gate.digest, {})
+    assert [reason[:33] for reason in release["reasons"]] == ["sm75, sm80: forward is required, "]
+    assert gate.release("--allow-candidates")[0] == 0
+    gate.prove("sm80", virtual=True, outcomes={"launch-serving": "fail"})
+    code, release = gate.release("--allow-candidates")
+    assert (code, release["candidate"]) == (1, None)
+
+
+def test_a_failure_outlives_the_results_and_is_stored_once(gate):
+    gate.build()
+    for _ in range(2):
+        gate.prove("sm80", outcomes={"serving": "fail"})
+        gate.refuses("serving failed on gpu-1", code=1)
+    shutil.rmtree(gate.project.results)
+    gate.build()
+    gate.prove()
+    gate.refuses("serving failed on gpu-1", code=1)
+    gate.refuses("serving failed on gpu-1", code=1)
+    assert len([tag for tag in gate.registry.tags() if ".failure-" in tag]) == 1
+
+
+def test_a_rolled_back_image_does_not_return_under_another_digest(gate):
+    gate.build()
+    gate.prove()
+    gate.release()
+    first = gate.tag
+    gate.build(env={"NEW": "1"})
+    gate.prove()
+    gate.release()
+    gate.release("--to", first)
+    old = gate.registry.manifest(gate.digest)
+    twin = old._replace(data=old.data + b" ")
+    gate.registry.put_manifest("staging-twin", twin)
+    edit(gate, gate.digest, twin.digest)
+    gate.refuses("was rolled back")
+
+
+def test_the_report_knows_what_changed_since_the_last_release(gate, publish):
+    for version in "12":
+        publish("helper", version)
+    gate.build(packages=["helper==1"])
+    gate.prove()
+    gate.release()
+    gate.build(packages=["helper==2"])
+    for standing in ("unproven", "released"):
+        (row,) = gate.project.ok("report", "--json").json["stacks"]
+        assert (row["standing"], row["changes"]) == (standing, ["helper 1 → 2"])
+        gate.prove()
+        gate.release()

@@ -31,12 +31,15 @@ def test_every_form_gives_the_rung_the_backend_the_driver_and_the_cause(
         "report", "--junit", tmp_path / "junit.xml", "--markdown", tmp_path / "report.md"
     )
     assert run.code == 1
-    assert " ".join(run.out.split()).startswith(
-        "sm75 sm80 sm86 sm90 small ✓ forward ✗ failed ✓ compile - compile abababababab xformers"
+    said = " ".join(run.out.split())
+    assert said.startswith(
+        "0 of 1 stacks can be released. small is blocked by a fault. sm80: serving"
     )
+    assert "T4 sm75 A100 sm80 A10 sm86 H100 sm90 small ✓✓✓·✓ to forward ✓✓✓·✗ failed" in said
+    assert "✓✓✓·· to compile ✓✓✓·○ to compile abababababab xformers" in said
     assert (
         "driver 525+" in run.out,
-        "small on sm80: serving failed on gpu-1" in run.out,
+        "sm80: serving failed on gpu-1" in run.out,
         "\x1b" in run.out,
     ) == (True, True, False)
 
@@ -44,7 +47,7 @@ def test_every_form_gives_the_rung_the_backend_the_driver_and_the_cause(
     assert [[child.tag for child in case] for case in cases] == [[], ["failure"], [], ["skipped"]]
     summary = (tmp_path / "summary").read_text()
     assert summary == (tmp_path / "report.md").read_text()
-    assert "| ✓ **forward**<br>xformers<br>driver 525+ |" in summary
+    assert "| ✓✓✓·✓ **to forward**<br>xformers<br>driver 525+ |" in summary
     assert not any(live in summary for live in ("<img", "[a](b)", "@someone"))
     (row,) = mixed.run("report", "sm75", "sm90", "--json").json["stacks"]
     assert [(c["outcome"], c["proven"]) for c in row["cells"]] == [
@@ -69,12 +72,30 @@ def test_a_cell_opens_to_its_checks_and_logs_in_a_browser(mixed, browser, tmp_pa
     page.on("request", lambda request: fetched.append(request.url))
     page.goto(alone.as_uri())
     assert page.locator("section:visible").count() == 0
+    assert page.locator("h1").inner_text() == "0 of 1 stacks can be released."
+    steps = page.get_by_role("link", name="H100").get_by_role("listitem").all_inner_texts()
+    assert steps == ["✓ audit", "✓ import", "✓ compile", "· launch", "○ forward\nneeded, not run"]
     page.get_by_role("link", name="failed").click()
     opened = page.locator("section:visible")
-    assert opened.get_by_role("heading").inner_text() == "small on sm80"
+    assert opened.get_by_role("heading").inner_text() == "small on A100 (sm80)"
     log = opened.locator("pre").first
     assert not log.is_visible()
     opened.get_by_text("Log", exact=True).first.click()
     assert log.inner_text() == "serving: <img src=x onerror=alert(1)> | [a](b) @someone  & done"
     assert (page.locator("img").count(), fetched) == (0, [alone.as_uri()])
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def test_virtual_evidence_is_told_from_real_and_a_reason_is_said_once(small):
+    small.locked(targets=["t4", "a100", "h100"], models={"ours": {"path": "absent"}})
+    stack = stack_of(small)
+    add_build(stack, DIGEST)
+    add_result(stack, "sm75", DIGEST)
+    for target, card in (("sm80", "A100"), ("sm90", "H100")):
+        text = f"needs a GPU of {target}, such as the {card}, and there is none."
+        add_result(stack, target, DIGEST, {"forward": "not-run"}, text, virtual=True)
+    (row,) = small.ok("report", "--json").json["stacks"]
+    places = [[step["place"] for step in cell["steps"][3:]] for cell in row["cells"]]
+    assert places[:2] == [["", "real Card"], ["virtual NVIDIA A100-SXM4-40GB", ""]]
+    assert small.ok("report").out.count("needs a GPU") == 1
+    assert list(row["models"]) == ["ours (absent)"]

@@ -57,6 +57,9 @@ def test_each_cell_gets_a_valid_job_for_its_own_nodes(small):
     ]
     (pod,) = jobs_of(small, "sm75", "--image", IMAGE, "--node-selector=pool=t4")
     assert pod["nodeSelector"] == {"kubernetes.io/arch": "amd64", "pool": "t4"}
+    (pod,) = jobs_of(small, "sm75", "--image", IMAGE, "--tolerate=sku", "--runtime-class=nvidia")
+    assert [each["key"] for each in pod["tolerations"]] == ["sku", "nvidia.com/gpu"]
+    assert pod["runtimeClassName"] == "nvidia"
     assert "--push" in small.run("smoke", "--emit-job").err
 
     (job,) = small.ok("smoke", "--emit-job", "sm75", "--image", IMAGE, "--json").json["jobs"]

@@ -58,3 +58,15 @@ def test_the_same_lock_downloads_from_another_mirror(project, wheel, new_index, 
     other.add(wheel)
     other.dated = False
     assert fetched(project)[0].read_bytes() == wheel.read_bytes()
+
+
+def test_an_index_that_answers_403_for_what_it_lacks_is_passed_over(
+    project, publish, new_index, monkeypatch
+):
+    publish("vllm", "1.0")
+    project.locked()
+    other = new_index()
+    other.absent = 403
+    monkeypatch.setenv("UV_INDEX", other.url)
+    assert [path.name for path in fetched(project)] == ["vllm-1.0-py3-none-any.whl"]
+    assert other.requests

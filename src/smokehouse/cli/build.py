@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from smokehouse.cli.findings import show_report
+from smokehouse.cli.options import image_name
 from smokehouse.cli.selection import add_selection, selected_images
 from smokehouse.cli.terminal import MARKS, Terminal, worst
 from smokehouse.errors import SmokehouseError
@@ -17,19 +18,11 @@ from smokehouse.matrix.stack import Matrix, Stack
 from smokehouse.oci.engine import Engine
 from smokehouse.oci.layout import check_destination
 from smokehouse.progress import human_size
-from smokehouse.reference import parse_reference
 from smokehouse.results.builds import Build
+from smokehouse.results.signatures import check_signing
 from smokehouse.smoke.baking import bake_target
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import read_sources
-
-
-def image_name(text: str) -> str:
-    try:
-        parse_reference(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    return text
 
 
 def _mirror(text: str) -> str:
@@ -97,6 +90,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         layout=options.oci,
         repository=repository,
     )
+    check_signing(matrix.sign, terminal)
     sources, engine = read_sources(matrix.file.parent), Engine()
     exit_codes = []
     terminal.answer["images"] = []

@@ -1,8 +1,7 @@
 import argparse
 from dataclasses import asdict
 
-from smokehouse.cli.build import image_name
-from smokehouse.cli.options import cards
+from smokehouse.cli.options import cards, image_name
 from smokehouse.cli.selection import add_selection, selected_images
 from smokehouse.cli.terminal import EXIT_CODES, MARKS, Terminal, worst
 from smokehouse.errors import BadInput, Unavailable

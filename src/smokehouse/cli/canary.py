@@ -1,5 +1,6 @@
 import argparse
 from dataclasses import asdict
+from datetime import date
 
 from smokehouse.cli.build import add_build_options, build_options
 from smokehouse.cli.findings import EXIT_CODES
@@ -19,6 +20,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_selection(parser)
     text = "only the stacks as of today, or only the newest vLLM; default: both"
     parser.add_argument("--only", choices=("today", "newest"), help=text)
+    text = "resolve as of this day, to replay a drift"
+    parser.add_argument("--as-of", type=date.fromisoformat, metavar="DATE", help=text)
     add_build_options(parser)
 
 
@@ -32,11 +35,22 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
             exit_codes.append(terminal.error(error))
     sources = read_sources(matrix.file.parent)
     for trial in trials(locked, options.only):
-        found = forecast(*trial, sources, build_options(options, matrix), terminal)
-        terminal.answer.setdefault("forecasts", []).append(asdict(found))
+        found = forecast(*trial, options.as_of, sources, build_options(options, matrix), terminal)
+        terminal.answer.setdefault("forecasts", []).append(asdict(found) | {"line": found.line})
         _show(found, terminal)
         exit_codes.append(EXIT_CODES[found.verdict])
     return worst(exit_codes)
+
+
+def _advice(found: Forecast) -> list[str]:
+    lines = []
+    for culprit in found.culprits:
+        bad = " together with ".join(f"{name} {first}" for name, first in culprit.packages.items())
+        good = ", ".join(f"{name} {last}" for name, last in culprit.last_good.items())
+        lines.append(f"It first breaks with {bad}. The last good is {good}.")
+    if found.line:
+        lines.append(f"Add to {found.stack}: {found.line}")
+    return lines + ([found.remark] if found.remark else [])
 
 
 def _show(found: Forecast, terminal: Terminal) -> None:
@@ -46,13 +60,18 @@ def _show(found: Forecast, terminal: Terminal) -> None:
         "broken": "would break",
         "unknown": "could not be tried",
     }
+    if found.verdict == "clear" and found.served_on:
+        outlook["clear"] = f"audits, imports, and serves on a virtual {found.served_on}"
     headline = f"{outlook[found.verdict]}; packages moved: {len(found.moved)}"
     terminal.say(mark, (f" {found.title}", "bold"), f" {headline}")
     for cause in found.causes:
         terminal.paragraph(cause, 4, first=(f"  {mark[0]}", mark[1]))
+    advice = _advice(found)
+    for line in advice:
+        terminal.paragraph(line, 4, first=("  →", "bold"))
     for line in found.moved:
         terminal.say(f"    {line}")
     lines = [f"### {mark[0]} {markdown_text(found.title)} {headline}", ""]
-    lines += [f"- **{markdown_text(cause)}**" for cause in found.causes]
+    lines += [f"- **{markdown_text(cause)}**" for cause in (*advice, *found.causes)]
     lines += [f"- {markdown_text(line)}" for line in found.moved]
     add_to_summary(lambda: "\n".join(lines) + "\n\n")

@@ -5,7 +5,7 @@ from pathlib import Path
 from smokehouse.cli.options import add_fleet, read_source
 from smokehouse.cli.terminal import Terminal
 from smokehouse.errors import BadInput
-from smokehouse.matrix.starter import write_starter
+from smokehouse.matrix.starter import update_starter, write_starter
 
 _FLEET = ("target", "backend", "python", "driver", "arch")
 _USUAL_FLEET = ("t4", "a100", "l4", "h100")
@@ -15,6 +15,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", type=Path, help="default: the matrix's folder")
     text = "a lock, a list of packages or a report to start from; - for stdin"
     parser.add_argument("--from", dest="source", metavar="FILE", help=text)
+    text = "bring the workflows, the schema and the wheel up to date, and nothing else"
+    parser.add_argument("--update", action="store_true", help=text)
     add_fleet(parser)
 
 
@@ -38,9 +40,16 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         raise BadInput("those flags describe what --from names.", "add --from, or edit the matrix.")
     make_matrix = partial(_adopted, options, terminal) if options.source else None
     folder = options.folder or options.matrix.parent
-    written = write_starter(folder, options.matrix.name, terminal, make_matrix)
+    if not options.update:
+        written = write_starter(folder, options.matrix.name, terminal, make_matrix)
+        then = "Next: edit the matrix, then run `smokehouse lock` and `smokehouse smoke`."
+    elif options.source or not (folder / options.matrix.name).is_file():
+        raise BadInput("--update is for a folder that has a matrix.", "leave it or --from out.")
+    else:
+        written = update_starter(folder, terminal)
+        then = "Next: run `smokehouse render`, and commit." if written else "All is up to date."
     for path in written:
         terminal.say(f"wrote {path}")
     terminal.answer["files"] = list(map(str, written))
-    terminal.say("Next: edit the matrix, then run `smokehouse lock` and `smokehouse smoke`.")
+    terminal.say(then)
     return 0

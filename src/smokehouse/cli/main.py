@@ -29,6 +29,12 @@ COMMANDS = {
     "smoke": ("prove each cell as far as this machine can", "vllm0.35-cu130 t4 --require compile"),
     "calibrate": ("compare the virtual card with this machine's real one", "vllm0.35-cu130 h100"),
     "release": ("publish what the evidence allows", "vllm0.35-cu130 --dry-run"),
+    "verify": (
+        "check a released image's signature and evidence, with no matrix",
+        "registry.example.com/team/vllm:vllm0.35-cu130 --key cosign.pub",
+    ),
+    "scan": ("scan the released images for known vulnerabilities", "vllm0.35-cu130"),
+    "doctor": ("what this machine and this repository lack for a night", "--json"),
     "report": ("the grid of stacks and targets", "--html report.html"),
     "canary": ("what would break if the stacks were resolved today", "vllm0.35-cu130 --only today"),
     "nightly": ("the steps of the nightly workflow", "smoke --job 0"),
@@ -62,7 +68,7 @@ def _common_options() -> argparse.ArgumentParser:
 
 
 def _overview() -> str:
-    rows = "\n".join(f"  {name:8} {summary}" for name, (summary, _) in COMMANDS.items())
+    rows = "\n".join(f"  {name:9} {summary}" for name, (summary, _) in COMMANDS.items())
     return f"usage: smokehouse COMMAND [--matrix FILE] [--json] [--verbose] [--help]\n\n{rows}"
 
 

@@ -6,12 +6,14 @@ from pathlib import Path
 from smokehouse.cli.main import dispatch
 from smokehouse.cli.options import seconds
 from smokehouse.cli.terminal import Terminal, worst
-from smokehouse.errors import SmokehouseError
+from smokehouse.errors import BadInput, SmokehouseError
 from smokehouse.matrix.read import read_matrix
 from smokehouse.matrix.stack import Matrix
 from smokehouse.nightly import github, runner
 from smokehouse.nightly.carry import carry_failures
-from smokehouse.nightly.jobs import plan_of, smoke_jobs
+from smokehouse.nightly.jobs import plan_of
+from smokehouse.nightly.readiness import skipped_stacks
+from smokehouse.nightly.steps import commands_of_job
 
 _STEPS = {
     "plan": "list the jobs",
@@ -21,7 +23,9 @@ _STEPS = {
     "smoke": "smoke a job's cells by digest",
     "canary": "try a job's stacks as of today",
     "wait": "wait for the smoke jobs, until a deadline",
-    "carry": "exchange failures with earlier nights",
+    "carry": "exchange failures with the registry",
+    "release": "release the night's stacks, or make them candidates",
+    "scan": "scan what is released, if the matrix has `vulnerabilities`",
 }
 
 
@@ -30,38 +34,48 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("step", choices=_STEPS, metavar="STEP", help=text)
     parser.add_argument("--job", type=int, metavar="N", help="its number in the plan")
     parser.add_argument("--minutes", type=seconds, default=180, help="the deadline of `wait`")
-    parser.add_argument("--folder", type=Path, default=Path("carried"), help="that of `carry`")
+    parser.add_argument(
+        "--folder", type=Path, default=Path("carried"), help="where older workflows keep failures"
+    )
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
     matrix = read_matrix(options.matrix)
-    if options.step in ("build", "smoke", "canary"):
+    if options.step in ("build", "smoke", "canary", "release", "scan"):
         return worst(_run_job(options, matrix, terminal))
     if options.step == "plan":
-        matrix.repository()  # Without one, every later job would fail for the same reason.
-        for kind, jobs in plan_of(matrix).items():
-            terminal.answer[kind] = jobs
-            github.set_output(kind, json.dumps(jobs))
-            for job in jobs:
-                terminal.say(f"{kind} {job['number']}: {job['title']} [{', '.join(job['runner'])}]")
+        _plan(matrix, terminal)
     elif options.step == "prepare":
         runner.prepare(terminal)
     elif options.step == "login":
         runner.log_in(matrix.repository(), terminal)
     elif options.step == "wait":
+        count = len(plan_of(matrix, skipped_stacks(matrix))["smoke"])
         with terminal.step("Waiting for the smoke jobs"):
-            github.wait_for_jobs("smoke ", len(smoke_jobs(matrix)), 60 * options.minutes, terminal)
+            github.wait_for_jobs("smoke ", count, 60 * options.minutes, terminal)
     else:
-        terminal.say(f"{carry_failures(matrix, options.folder)} results with failures are kept.")
+        carry_failures(matrix, options.folder)
     return 0
+
+
+def _plan(matrix: Matrix, terminal: Terminal) -> None:
+    terminal.say(f"Images go to {matrix.repository()}.")
+    terminal.answer["skipped"] = skipped = skipped_stacks(matrix)
+    for stack, reason in skipped.items():
+        terminal.say(github.notice(f"{stack} is skipped: {reason}"))
+    plan = plan_of(matrix, skipped)
+    if not plan["build"]:
+        raise BadInput("there is no stack that a night could build.", "see above.", matrix.file)
+    for kind, jobs in plan.items():
+        terminal.answer[kind] = jobs
+        github.set_output(kind, json.dumps(jobs))
+        for job in jobs:
+            terminal.say(f"{kind} {job['number']}: {job['title']} [{', '.join(job['runner'])}]")
 
 
 def _run_job(options: argparse.Namespace, matrix: Matrix, terminal: Terminal) -> Iterator[int]:
     """One stack's failure does not stop the job's others."""
-    # Imported here, so that the other steps do not wait for the docker SDK.
-    from smokehouse.nightly.steps import commands_of_job
-
-    for prepare in commands_of_job(matrix, options.step, options.job):
+    for prepare in commands_of_job(matrix, options.step, options.job, terminal):
         try:
             yield dispatch([*prepare(), f"--matrix={matrix.file}"], terminal)
         except SmokehouseError as error:

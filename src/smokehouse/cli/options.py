@@ -10,12 +10,21 @@ from typing import Any
 
 from smokehouse.adhoc.pasted import MAX_BYTES
 from smokehouse.errors import BadInput
+from smokehouse.reference import parse_reference
 
 
 def seconds(text: str) -> float:
     if not (0 < float(text) < math.inf):
         raise ValueError(text)
     return min(float(text), 86_400)
+
+
+def image_name(text: str) -> str:
+    try:
+        parse_reference(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def cards(text: str) -> list[str]:

@@ -4,7 +4,6 @@ from smokehouse.cli.selection import add_selection, selected_images
 from smokehouse.cli.terminal import MARKS, Terminal, worst
 from smokehouse.errors import Broken, SmokehouseError, Unavailable
 from smokehouse.lock.lockfile import current_lock
-from smokehouse.release.gate import candidate_of
 from smokehouse.release.publish import Publisher, stack_of_release
 from smokehouse.results.releases import Release, save_release
 
@@ -12,12 +11,14 @@ from smokehouse.results.releases import Release, save_release
 def configure(parser: argparse.ArgumentParser) -> None:
     add_selection(parser)
     parser.add_argument("--dry-run", action="store_true", help="judge, and move no tag")
+    text = "exit 0 for a stack that got only its candidate tag"
+    parser.add_argument("--allow-candidates", action="store_true", help=text)
     parser.add_argument("--to", metavar="TAG", help="move a stack's tag back to an earlier release")
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
     matrix, selection = selected_images(options, terminal)
-    publisher = Publisher(matrix.repository(), options.dry_run)
+    publisher = Publisher(matrix.repository(), options.dry_run, matrix.vulnerabilities)
     stacks = [stack for stack, _ in selection]  # One image serves all targets, so all are judged.
     tag = options.to and options.to.rpartition(":")[2]
     if tag is not None:
@@ -29,15 +30,16 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
             if tag:
                 release = publisher.roll_back(stack, tag)
             else:
-                release = publisher.release(candidate_of(stack, current_lock(stack)))
+                release = publisher.release(stack, current_lock(stack))
         except SmokehouseError as error:
             exit_codes.append(terminal.error(error))
             continue
-        terminal.answer["releases"].append(release.model_dump(mode="json", exclude={"format"}))
+        hidden = {"format", "contents", "previous", "other_reasons"}
+        terminal.answer["releases"].append(release.model_dump(mode="json", exclude=hidden))
         _show(release, terminal)
         if not options.dry_run:
             save_release(stack, release)
-        if release.reasons:
+        if release.reasons and not (release.candidate and options.allow_candidates):
             exit_codes.append((Broken if release.is_broken else Unavailable).exit_code)
     return worst(exit_codes)
 
@@ -49,6 +51,9 @@ def _show(release: Release, terminal: Terminal) -> None:
     terminal.say(mark, (f" {release.stack}", "bold"), f" {release.status.replace('-', ' ')}")
     if release.tag and not release.reasons:
         terminal.say(f"  {release.repository}:{release.tag}\n  {release.digest}")
+    if release.candidate:
+        name = f"{release.repository}:{release.candidate}"
+        terminal.say(f"  It passed all that could run, so it is a candidate: {name}")
     for reason in release.reasons:
         terminal.paragraph(reason, 4, first=(f"  {mark[0]}", mark[1]))
     for note in release.notes if not release.reasons else ():

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from smokehouse.cli.selection import add_selection, selected_images
 from smokehouse.cli.terminal import MARKS, Terminal
-from smokehouse.errors import Broken
+from smokehouse.errors import Broken, first_few
 from smokehouse.files import write_text
 from smokehouse.nightly.github import add_to_summary
 from smokehouse.release import formats
@@ -25,29 +25,29 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
             write_text(path, write(grid))
     add_to_summary(lambda: formats.as_markdown(grid))
     terminal.answer["stacks"] = formats.as_json(grid)
-    _show_grid(grid, terminal)
+    terminal.say((grid.summary, "bold"))
     for row in grid.rows:
-        _show_causes(row, terminal)
+        _show_standing(row, terminal)
+    terminal.say()
+    _show_grid(grid, terminal)
+    terminal.paragraph(formats.LEGEND, 0)
     return Broken.exit_code if grid.is_broken else 0
 
 
 def _show_grid(grid: Grid, terminal: Terminal) -> None:
     """In bands of as many targets as the terminal is wide."""
-    first, width = 2 + max(len("would release"), *(len(row.stack) for row in grid.rows)), 13
+    first, width = 2 + max(len("would release"), *(len(row.stack) for row in grid.rows)), 18
     count = max(1, (terminal.width - first) // width)
     for at in range(0, len(grid.targets), count):
         targets = grid.targets[at : at + count]
-        terminal.say(
-            " " * first, ("".join(target.ljust(width) for target in targets).rstrip(), "bold")
-        )
+        columns = (f"{grid.card_of(t)[: width - len(t) - 2]} {t}".ljust(width) for t in targets)
+        terminal.say(" " * first, ("".join(columns).rstrip(), "bold"))
         for row in grid.rows:
             squares = [row.squares.get(target) for target in targets]
             if not any(squares):
                 continue
             labels = (
-                (f"{MARKS[s.outcome][0]} {s.label}".ljust(width), MARKS[s.outcome][1])
-                if s
-                else " " * width
+                (f"{s.climb} {s.label}".ljust(width), MARKS[s.outcome][1]) if s else " " * width
                 for s in squares
             )
             terminal.say((row.stack.ljust(first), "bold"), *labels)
@@ -62,14 +62,13 @@ def _show_grid(grid: Grid, terminal: Terminal) -> None:
         terminal.say()
 
 
-def _show_causes(row: Row, terminal: Terminal) -> None:
+def _show_standing(row: Row, terminal: Terminal) -> None:
+    terminal.say((f"  {row.stack}", "bold"), f" {row.headline}.")
     for alarm in row.alarms:
-        terminal.paragraph(f"{row.stack}: {formats.plain(alarm)}", 2, first=("!", "bold red"))
-    shared: dict[tuple[str, str], list[str]] = {}
-    for square in row.squares.values():
-        for cause in (*square.causes, *filter(None, [square.aside])):
-            shared.setdefault((square.outcome, cause), []).append(square.target)
-    for (outcome, cause), targets in shared.items():
-        terminal.paragraph(
-            f"{row.stack} on {', '.join(targets)}: {formats.plain(cause)}", 2, first=MARKS[outcome]
-        )
+        terminal.paragraph(formats.plain(alarm), 4, first=("  !", "bold red"))
+    for remark in formats.remarks_of(row):
+        terminal.paragraph(formats.plain(remark), 4)
+    for name, how in row.models.items():
+        terminal.paragraph(f"The model {name}: {how}.", 4)
+    if row.changes:
+        terminal.paragraph(f"Since the last release: {first_few(row.changes, 8)}.", 4)

@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from smokehouse.cli.build import add_build_options, build_options, image_name
+from smokehouse.cli.build import add_build_options, build_options
 from smokehouse.cli.cells import show_cells
-from smokehouse.cli.options import cards, seconds
+from smokehouse.cli.options import cards, image_name, seconds
 from smokehouse.cli.selection import add_selection, selected_images
 from smokehouse.cli.terminal import EXIT_CODES, Terminal, worst
 from smokehouse.errors import BadInput, Unavailable
@@ -18,8 +18,10 @@ from smokehouse.matrix.select import Selection
 from smokehouse.matrix.stack import Matrix, Stack
 from smokehouse.results import results_folder
 from smokehouse.results.cells import RUNGS, Cell, rungs_up_to
+from smokehouse.results.signatures import check_signing
 from smokehouse.smoke import cluster
 from smokehouse.smoke.climb import Climber, choose_engine
+from smokehouse.smoke.job import Nodes
 from smokehouse.wheels.sources import read_sources
 
 Smoked = Iterator[tuple[Stack, Sequence[Cell]]]
@@ -46,6 +48,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     either.add_argument("--emit-job", action="store_true", help="print a Job for each cell")
     either.add_argument("--collect", metavar="LOG", help="read a Job's log, or -", **repeated)  # type: ignore[arg-type]
     group.add_argument("--node-selector", type=_label, metavar="KEY=VALUE", **repeated)  # type: ignore[arg-type]
+    text = "the key of a taint that the nodes have; repeat it"
+    group.add_argument("--tolerate", metavar="KEY", help=text, **repeated)  # type: ignore[arg-type]
+    group.add_argument("--runtime-class", metavar="NAME", help="such as nvidia")
     group.add_argument("--models-claim", metavar="NAME", help="the volume claim that has `models`")
 
 
@@ -62,8 +67,10 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         raise BadInput(message, "raise --up-to, or leave it out.")
     if options.emit_job:
         return _emit(options, matrix, selection, terminal)
-    if options.node_selector or options.models_claim:
-        raise BadInput("--node-selector and --models-claim shape a Job.", "add --emit-job.")
+    for flag in ("node-selector", "models-claim", "tolerate", "runtime-class"):
+        if getattr(options, flag.replace("-", "_")):
+            raise BadInput(f"--{flag} shapes a Job.", "add --emit-job.")
+    check_signing(matrix.sign, terminal)
     exit_codes: list[int] = []
     terminal.answer["cells"] = []
     hidden: Any = {"format": True, "checks": {"__all__": {"log"}}}
@@ -124,7 +131,7 @@ def _emit(
         sources=read_sources(matrix.file.parent),
         image=options.image,
         deadline=options.deadline,
-        node_selector=dict(options.node_selector),
+        nodes=Nodes(dict(options.node_selector), options.tolerate, options.runtime_class),
         models_claim=options.models_claim,
         progress=terminal,
         up_to=options.up_to,

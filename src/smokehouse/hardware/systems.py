@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import date, timedelta
 from functools import cache
 
 from pydantic import Field
@@ -70,6 +71,16 @@ def release_of(base: str) -> str | None:
 def glibc_of(base: str) -> str:
     """For resolving. A guess is safe there, since the audit does not rely on it."""
     return str(_SYSTEMS["releases"][release_of(base) or _SYSTEMS["assumed"]]["glibc"])
+
+
+def first_snapshot(name: str, base: Base | None) -> date:
+    """Before the day after its release, Debian's snapshots hold an unfinished one."""
+    for release, row in _SYSTEMS["releases"].items():
+        is_read = base and (base.distribution, base.release) == ("debian", row["number"])
+        if is_read or (not base and release == release_of(name)):
+            released: date = row["released"]
+            return released + timedelta(days=1)
+    return date.min
 
 
 def python_of(base: str) -> str | None:

@@ -2,13 +2,13 @@
 
 import functools
 import gc
-import re
+import socket
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from smokehouse import __version__
+from smokehouse import __version__, actions
 from smokehouse.audit.findings import Report
 from smokehouse.engines.vllm.audit import audit_image
 from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable
@@ -16,7 +16,7 @@ from smokehouse.files import checksum_of, scratch_folder
 from smokehouse.hardware.targets import Target
 from smokehouse.image.baked import Baker, baked_layers, layer_file, locked_layers
 from smokehouse.image.disk import check_disk_for_dockerfile, check_disk_for_splice
-from smokehouse.image.dockerfile import INSTALL
+from smokehouse.image.inventory import base_python, system_packages, wheel_licenses
 from smokehouse.image.request import Builder, Options, Order, request_for
 from smokehouse.image.source import built_wheel
 from smokehouse.image.splice.assemble import Splice, obstacle
@@ -30,12 +30,13 @@ from smokehouse.oci.layout import Image
 from smokehouse.oci.loading import load
 from smokehouse.oci.registry import Repository
 from smokehouse.progress import Progress
-from smokehouse.reference import parse_reference
+from smokehouse.reference import parse_reference, short_digest
 from smokehouse.results import now
 from smokehouse.results.audit_rung import audits_of
 from smokehouse.results.builds import Baked, Build, builds_of, save_build
 from smokehouse.verbose import cache_hit
 from smokehouse.wheels.store import fetch_all
+from smokehouse.wheels.wheel import Wheel
 
 
 def local_name(stack: Stack) -> str:
@@ -43,7 +44,7 @@ def local_name(stack: Stack) -> str:
 
 
 def staging_tag(stack: Stack, digest: str) -> str:
-    return f"staging-{stack.name}-{digest.removeprefix('sha256:')[:12]}"
+    return f"staging-{stack.name}-{short_digest(digest)}"
 
 
 class NotClear(SmokehouseError):
@@ -104,11 +105,10 @@ def build_image(order: Order, report: Report, baker: Baker, progress: Progress) 
             image = Splice(order).build(work / "layout", progress)
         else:
             image = _by_dockerfile(order, work, progress)
-        os_release, os_packages = _os_of(image)
-        baked = None
+        system, baked = system_packages(image), None
         if stack.bake:
             image, baked = _with_baked_layers(image, order, baker, work, progress)
-        pushed = _deliver(image, stack, order.engine, options, progress)
+        wheels = [entry for entry in lock.installed(order.built) if isinstance(entry, Wheel)]
         build = Build(
             stack=stack.name,
             digest=image.digest,
@@ -119,18 +119,27 @@ def build_image(order: Order, report: Report, baker: Baker, progress: Progress) 
             base=order.base,
             apt_snapshot=lock.apt_snapshot if options.uses_snapshot else None,
             overrides=options.overrides,
-            os_packages=os_packages,
-            os_release=os_release,
+            os_packages=system.versions,
+            os_release=system.release,
+            os_sources=system.sources,
+            licenses=system.licenses | wheel_licenses(wheels),
+            python=base_python(image),
+            built_by=actions.this_run() or {"builder": socket.gethostname()},
             context=rendered,
             audits=audits,
             builder=builder,
             built=order.built,
             baked=baked,
-            repository=options.repository,
-            pushed_bytes=pushed,
-            seconds=round(time.monotonic() - started, 1),
+            seconds=0,
         )
-    save_build(stack, build)
+        try:
+            pushed = _deliver(image, stack, order.engine, options, progress)
+            build = build.model_copy(
+                update={"repository": options.repository, "pushed_bytes": pushed}
+            )
+        finally:  # The digest and the audit hold, though a push fails.
+            seconds = round(time.monotonic() - started, 1)
+            save_build(stack, build := build.model_copy(update={"seconds": seconds, "time": now()}))
     return build
 
 
@@ -208,15 +217,3 @@ def _deliver(
     tag = staging_tag(stack, image.digest)
     with progress.step(f"Pushing {options.repository}:{tag}", image.size) as advance:
         return Repository(parse_reference(options.repository)).push(image, tag, advance)
-
-
-def _os_of(image: Image) -> tuple[str | None, dict[str, str]]:
-    """Debian's release, and the packages of a system that has dpkg."""
-    status = image.read_file("var/lib/dpkg/status", skip_step=lambda step: INSTALL in step) or b""
-    stanzas = status.decode(errors="replace").split("\n\n")
-    fields = [dict(re.findall(r"^(\w+): (.*)$", stanza, re.M)) for stanza in stanzas]
-    packages = {
-        f["Package"]: f["Version"] for f in fields if f.get("Status", "").endswith(" installed")
-    }
-    release = re.match(r"\d+", packages.get("base-files", ""))  # whose version is Debian's own
-    return release[0] if release else None, packages

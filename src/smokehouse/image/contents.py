@@ -125,7 +125,10 @@ def steps(lock: Lock) -> list[list[Entry]]:
 
 def labels(stack: Stack, lock: Lock) -> dict[str, str]:
     """Less the two that name the base, which is a build argument."""
+    # GitHub links a package to its repository by this label.
+    source = {"org.opencontainers.image.source": stack.repository} if stack.repository else {}
     return {
+        **source,
         "org.opencontainers.image.title": stack.name,
         "org.opencontainers.image.description": "vLLM's OpenAI-compatible server",
         "org.opencontainers.image.version": lock.vllm_version,

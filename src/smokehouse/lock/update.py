@@ -7,7 +7,7 @@ from datetime import date
 from packaging.utils import canonicalize_name
 
 from smokehouse.errors import BadInput, Broken, suggest
-from smokehouse.hardware.systems import glibc_of
+from smokehouse.hardware.systems import first_snapshot, glibc_of
 from smokehouse.hardware.targets import X86
 from smokehouse.lock import system
 from smokehouse.lock.dates import day_after_newest_pin, today, uploaded_after
@@ -62,6 +62,7 @@ def updated_lock(
     )
     if old and old.platform != wanted.platform:
         changed.add("platform")
+    earliest = first_snapshot(stack.base, facts)
     python = system.python_for(stack, facts, held)
     # A dependency with no wheel is built on this much of the lock.
     draft = Lock(
@@ -72,7 +73,7 @@ def updated_lock(
         arch=None if stack.arch == X86 else stack.arch,
         as_of=as_of,
         base=base,
-        apt_snapshot=today() if old and moves_system else _snapshot(as_of, old),
+        apt_snapshot=today() if old and moves_system else _snapshot(as_of, old, earliest),
         installer=old.installer if old and not upgrade.everything else INSTALLER,
         packages=(),
         models=_models(stack, None if upgrade.everything else old),
@@ -117,11 +118,13 @@ def _as_of(
     return day_after_newest_pin(stack, catalog) or kept or today()
 
 
-def _snapshot(as_of: date | None, old: Lock | None) -> date:
+def _snapshot(as_of: date | None, old: Lock | None, earliest: date) -> date:
     if old and (as_of is None or as_of == old.as_of):
         return old.apt_snapshot
-    day = min(as_of or today(), today())  # A snapshot of the future would keep changing.
-    was_upgraded = old and old.as_of and old.apt_snapshot > old.as_of
+    day = min(
+        max(as_of or today(), earliest), today()
+    )  # A snapshot of the future would keep changing.
+    was_upgraded = old and old.as_of and old.apt_snapshot > max(old.as_of, earliest)
     return max(day, old.apt_snapshot) if old and was_upgraded else day
 
 

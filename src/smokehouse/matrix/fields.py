@@ -33,6 +33,7 @@ RULE_NAMES = (
     "base",
 )
 RUNG_NAMES = ("audit", "import", "compile", "launch", "forward")
+SEVERITIES = ("negligible", "low", "medium", "high", "critical")
 FEATURES = ("soft-capping",)
 _SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET|PRIVATE)_?KEY)$", re.I)
 _SECRET_OPTION = re.compile(r"--(api[-_]key|hf[-_]token)\b", re.I)
@@ -107,6 +108,12 @@ def _rung(text: str) -> str:
     return text.lower()
 
 
+def _severity(text: str) -> str:
+    if text.lower() not in SEVERITIES:
+        raise Invalid(f"unknown severity `{text}`.", suggest(text, SEVERITIES))
+    return text.lower()
+
+
 def _feature(text: str) -> str:
     for feature in FEATURES:
         if re.sub(r"[\s_-]", "", text.lower()) == feature.replace("-", ""):
@@ -176,6 +183,7 @@ Driver = Annotated[PinText, _shaped(r"\d{3}(\.\d+){0,2}", "a driver version", "5
 Day = Annotated[date, BeforeValidator(_day)]
 RuleName = Annotated[Text, AfterValidator(_rule)]
 Feature = Annotated[Text, AfterValidator(_feature), WithJsonSchema({"enum": list(FEATURES)})]
+Severity = Annotated[Text, AfterValidator(_severity), WithJsonSchema({"enum": list(SEVERITIES)})]
 RungName = Annotated[Text, AfterValidator(_rung), WithJsonSchema({"enum": list(RUNG_NAMES)})]
 HubName = Annotated[
     Text, _shaped(r"([\w.-]+/)?[\w.-]+(@[\w./-]+)?", "a name on the hub", "org/model")

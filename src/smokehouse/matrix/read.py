@@ -1,5 +1,6 @@
 """Open a matrix file. Every refusal names the line and the next step."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -15,7 +16,10 @@ from smokehouse.matrix.schema import (
     MatrixFile,
     Model,
     Settings,
+    Sign,
     SourceBuild,
+    Vulnerabilities,
+    VulnerabilityWaiver,
     Waiver,
 )
 from smokehouse.matrix.stack import Matrix, Stack
@@ -26,6 +30,12 @@ _INNER: dict[object, type[BaseModel]] = {
     "models": Model,
     "source": SourceBuild,
     "waive-failures": FailureWaiver,
+}
+_AT_THE_TOP: dict[tuple[object, ...], type[BaseModel]] = {
+    (): MatrixFile,
+    ("sign",): Sign,
+    ("vulnerabilities",): Vulnerabilities,
+    ("vulnerabilities", "waive"): VulnerabilityWaiver,
 }
 _EXPECTED = {
     "string_type": "a single value",
@@ -57,7 +67,11 @@ def read_matrix(file: Path) -> Matrix:
             raise entry.refuse("exclude", "every combination is excluded.", "remove an exclusion.")
         if len(stacks) > MAX_STACKS:
             raise entry.refuse("", f"more than {MAX_STACKS} stacks.", "split the matrix.")
-    return Matrix(file, written.registry, tuple(stacks.values()))
+    sign = written.sign
+    if sign and sign.key and "://" not in sign.key:
+        sign = sign.model_copy(update={"key": str(file.parent.absolute() / sign.key)})
+    shared = (replace(s, sign=sign, repository=written.repository) for s in stacks.values())
+    return Matrix(file, written.registry, tuple(shared), sign, written.vulnerabilities)
 
 
 def _precedence(error: ErrorDetails) -> int:
@@ -77,7 +91,7 @@ def _refusal(file: Path, root: Node, error: ErrorDetails) -> BadInput:
             (_INNER[step] for step in path[1 + (path[0] == "stacks") : -1] if step in _INNER),
             Settings,
         )
-        section = MatrixFile if len(path) == 1 else inner
+        section = _AT_THE_TOP.get(path[:-1][:2], inner)
         fix = suggest(key, map(fold_key, section.model_fields))
         if section is MatrixFile and key in map(fold_key, Settings.model_fields):
             fix = "indent it under a stack or under `defaults`."

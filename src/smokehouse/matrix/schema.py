@@ -16,7 +16,9 @@ from smokehouse.engines.vllm.backends import find_backend
 from smokehouse.hardware.targets import find_target
 from smokehouse.matrix import fields as f
 from smokehouse.matrix.document import fold_key
+from smokehouse.matrix.pins import Invalid
 
+GITHUB_ISSUER = "https://token.actions.githubusercontent.com"
 _BY_TARGET = f.distinct_keys(lambda key: str(find_target(key) or key))
 _BY_BACKEND = f.distinct_keys(lambda key: str(find_backend(key) or key))
 _BY_PACKAGE = f.distinct_keys(canonicalize_name)
@@ -150,11 +152,51 @@ class Settings(_Section):
     )
 
 
+class Sign(_Section):
+    key: f.Text = Field("", description="cosign's public key: a file, or a KMS address.")
+    identity: f.Text = Field(
+        "", description="With no key: `workflow`, or a certificate's identity."
+    )
+    issuer: f.Text = Field(GITHUB_ISSUER, description="Of that identity. Default: GitHub's.")
+
+    @model_validator(mode="after")
+    def _one_way(self) -> "Sign":
+        if bool(self.key) == bool(self.identity):
+            raise Invalid("`sign` needs `key` or `identity`.", "give one of the two.")
+        return self
+
+
+class VulnerabilityWaiver(_Section):
+    id: f.Text = Field(description="Such as CVE-2026-1234, or the GHSA of it.")
+    package: f.Text = Field("", description="Default: any.")
+    reason: f.Reason
+    until: f.Day = Field(description="The last day on which the waiver holds.")
+
+
+class Vulnerabilities(_Section):
+    severity: f.Severity = Field("high", description="Findings at or above it block a release.")
+    only_fixed: f.Switch = Field(False, description="Let only findings that have a fix block.")
+    database_days: f.Count = Field(5, description="An older database gives no pass.")
+    waive: list[VulnerabilityWaiver] = Field([], description="Findings that are accepted.")
+
+
 class MatrixFile(_Section):
     format: Annotated[Literal["1"], WithJsonSchema({"enum": [1, "1"]})]
     registry: f.Registry | None = Field(None, description="The repository that images go to.")
+    repository: f.Address | None = Field(None, description="This folder's, which images link to.")
+    sign: Sign | None = Field(None, description="How results and releases are signed.")
+    vulnerabilities: Vulnerabilities | None = Field(None, description="What a scan may not find.")
     defaults: Settings = Field(Settings(), description="What every stack starts from.")
     stacks: dict[f.Text, Settings] = Field(min_length=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_empty_safeguard(cls, written: Any) -> Any:
+        """Elsewhere an empty key is an absent one. Here that would turn a check off in silence."""
+        for key, value in written.items() if isinstance(written, dict) else ():
+            if fold_key(key) in ("sign", "vulnerabilities") and value is None:
+                raise Invalid(f"`{key}` is empty.", "fill it in, or remove it.")
+        return written
 
 
 def json_schema() -> dict[str, Any]:

@@ -7,11 +7,20 @@ from datetime import date
 from pathlib import Path
 from typing import Literal
 
+from smokehouse import actions
 from smokehouse.engines.vllm.source import RUN_TIME_APT
 from smokehouse.errors import BadInput
 from smokehouse.hardware.targets import X86, Target
 from smokehouse.matrix.pins import Pin
-from smokehouse.matrix.schema import FailureWaiver, Index, Model, SourceBuild, Waiver
+from smokehouse.matrix.schema import (
+    FailureWaiver,
+    Index,
+    Model,
+    Sign,
+    SourceBuild,
+    Vulnerabilities,
+    Waiver,
+)
 from smokehouse.reference import parse_reference
 
 
@@ -46,6 +55,8 @@ class Stack:
     compat: bool = False
     toolkit: bool = False
     bake: bool = False
+    sign: Sign | None = None  # This and the next are the whole matrix's.
+    repository: str | None = None
     lines: Mapping[str, int] = field(default_factory=dict)  # by key or package; "" is the stack's
 
     @property
@@ -95,6 +106,8 @@ class Matrix:
     file: Path
     registry: str | None
     stacks: tuple[Stack, ...]
+    sign: Sign | None = None
+    vulnerabilities: Vulnerabilities | None = None
 
     @property
     def buildable(self) -> list[Stack]:
@@ -102,7 +115,7 @@ class Matrix:
 
     @property
     def chosen_registry(self) -> str | None:
-        return os.environ.get("SMOKEHOUSE_REGISTRY") or self.registry
+        return os.environ.get("SMOKEHOUSE_REGISTRY") or self.registry or actions.own_repository()
 
     def repository(self) -> str:
         """Where images are pushed."""

@@ -1,18 +1,82 @@
 """The files that `smokehouse init` writes."""
 
+import hashlib
+import itertools
 import json
 from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
 
 from smokehouse.errors import BadInput
-from smokehouse.files import write_text
+from smokehouse.files import write_bytes, write_text
+from smokehouse.matrix import own_wheel
 from smokehouse.matrix.schema import json_schema
 from smokehouse.progress import Progress
+
+ACTION = ".github/actions/smokehouse"
+# The start of the sha256 of each workflow file of an earlier release, which is safe to replace.
+_RELEASED = {"503b36cd75c06c83", "1ca097f7fe29a88c", "f6f7510fd5a53701"}
 
 
 def starter_text(name: str) -> str:
     return (files("smokehouse") / "templates/starter" / name).read_text(encoding="utf-8")
+
+
+def _workflows(folder: Path) -> dict[Path, str]:
+    return {
+        folder / ".github/workflows/smokehouse.yml": starter_text("smokehouse.yml"),
+        folder / ".github/workflows/nightly.yml": starter_text("nightly.yml"),
+        folder / ACTION / "action.yml": starter_text("action.yml"),
+    }
+
+
+def _schema() -> str:
+    return json.dumps(json_schema(), indent=2) + "\n"
+
+
+def _text_of(path: Path) -> str | None:
+    return path.read_text("utf-8-sig", "replace") if path.is_file() else None
+
+
+def outdated_workflows(folder: Path) -> list[Path]:
+    """Those that are missing, or are as an earlier release wrote them."""
+    outdated = []
+    for path, current in _workflows(folder).items():
+        text = _text_of(path)
+        if text is None or (text != current and _is_released(text)):
+            outdated.append(path)
+    return outdated
+
+
+def _is_released(text: str) -> bool:
+    return hashlib.sha256(text.encode()).hexdigest()[:16] in _RELEASED
+
+
+def update_starter(folder: Path, progress: Progress) -> list[Path]:
+    """The workflows, the schema and the wheel. An edited workflow is kept beside its new one."""
+    written = []
+    workflows = _workflows(folder)
+    for path, text in (workflows | {folder / "matrix.schema.json": _schema()}).items():
+        if (old := _text_of(path)) == text:
+            continue
+        if old is not None and path in workflows and not _is_released(old):
+            names = (path.with_name(f"{path.name}.old{n or ''}") for n in itertools.count())
+            kept = next(name for name in names if not name.exists())
+            write_bytes(kept, path.read_bytes())
+            progress.note(f"{path} had changes of your own. Carry them over from {kept.name}.")
+        write_text(path, text)
+        written.append(path)
+    return written + _write_wheel(folder)
+
+
+def _write_wheel(folder: Path) -> list[Path]:
+    path, wheel = folder / ACTION / own_wheel.FILE, own_wheel.own_wheel()
+    if (folder / "src/smokehouse").is_dir() or (path.is_file() and path.read_bytes() == wheel):
+        return []
+    write_bytes(path, wheel)
+    for other in set(path.parent.glob("smokehouse-*.whl")) - {path}:
+        other.unlink()
+    return [path]
 
 
 def write_starter(
@@ -21,14 +85,12 @@ def write_starter(
     """Writes nothing if any of the files is there already."""
     texts = {
         folder / matrix_name: starter_text("matrix.yaml"),
-        folder / "matrix.schema.json": json.dumps(json_schema(), indent=2) + "\n",
+        folder / "matrix.schema.json": _schema(),
         folder / "noxfile.py": starter_text("noxfile.py"),
-        folder / ".github/workflows/smokehouse.yml": starter_text("smokehouse.yml"),
-        folder / ".github/workflows/nightly.yml": starter_text("nightly.yml"),
-        folder / ".github/actions/smokehouse/action.yml": starter_text("action.yml"),
+        **_workflows(folder),
     }
     if taken := [str(path) for path in texts if path.exists()]:
-        fix = "run `smokehouse init` in an empty folder."
+        fix = "run `smokehouse init` in an empty folder, or add --update for newer workflows."
         raise BadInput(f"{', '.join(taken)} would be overwritten; nothing was written.", fix)
     if make_matrix:
         texts[folder / matrix_name] = make_matrix()
@@ -38,4 +100,4 @@ def write_starter(
         texts[folder / ".gitignore"] = "/results/\n/.nox/\n__pycache__/\n"
     for path, text in texts.items():
         write_text(path, text)
-    return list(texts)
+    return [*texts, *_write_wheel(folder)]

@@ -1,26 +1,26 @@
 """What a stack would be if it were resolved today, and whether that would work."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from datetime import date
+from pathlib import Path
 
 from packaging.version import Version
 
 from smokehouse.audit.findings import Verdict, verdict_after
 from smokehouse.errors import Broken, Unavailable
 from smokehouse.files import scratch_folder
-from smokehouse.image.context import context_of
 from smokehouse.image.request import Options
-from smokehouse.image.workshop import ContainerWorkshop
 from smokehouse.lock.changes import changes
 from smokehouse.lock.dates import today
 from smokehouse.lock.lockfile import Lock
-from smokehouse.lock.update import Upgrade, updated_lock
 from smokehouse.matrix.pins import PIN_KEYS, Pin
 from smokehouse.matrix.stack import Stack
-from smokehouse.oci.engine import Engine
+from smokehouse.nightly.bench import Bench
+from smokehouse.nightly.bisect import Culprit, culprits
 from smokehouse.progress import Progress
-from smokehouse.results.cells import combined
-from smokehouse.smoke.climb import Climber
+from smokehouse.release.grouping import once
+from smokehouse.results.cells import Cell, combined
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import Sources
 
@@ -35,11 +35,22 @@ class Forecast:
     verdict: Verdict
     moved: list[str]
     causes: list[str]
+    served_on: str | None = None  # the virtual card
+    culprits: list[Culprit] = field(default_factory=list)
+    remark: str | None = None  # why no culprit is named
+    day: str | None = None  # unless it is today
+    trials: int = 0  # how many sets of wheels were probed
+
+    @property
+    def line(self) -> str | None:
+        """What to add to the stack."""
+        pins = ", ".join(f'"{culprit.pin}"' for culprit in self.culprits)
+        return f"packages: [{pins}]" if pins else None
 
     @property
     def title(self) -> str:
         if not self.is_newest:
-            return f"{self.stack} as of today"
+            return f"{self.stack} as of {self.day or 'today'}"
         return ", ".join(filter(None, (f"{self.stack} with the newest vLLM", self.vllm)))
 
 
@@ -83,53 +94,89 @@ def _unpinned(stack: Stack, sources: Sources) -> Stack:
     )
 
 
+def _in_folder(stack: Stack, lock: Lock, folder: Path, day: date) -> Stack:
+    """Beside a matrix in a scratch folder, so that no lock and no result is touched."""
+
+    def absolute(file: str) -> str:
+        return file and str((stack.matrix_file.parent / Path(file).expanduser()).absolute())
+
+    models = {n: m.model_copy(update={"path": absolute(m.path)}) for n, m in stack.models.items()}
+    return replace(
+        stack,
+        matrix_file=folder / stack.matrix_file.name,
+        lines={},
+        base=lock.base,
+        template=None,
+        source=stack.source.model_copy(update={"patches": [*map(absolute, stack.source.patches)]}),
+        patches={name: list(map(absolute, files)) for name, files in stack.patches.items()},
+        models=models,
+        as_of="none" if stack.as_of == "none" else day,
+        bake=False,
+        sign=None,
+    )
+
+
 def forecast(
     stack: Stack,
     lock: Lock,
     is_newest: bool,
+    day: date | None,
     sources: Sources,
     options: Options,
     progress: Progress,
 ) -> Forecast:
-    """The work is done beside a matrix in a scratch folder, so no lock and no result is touched."""
     with scratch_folder() as folder:
-
-        def absolute(files: Sequence[str]) -> list[str]:
-            return [str((stack.matrix_file.parent / file).absolute()) for file in files]
-
-        trial = replace(
-            stack,
-            matrix_file=folder / stack.matrix_file.name,
-            lines={},
-            base=lock.base,
-            template=None,
-            source=stack.source.model_copy(update={"patches": absolute(stack.source.patches)}),
-            patches={name: absolute(files) for name, files in stack.patches.items()},
-            as_of="none" if stack.as_of == "none" else today(),
-        )
+        trial = _in_folder(stack, lock, folder, day or today())
         try:
             trial = _unpinned(trial, sources) if is_newest else trial
+            bench = Bench(trial, folder, sources, options, progress)
             with progress.step(f"Resolving {stack.name}"):
-                workshop = ContainerWorkshop(options, progress)
-                new = updated_lock(trial, Catalog(trial, sources), None, Upgrade(), workshop)
-            context_of(trial, new).write()
-            # A source build takes an engine. Anything else is quicker in a virtual environment.
-            engine = Engine() if new.source else None
-            climber = Climber(engine, sources, options, progress, rungs=("audit", "import"))
-            cells = climber.climb(trial, new, trial.targets)
+                new = bench.resolve()
+            cells = bench.climb(new)
         except (Broken, Unavailable) as error:
             return Forecast(stack.name, None, is_newest, verdict_after(error), [], [error.message])
-    outcome = combined(cell.reached("import") for cell in cells)
-    causes: dict[str, list[str]] = {}
+        moved = changes(lock, lock.model_copy(update={"packages": new.packages}))
+        found = replace(
+            _judged(stack, new, is_newest, cells), moved=moved, day=str(day) if day else None
+        )
+        if found.verdict == "broken" and moved and not is_newest:
+            try:
+                found = _with_culprits(found, bench, lock, new, cells)
+            except Unavailable as error:
+                found = replace(found, remark=f"The search for its cause stopped: {error.message}")
+        return replace(found, trials=bench.trials)
+
+
+def _judged(stack: Stack, lock: Lock, is_newest: bool, cells: list[Cell]) -> Forecast:
+    """It is clear once it imports. Whether it also served is said beside that."""
+    outcome = combined(cell.outcome("import") for cell in cells)
+    causes = []
     for cell in cells:
-        for check in cell.checks:
-            if check.rung in ("audit", "import") and check.outcome == outcome != "pass":
-                causes.setdefault(f"{check.name}: {check.detail}", []).append(cell.target)
+        own = (c for c in cell.checks if outcome == "fail" or c.rung in ("audit", "import"))
+        causes += [
+            (cell.target, f"{c.name}: {c.detail}") for c in own if c.outcome == outcome != "pass"
+        ]
+    served = (cell.virtual_card for cell in cells if cell.rungs.get("launch") == "pass")
     return Forecast(
-        stack.name,
-        new.vllm_version or None,
-        is_newest,
-        _VERDICTS[outcome],
-        changes(lock, lock.model_copy(update={"packages": new.packages})),
-        [f"on {', '.join(targets)}, {cause}" for cause, targets in causes.items()],
+        stack=stack.name,
+        vllm=lock.vllm_version or None,
+        is_newest=is_newest,
+        verdict=_VERDICTS[outcome],
+        moved=[],
+        causes=[f"on {', '.join(targets)}, {cause}" for targets, cause in once(causes)],
+        served_on=next((card.name for card in served if card), None),
     )
+
+
+def _with_culprits(
+    found: Forecast, bench: Bench, old: Lock, new: Lock, cells: list[Cell]
+) -> Forecast:
+    fault = bench.first_fault(new, cells)
+    if bench.attempt(old, new, fault, {}).breaks:
+        return replace(
+            found, remark="The locked wheels fail here too, so nothing that moved is the cause."
+        )
+    releases = bench.releases_between(old, new)
+    named = culprits(releases, lambda versions: bench.attempt(old, new, fault, versions))
+    remark = None if named else "No new version explains it. A package that came or went may."
+    return replace(found, culprits=named, remark=remark)

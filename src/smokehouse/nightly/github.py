@@ -7,7 +7,7 @@ from pathlib import Path
 
 import requests
 
-from smokehouse.errors import BadInput
+from smokehouse.errors import BadInput, Unavailable
 from smokehouse.progress import Progress
 
 POLL_SECONDS = 60  # A workflow's token may make 1,000 requests an hour.
@@ -32,6 +32,23 @@ def _append(file_variable: str, text: Callable[[], str]) -> None:
 
 def add_to_summary(markdown: Callable[[], str]) -> None:
     _append("GITHUB_STEP_SUMMARY", markdown)
+
+
+def notice(line: str) -> str:
+    """A line that GitHub also shows on the run's own page."""
+    return f"::notice::{line}" if os.environ.get("GITHUB_ACTIONS") else line
+
+
+def identity_token(audience: str) -> str:
+    """The job's own, which takes the permission `id-token: write`."""
+    headers = {"Authorization": f"Bearer {variable('ACTIONS_ID_TOKEN_REQUEST_TOKEN')}"}
+    address = variable("ACTIONS_ID_TOKEN_REQUEST_URL")
+    try:
+        answer = requests.get(address, params={"audience": audience}, headers=headers, timeout=30)
+        answer.raise_for_status()
+        return str(answer.json()["value"])
+    except requests.RequestException as error:
+        raise Unavailable(f"GitHub gives no identity token: {error}", "try again.") from None
 
 
 def set_output(name: str, line: str) -> None:

@@ -1,5 +1,6 @@
 """The matrix as jobs. Each job works out the same plan, so only its number passes through YAML."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,9 @@ Work = tuple[Stack, tuple[Target, ...]]
 class Job:
     runner: tuple[str, ...]
     work: list[Work]
+
+    def is_idle(self, skipped: Container[str]) -> bool:
+        return all(stack.name in skipped for stack, _ in self.work)
 
     @property
     def title(self) -> str:
@@ -57,12 +61,17 @@ def smoke_jobs(matrix: Matrix) -> list[Job]:
     return jobs
 
 
-def plan_of(matrix: Matrix) -> dict[str, list[dict[str, Any]]]:
-    def listed(jobs: list[Job]) -> list[dict[str, Any]]:
-        return [
-            {"number": n, "title": job.title, "runner": job.runner} for n, job in enumerate(jobs)
-        ]
+def plan_of(matrix: Matrix, skipped: Container[str]) -> dict[str, list[dict[str, Any]]]:
+    """A job keeps its number when another is skipped, since its runner may have other settings."""
 
-    builds = listed(stack_jobs(matrix))
+    def listed(jobs: list[Job]) -> list[dict[str, Any]]:
+        busy = ((n, job) for n, job in enumerate(jobs) if not job.is_idle(skipped))
+        return [{"number": n, "title": job.title, "runner": job.runner} for n, job in busy]
+
+    builds = stack_jobs(matrix)
     newest = {"number": len(builds), "title": "the newest vLLM", "runner": HOSTED}
-    return {"build": builds, "smoke": listed(smoke_jobs(matrix)), "canary": [*builds, newest]}
+    return {
+        "build": listed(builds),
+        "smoke": listed(smoke_jobs(matrix)),
+        "canary": [*listed(builds), newest],
+    }

@@ -1,10 +1,12 @@
 """Make a runner ready for a job: room on its disk, and a login to the registry."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
+from smokehouse import actions
 from smokehouse.cache import prune
 from smokehouse.errors import Unavailable, tail
 from smokehouse.nightly import github
@@ -19,6 +21,11 @@ _UNUSED = (
     "/usr/share/dotnet",
     "/usr/share/swift",
 )
+# Its version decides how the system stage is compressed, and so every digest.
+BUILDKIT = (
+    "moby/buildkit:v0.29.0@sha256:0039c1d47e8748b5afea56f4e85f14febaf34452bd99d9552d2daa82262b5cc5"
+)
+_AMAZON = re.compile(r"\d+\.dkr\.ecr\.([\w-]+)\.amazonaws\.com")
 
 
 def prepare(progress: Progress) -> None:
@@ -27,7 +34,9 @@ def prepare(progress: Progress) -> None:
         subprocess.run(["sudo", "rm", "-rf", *_UNUSED], check=False)
         forget_images()
         # The engine's own builder writes an OCI layout only on the containerd store.
-        subprocess.run(["docker", "buildx", "create", "--use"], check=False)
+        subprocess.run(
+            ["docker", "buildx", "create", "--use", f"--driver-opt=image={BUILDKIT}"], check=False
+        )
     progress.note(f"{human_size(shutil.disk_usage(Path.cwd()).free)} of disk is free.")
 
 
@@ -39,23 +48,49 @@ def forget_images() -> None:
         prune(0)
 
 
+def _amazons_password(region: str) -> str:
+    """It lasts 12 hours, so none can be stored. The job's identity is traded for one."""
+    token = Path(github.variable("RUNNER_TEMP"), "aws-token")
+    token.touch(mode=0o600)
+    token.write_text(github.identity_token("sts.amazonaws.com"), encoding="utf-8")
+    done = subprocess.run(
+        ["aws", "ecr", "get-login-password", f"--region={region}"],
+        env=os.environ | {"AWS_WEB_IDENTITY_TOKEN_FILE": str(token)},
+        capture_output=True,
+        text=True,
+    )
+    token.unlink()
+    if done.returncode:
+        fix = "let the role in AWS_ROLE_ARN trust this repository's workflows."
+        raise Unavailable(f"Amazon gives no password:\n{tail(done.stderr, 5)}", fix)
+    return done.stdout.strip()
+
+
+def login_for(host: str) -> tuple[str | None, str | None]:
+    if password := os.environ.get("REGISTRY_PASSWORD"):
+        return github.variable("REGISTRY_USERNAME"), password
+    if host == actions.own_registry():  # The workflow's token goes to no other.
+        return github.variable("GITHUB_ACTOR"), os.environ.get("GITHUB_TOKEN")
+    if (amazon := _AMAZON.fullmatch(host)) and os.environ.get("AWS_ROLE_ARN"):
+        return "AWS", _amazons_password(amazon[1])
+    return None, None
+
+
 def log_in(repository: str, progress: Progress) -> None:
     """Into a Docker configuration that ends with the job, so the runner's own is not touched."""
     host = parse_reference(repository).host or "docker.io"
-    user, password = os.environ.get("REGISTRY_USERNAME"), os.environ.get("REGISTRY_PASSWORD")
-    if not password and host == "ghcr.io":  # The workflow's token goes to GitHub's registry alone.
-        user, password = github.variable("GITHUB_ACTOR"), os.environ.get("GITHUB_TOKEN")
+    user, password = login_for(host)
     if not password:
         progress.note(f"No REGISTRY_PASSWORD is set, so {host} gets the runner's own login.")
         return
     usual = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
     own = Path(github.variable("RUNNER_TEMP"), "docker")
     own.mkdir(mode=0o700, exist_ok=True)
-    if (usual / "cli-plugins").is_dir() and not (own / "cli-plugins").exists():
-        (own / "cli-plugins").symlink_to((usual / "cli-plugins").resolve())
-    username = user or github.variable("REGISTRY_USERNAME")
+    for name in ("cli-plugins", "certs.d"):
+        if (usual / name).is_dir() and not (own / name).exists():
+            (own / name).symlink_to((usual / name).resolve())
     done = subprocess.run(
-        ["docker", f"--config={own}", "login", f"--username={username}", "--password-stdin", host],
+        ["docker", f"--config={own}", "login", f"--username={user}", "--password-stdin", host],
         input=password,
         capture_output=True,
         text=True,

@@ -6,6 +6,7 @@ import tarfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -75,19 +76,12 @@ class Image:
         """What a pull downloads."""
         return sum(part["size"] for part in self.parts)
 
-    def read_file(self, path: str, skip_step: Callable[[str], bool]) -> bytes | None:
-        """The topmost copy of a file, without opening the layers of steps that cannot hold it."""
+    def layers_but(self, is_left_out: Callable[[str], bool]) -> list[Descriptor]:
+        """It is asked of the step that made each. A base may have layers with no history."""
         history = self.config().get("history", [])
         steps = [step.get("created_by", "") for step in history if not step.get("empty_layer")]
-        for layer in reversed(self.manifest["layers"]):
-            if steps and skip_step(steps.pop()):
-                continue
-            with tarfile.open(self.blob(layer), "r:*") as archive:
-                for member in archive:
-                    if member.name.removeprefix("./") == path and member.isfile():
-                        stream = archive.extractfile(member)
-                        return stream.read() if stream else None
-        return None
+        pairs = zip_longest(reversed(self.manifest["layers"]), reversed(steps))
+        return [layer for layer, step in pairs if layer and not is_left_out(step or "")][::-1]
 
     def copy_to(self, folder: Path, name: str) -> None:
         """Add the image to a layout that may hold others, under a name."""

@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import re
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urljoin, urlsplit
 
 import docker.auth
@@ -12,11 +15,14 @@ import requests
 from docker.errors import DockerException
 from requests.utils import parse_dict_header
 
+from smokehouse import actions
 from smokehouse.errors import BadInput, Unavailable
 from smokehouse.files import CHUNK, replacing, sha256_of
 from smokehouse.oci.layout import MANIFEST_TYPE, Descriptor, Image
+from smokehouse.oci.trust import RegistryTrust
 from smokehouse.parallel import in_threads
 from smokehouse.reference import Reference
+from smokehouse.wheels.session import retries
 
 _HUB = ("docker.io", "index.docker.io")
 _HUB_API = "registry-1.docker.io"
@@ -28,7 +34,14 @@ _MANIFEST_TYPES = (
 )
 _ACCEPT = {"Accept": ", ".join(_MANIFEST_TYPES)}
 _TIMEOUT = (15, 300)
+_UPLOAD_TIMEOUT = 300  # The first of two timeouts would also limit each write.
 _PARALLEL = 4
+_LINK_THE_PACKAGE = (
+    " A workflow may write a package that was first pushed from a shell only if the two are "
+    "linked: set `repository` in the matrix, or give the repository Actions access to the package."
+)
+
+Result = TypeVar("Result")
 
 
 class Manifest(NamedTuple):
@@ -58,7 +71,10 @@ class Repository:
         server = f"{'http' if is_loopback else 'https'}://{_HUB_API if on_hub else self.host}"
         self._url = f"{server}/v2/{library}{reference.repository}/"
         self._session = requests.Session()
+        self._session.mount("https://", RegistryTrust(self.host))
+        self._name = f"{library}{reference.repository}"
         self._authorization: str | None = None
+        self._challenge, self._may_push = "", False
 
     def manifest(self, name: str) -> Manifest | None:
         """By tag or by digest."""
@@ -88,19 +104,51 @@ class Repository:
         headers = {"Content-Type": manifest.media_type}
         self._call("PUT", f"manifests/{name}", data=manifest.data, headers=headers)
 
+    def put_tag(self, tag: str, manifest: Manifest) -> None:
+        """Where tags are immutable, even writing the same image again is refused."""
+        if (found := self.manifest(tag)) is None or found.digest != manifest.digest:
+            self.put_manifest(tag, manifest)
+
     def put_blob(self, digest: str, content: Path | bytes) -> bool:
-        """Returns whether the registry lacked it."""
-        if self._call("HEAD", f"blobs/{digest}", allow=(404,)).ok:
-            return False
+        """Returns whether the registry lacked it. An upload that is cut starts again."""
+
+        def upload() -> bool:
+            if self._call_once("HEAD", f"blobs/{digest}", allow=(404,)).ok:
+                return False
+            started = self._call_once("POST", "blobs/uploads/")
+            self._call_once(
+                "PUT",
+                urljoin(started.url, started.headers["Location"]),
+                params={"digest": digest},
+                headers={"Content-Type": "application/octet-stream"},
+                **{"body" if isinstance(content, Path) else "data": content},  # type: ignore[arg-type]
+            )
+            return True
+
+        return self._patiently(upload)
+
+    def check_push(self) -> None:
+        """Start an upload, and give it up."""
         started = self._call("POST", "blobs/uploads/")
-        self._call(
-            "PUT",
-            urljoin(started.url, started.headers["Location"]),
-            params={"digest": digest},
-            headers={"Content-Type": "application/octet-stream"},
-            **{"body" if isinstance(content, Path) else "data": content},  # type: ignore[arg-type]
-        )
-        return True
+        with suppress(Unavailable):
+            self._call("DELETE", urljoin(started.url, started.headers["Location"]))
+
+    def blob(self, digest: str) -> bytes:
+        data = self._call("GET", f"blobs/{digest}").content
+        if f"sha256:{hashlib.sha256(data).hexdigest()}" != digest:
+            raise self._other_bytes(digest)
+        return data
+
+    def holds_intact(self, digest: str, advance: Callable[[int], None]) -> bool:
+        def read() -> bool:
+            checksum = hashlib.sha256()
+            with self._call_once("GET", f"blobs/{digest}", allow=(404,), stream=True) as response:
+                for chunk in response.iter_content(CHUNK):
+                    checksum.update(chunk)
+                    advance(len(chunk))
+            return f"sha256:{checksum.hexdigest()}" == digest
+
+        return self._patiently(read)
 
     def _parsed(self, response: requests.Response) -> dict[str, Any]:
         try:
@@ -165,26 +213,51 @@ class Repository:
         sent = upload(first)  # alone, so that one login serves all
         sent += sum(in_threads(upload, sorted(others, key=lambda part: -part["size"]), _PARALLEL))
         data = image.blob(image.descriptor).read_bytes()
-        self.put_manifest(tag, Manifest(data, image.descriptor["mediaType"]))
+        self.put_tag(tag, Manifest(data, image.descriptor["mediaType"]))
         return sent
 
-    def _call(
+    def _call(self, method: str, path: str, **options: Any) -> requests.Response:
+        return self._patiently(lambda: self._call_once(method, path, **options))
+
+    def _patiently(self, work: Callable[[], Result]) -> Result:
+        """Tries again after a cut connection, a limit of rate or a fault of the server."""
+        attempt = 0
+        while True:
+            try:
+                return work()
+            except (requests.RequestException, DockerException) as error:
+                if not _may_pass(error) or attempt >= retries():
+                    raise self._failure(error) from None
+            time.sleep(2**attempt / 2)
+            attempt += 1
+
+    def _failure(self, error: Exception) -> Unavailable:
+        response = getattr(error, "response", None)
+        said = _errors_in(response) if response is not None else ""
+        fix = "check that the registry can be reached, and try again."
+        if isinstance(error, requests.exceptions.SSLError):
+            fix = f"put its authority in /etc/docker/certs.d/{self.host}/ca.crt."
+        elif re.search(r"(?i)immutab|cannot be overwritten", said):
+            fix = "exempt the stack's own tag and its -candidate from immutability. No other moves."
+        elif getattr(response, "status_code", None) in (401, 403):
+            fix = f"check the repository's name, and run `docker login {self.host}`."
+            if self.host == actions.own_registry():
+                fix += _LINK_THE_PACKAGE
+        return Unavailable(f"the registry {self.host} failed: {error}{said}", fix)
+
+    def _call_once(
         self, method: str, path: str, allow: tuple[int, ...] = (), **options: Any
     ) -> requests.Response:
-        url = urljoin(self._url, path)
-        try:
+        url, writes = urljoin(self._url, path), method not in ("GET", "HEAD")
+        if writes and self._challenge and not self._may_push:
+            self._log_in(writes)  # A token for reading would get a 403, and no new challenge.
+        response = self._send(method, url, **options)
+        if response.status_code == 401:
+            self._challenge = response.headers.get("WWW-Authenticate", "")
+            self._log_in(writes or self._may_push)
             response = self._send(method, url, **options)
-            if response.status_code == 401:
-                self._log_in(response.headers.get("WWW-Authenticate", ""))
-                response = self._send(method, url, **options)
-            if response.status_code not in allow:
-                response.raise_for_status()
-        except (requests.RequestException, DockerException) as error:
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            fix = "check that the registry can be reached, and try again."
-            if status in (401, 403):
-                fix = f"check the repository's name, and run `docker login {self.host}`."
-            raise Unavailable(f"the registry {self.host} failed: {error}", fix) from None
+        if response.status_code not in allow:
+            response.raise_for_status()
         return response
 
     def _send(
@@ -195,20 +268,23 @@ class Repository:
         if body is None:
             return self._session.request(method, url, timeout=_TIMEOUT, **options)
         with body.open("rb") as stream:
-            return self._session.request(method, url, data=stream, timeout=_TIMEOUT, **options)
+            return self._session.request(
+                method, url, data=stream, timeout=_UPLOAD_TIMEOUT, **options
+            )
 
     def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         request.headers["Authorization"] = self._authorization or ""
         return request
 
-    def _log_in(self, challenge: str) -> None:
+    def _log_in(self, to_push: bool) -> None:
         saved = docker.auth.load_config().resolve_authconfig(self.host) or {}
         entry = {key.lower(): value for key, value in saved.items()}
         login = (entry["username"], entry["password"]) if entry.get("username") else None
-        scheme, _, rest = challenge.partition(" ")
+        scheme, _, rest = self._challenge.partition(" ")
         if scheme.lower() == "bearer":
             fields = parse_dict_header(rest)
             realm = fields.pop("realm", None) or ""
+            fields["scope"] = f"repository:{self._name}:pull" + (",push" if to_push else "")
             if refresh_token := entry.get("identitytoken"):
                 fields |= {"grant_type": "refresh_token", "refresh_token": refresh_token}
                 answer = self._session.post(realm, data=fields, timeout=_TIMEOUT)
@@ -220,3 +296,21 @@ class Repository:
         elif login:
             signed = requests.Request("GET", self._url, auth=login).prepare()
             self._authorization = str(signed.headers["Authorization"])
+        self._may_push = to_push
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, requests.HTTPError):
+        return error.response.status_code in (408, 429, 500, 502, 503, 504)
+    is_refused = "CERTIFICATE" in str(error) or "NameResolutionError" in str(error)
+    return isinstance(error, requests.RequestException) and not is_refused
+
+
+def _errors_in(response: requests.Response) -> str:
+    """What the registry says of it, by the distribution specification."""
+    with suppress(ValueError, KeyError, TypeError):
+        errors = response.json()["errors"]
+        return "".join(
+            f"\n  {each['code']}: {each.get('message', '')}"[:500] for each in errors[:3]
+        )
+    return ""

@@ -42,6 +42,7 @@ class CheckRun(NamedTuple):
     cell: Cell | None  # None for the audit that went with the build, and for a check never run
     waived: str | None = None  # the reason
     disputed_by: Hardware | None = None  # the real card that passed what the virtual one failed
+    is_discounted: bool = False  # It was turned into `not-run` here, and not by its machine.
 
     @property
     def blocks(self) -> bool:
@@ -49,7 +50,7 @@ class CheckRun(NamedTuple):
 
     def as_not_run(self, detail: str) -> "CheckRun":
         update = {"outcome": "not-run", "detail": detail, "log": None, "fix": None, "limit": None}
-        return self._replace(check=self.check.model_copy(update=update))
+        return self._replace(check=self.check.model_copy(update=update), is_discounted=True)
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,22 @@ class TargetEvidence:
         needed = self._needed_for(self.required)
         checks = (run.check for run in self.checks)
         return [check for check in checks if check.rung in needed and check.outcome != "pass"]
+
+    @property
+    def passed_all_that_could_run(self) -> bool:
+        """Each check below the hardware has passed, or has said why its machine cannot run it."""
+        if self.blocking or self.holding or self.outcome_of("import") != "pass":
+            return False
+        asked = (r for r in self.checks if r.check.rung != "forward" or r.check.name == "hardware")
+        unproven = (run for run in asked if run.check.outcome != "pass")
+        is_known = all(run.cell and not run.is_discounted for run in unproven)
+        return not self.missing or (is_known and self.outcome_of("audit") == "pass")
+
+    def ran_on(self, rung: Rung) -> Hardware | None:
+        """The real card or CPU of the forward rung, or the virtual card of launch."""
+        cells = (r.cell for r in self.checks if r.check.rung == rung and r.check.outcome == "pass")
+        used = (c.hardware if rung == "forward" else c.virtual_card for c in cells if c)
+        return next(filter(None, used), None)
 
     @property
     def outcome(self) -> Outcome:
@@ -156,6 +173,8 @@ def evidence_on(
 
 def _objection(cell: Cell, build: Build | None, asked: str) -> str | None:
     """Why none of a result's passes counts."""
+    if cell.lacks_signature:
+        return "that are not signed"
     if cell.runner != "container":
         return "from a virtual environment"
     if not (cell.image and cell.image.digest):

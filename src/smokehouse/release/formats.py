@@ -10,9 +10,14 @@ import jinja2
 
 from smokehouse.progress import SYMBOLS
 from smokehouse.release.grid import Grid, Row, Square
+from smokehouse.release.grouping import by_targets
 from smokehouse.results import now
 
 SUMMARY_BYTES = 1_000_000  # GitHub drops a job's summary that is over 1 MiB.
+LEGEND = (
+    "The steps are audit, import, compile, launch on a virtual card, and forward on real hardware. "
+    "A CPU has the first two and the last. ✓ passed, ✗ failed, ○ needed and not run, · not needed."
+)
 _UNPRINTABLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f\ufffe\uffff]")
 
 
@@ -26,23 +31,46 @@ def facts_of(square: Square) -> list[str]:
     return [text for text in (square.backend, driver) if text]
 
 
+def remarks_of(row: Row) -> list[str]:
+    """All that stands against a release, and what else its cells show, each said once."""
+    said = (
+        (square.target, text)
+        for square in row.squares.values()
+        for text in (*square.causes, *filter(None, [square.aside]))
+        if not (row.digest is None and text.startswith("no image"))
+        if square.outcome == "pass" or not row.digest or text == square.aside
+    )
+    return [*row.reasons, *by_targets(said)]
+
+
 def status_of(row: Row) -> str:
     """Of the last turn at the gate, if that judged this image."""
     release = row.release
     if not release or (release.digest != row.digest and release.status != "rolled-back"):
         return ""
+    if release.candidate:
+        return "candidate"
     return "released" if release.status == "unchanged" else release.status.replace("-", " ")
 
 
 def as_json(grid: Grid) -> list[dict[str, Any]]:
-    names = [each.name for each in fields(Square) if each.name != "checks"]
+    names = [each.name for each in fields(Square) if each.name not in ("checks", "steps")]
+
+    def cell(square: Square) -> dict[str, Any]:
+        steps = [step._asdict() for step in square.steps]
+        return {name: getattr(square, name) for name in names} | {"steps": steps}
+
     return [
         {
             "stack": row.stack,
             "digest": row.digest,
             "release": status_of(row) or None,
             "alarms": row.alarms,
-            "cells": [{name: getattr(s, name) for name in names} for s in row.squares.values()],
+            "standing": row.standing,
+            "reasons": row.reasons,
+            "models": row.models,
+            "changes": row.changes,
+            "cells": list(map(cell, row.squares.values())),
         }
         for row in grid.rows
     ]
@@ -59,30 +87,25 @@ def as_markdown(grid: Grid) -> str:
         if not square:
             return ""
         lines = [
-            f"{SYMBOLS[square.outcome]} **{square.label}**",
+            f"{square.climb} **{square.label}**",
             *map(markdown_text, facts_of(square)),
         ]
         return "<br>".join(lines)
 
-    lines = ["## Smokehouse", ""]
+    lines = ["## Smokehouse", "", grid.summary, ""]
     for row in grid.rows:
         lines += [
             f"> [!CAUTION]\n> {markdown_text(f'{row.stack}: {alarm}')}\n" for alarm in row.alarms
         ]
-    lines += [f"| stack | {' | '.join(grid.targets)} |", "| --- " * (len(grid.targets) + 1) + "|"]
+    for row in grid.rows:
+        lines.append(f"- **{markdown_text(row.stack)}** {row.headline}.")
+        lines += [f"  - {markdown_text(remark[:600])}" for remark in remarks_of(row)]
+    columns = (f"{markdown_text(grid.card_of(target))}<br>{target}" for target in grid.targets)
+    lines += ["", f"| stack | {' | '.join(columns)} |", "| --- " * (len(grid.targets) + 1) + "|"]
     for row in grid.rows:
         title = "<br>".join(filter(None, (f"**{markdown_text(row.stack)}**", status_of(row))))
         lines.append(f"| {title} | {' | '.join(cell(row.squares.get(t)) for t in grid.targets)} |")
-    lines.append("")
-    for outcome, heading in (("fail", "Failures"), ("not-run", "Not proven")):
-        listed = [
-            f"- **{markdown_text(row.stack)} on {square.target}**: {markdown_text(cause[:600])}"
-            for row in grid.rows
-            for square in row.squares.values()
-            for cause in square.causes
-            if square.outcome == outcome
-        ]
-        lines += [f"### {heading}", "", *listed, ""] if listed else []
+    lines += ["", LEGEND]
     data = "\n".join(lines).encode()
     if len(data) > SUMMARY_BYTES:
         data = data[:SUMMARY_BYTES].rpartition(b"\n")[0] + b"\n\nThe HTML report has the rest."
@@ -123,6 +146,8 @@ def as_html(grid: Grid) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"plain": plain, "facts": facts_of, "status": status_of}
+    environment.filters |= {"plain": plain, "facts": facts_of, "remarks": remarks_of}
     template = (files("smokehouse") / "templates/report.html.j2").read_text(encoding="utf-8")
-    return environment.from_string(template).render(grid=grid, marks=SYMBOLS, time=now())
+    return environment.from_string(template).render(
+        grid=grid, marks=SYMBOLS, time=now(), legend=LEGEND
+    )

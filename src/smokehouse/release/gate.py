@@ -10,6 +10,7 @@ from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.reference import parse_reference
 from smokehouse.release.evidence import CheckRun, TargetEvidence, evidence_on
+from smokehouse.release.grouping import by_targets
 from smokehouse.results.builds import Build, builds_of
 from smokehouse.results.cells import Cell, cells_of
 
@@ -29,19 +30,24 @@ class Candidate:
     def is_broken(self) -> bool:
         return any(evidence.blocking for evidence in self.targets)
 
+    @property
+    def passed_all_that_could_run(self) -> bool:
+        is_locked = bool(self.build and parse_reference(self.build.base).digest)
+        return is_locked and all(each.passed_all_that_could_run for each in self.targets)
+
     def reasons(self) -> Iterator[str]:
         """Against a release. With none, it may go."""
         if not self.build:
+            signed = ", with a signed record" if self.stack.sign else ""
             yield (
-                "no image has been built from today's matrix and lock. "
+                f"no image has been built from today's matrix and lock{signed}. "
                 f"Run `smokehouse build {self.stack.name} --push`, then `smokehouse smoke`."
             )
             return
         if not parse_reference(self.build.base).digest:
             yield f"its base, {self.build.base}, is not named by digest. Build it on one that is."
-        for evidence in self.targets:
-            for reason in _against(evidence, self.build.digest):
-                yield f"{evidence.target}: {reason}"
+        digest = self.build.digest
+        yield from by_targets((e.target.name, r) for e in self.targets for r in _against(e, digest))
 
     def notes(self) -> Iterator[str]:
         """All that makes this release less than the default."""
@@ -54,9 +60,9 @@ class Candidate:
         for waiver in self.stack.waivers:
             finding = f"the audit's `{waiver.rule}` on {waiver.package}"
             yield f"{finding} is waived until {waiver.until}: {waiver.reason}"
-        for evidence in self.targets:
-            for note in _notes(self.stack, evidence):
-                yield f"{evidence.target}: {note}"
+        yield from by_targets(
+            (each.target.name, note) for each in self.targets for note in _notes(self.stack, each)
+        )
 
 
 def candidate_of(stack: Stack, lock: Lock) -> Candidate:

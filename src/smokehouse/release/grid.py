@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from smokehouse.errors import BadInput
-from smokehouse.hardware.targets import TARGETS, Target
+from smokehouse.hardware.targets import TARGETS, Target, find_target, fold_spelling, usual_product
 from smokehouse.lock.lockfile import current_lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.release.evidence import CheckRun, TargetEvidence, failures_of
@@ -16,13 +17,37 @@ from smokehouse.release.gate import (
     describe_holds,
     describe_missing,
 )
-from smokehouse.results.cells import Cell, Outcome
+from smokehouse.release.sbom import sbom_of, versions_in
+from smokehouse.results.cells import Cell, Outcome, Rung, rungs_needed, rungs_of
 from smokehouse.results.releases import Release, last_release
+from smokehouse.smoke.plan import ON_VIRTUAL_CARD
+
+Standing = Literal["released", "ready", "candidate", "unproven", "blocked", "unknown"]
+_HEADLINES: dict[Standing, str] = {
+    "released": "is released",
+    "ready": "has the evidence for a release",
+    "candidate": "is a candidate: it passed all that could run, and lacks a required step",
+    "unproven": "is not proven yet",
+    "blocked": "is blocked by a fault",
+    "unknown": "could not be judged",
+}
+
+
+class Step(NamedTuple):
+    rung: Rung
+    outcome: Outcome
+    is_needed: bool  # for a release
+    place: str  # the card that it passed on, real or virtual
+
+    @property
+    def mark(self) -> str:
+        return {"pass": "✓", "fail": "✗"}.get(self.outcome) or ("○" if self.is_needed else "·")
 
 
 @dataclass(frozen=True)
 class Square:
     target: str
+    card: str
     outcome: Outcome  # against the rung that is required
     required: str
     proven: str | None
@@ -30,11 +55,18 @@ class Square:
     oldest_driver: str | None
     causes: list[str]
     aside: str | None  # what a result that does not count has shown
+    steps: list[Step]
     checks: list[CheckRun]
 
     @property
+    def climb(self) -> str:
+        return "".join(step.mark for step in self.steps)
+
+    @property
     def label(self) -> str:
-        return "failed" if self.outcome == "fail" else self.proven or "not run"
+        if self.outcome == "fail":
+            return "failed"
+        return f"to {self.proven}" if self.proven else "not run"
 
 
 @dataclass(frozen=True)
@@ -44,12 +76,30 @@ class Row:
     release: Release | None = None
     alarms: list[str] = field(default_factory=list)
     squares: dict[str, Square] = field(default_factory=dict)
+    standing: Standing = "unknown"
+    reasons: list[str] = field(default_factory=list)  # against a release, each once
+    models: dict[str, str] = field(default_factory=dict)  # how far each has been run
+    changes: list[str] | None = None  # since the last release, if that is known
+
+    @property
+    def headline(self) -> str:
+        return _HEADLINES[self.standing]
 
 
 @dataclass(frozen=True)
 class Grid:
     targets: list[str]
     rows: list[Row]
+
+    def card_of(self, target: str) -> str:
+        """All that its column stands for."""
+        cards = (row.squares[target].card for row in self.rows if target in row.squares)
+        return ", ".join(dict.fromkeys(cards))
+
+    @property
+    def summary(self) -> str:
+        ready = sum(row.standing in ("released", "ready") for row in self.rows)
+        return f"{ready} of {len(self.rows)} stacks can be released."
 
     @property
     def is_broken(self) -> bool:
@@ -71,7 +121,82 @@ def _row(stack: Stack, targets: Sequence[Target]) -> Row:
     alarms = list(_alarms(candidate, release)) if release else []
     selected = [evidence for evidence in candidate.targets if evidence.target in targets]
     squares = {evidence.target.name: _square(candidate, evidence) for evidence in selected}
-    return Row(stack.name, digest, release, alarms, squares)
+    standing, reasons = _standing(candidate, release)
+    models = _models(candidate)
+    changes = _changes(candidate, release)
+    return Row(stack.name, digest, release, alarms, squares, standing, reasons, models, changes)
+
+
+def _standing(candidate: Candidate, release: Release | None) -> tuple[Standing, list[str]]:
+    """The scan and the registry are known only from the last turn at the gate."""
+    reasons = list(candidate.reasons())
+    judged = (
+        release
+        if release and candidate.build and release.digest == candidate.build.digest
+        else None
+    )
+    if judged and judged.status == "refused":
+        reasons += judged.other_reasons
+    if candidate.is_broken or (judged and judged.other_reasons and judged.is_broken):
+        return "blocked", reasons
+    if reasons:
+        is_candidate = candidate.passed_all_that_could_run and not (judged and judged.other_reasons)
+        return "candidate" if is_candidate else "unproven", reasons
+    return "released" if judged and judged.serving == judged.digest else "ready", []
+
+
+def _models(candidate: Candidate) -> dict[str, str]:
+    models = {}
+    for name, model in candidate.stack.models.items():
+        places: dict[str, list[str]] = {}
+        for evidence in candidate.targets:
+            if evidence.target.name in (model.targets or [evidence.target.name]):
+                card = _card(candidate.stack, evidence.target)
+                places.setdefault(_how_far(name, evidence), []).append(card)
+        said = (f"{how} on {', '.join(cards)}" for how, cards in places.items())
+        models[f"{name} ({model.hub or model.path})"] = "; ".join(said)
+    return models
+
+
+def _how_far(model: str, evidence: TargetEvidence) -> str:
+    real, virtual = f"model-{model}", f"{ON_VIRTUAL_CARD}model-{model}"
+    if any(failure.check.name in (real, virtual) for failure in evidence.blocking):
+        return "fails"
+    passed = {run.check.name for run in evidence.checks if run.check.outcome == "pass"}
+    if real in passed:
+        return "served for real"
+    return "served virtually" if virtual in passed else "not run"
+
+
+def _changes(candidate: Candidate, release: Release | None) -> list[str] | None:
+    if not (release and candidate.build):
+        return None
+    is_new_there = release.serving == release.digest == candidate.build.digest
+    before = release.previous if is_new_there else release.contents
+    if before is None:
+        return [] if release.status == "unchanged" else None
+    after = versions_in(sbom_of(candidate.lock, candidate.build))
+    names = sorted({*before, *after}, key=lambda name: (name != "vllm", name.endswith(")"), name))
+    moved = (name for name in names if before.get(name) != after.get(name))
+    return [f"{name} {before.get(name, 'none')} → {after.get(name, 'none')}" for name in moved]
+
+
+def _card(stack: Stack, target: Target) -> str:
+    """As the matrix names it, or else the commonest of its architecture."""
+    named = (name for name in stack.target_names if find_target(name) == target)
+    product = next((n for n in named if fold_spelling(n) != fold_spelling(target.name)), None)
+    return (product or usual_product(target) or target.name.removeprefix("cpu-")).upper()
+
+
+def _steps(evidence: TargetEvidence) -> list[Step]:
+    needed = rungs_needed(evidence.target, evidence.required, evidence.outcome_of("forward"))
+    steps = []
+    for rung in rungs_of(evidence.target):
+        outcome, place = evidence.outcome_of(rung), ""
+        if rung in ("launch", "forward") and outcome == "pass" and (card := evidence.ran_on(rung)):
+            place = f"{'virtual' if rung == 'launch' else 'real'} {card.name}"
+        steps.append(Step(rung, outcome, rung in needed, place))
+    return steps
 
 
 def _alarms(candidate: Candidate, release: Release) -> Iterator[str]:
@@ -116,6 +241,8 @@ def _square(candidate: Candidate, evidence: TargetEvidence) -> Square:
     causes += describe_disputes(evidence)
     return Square(
         target=evidence.target.name,
+        card=_card(candidate.stack, evidence.target),
+        steps=_steps(evidence),
         outcome=outcome,
         required=evidence.required,
         proven=evidence.proven,

@@ -1,31 +1,38 @@
 """Move tags in the registry, in an order that can be cut off anywhere and run again.
 
-First the evidence, then the tag that never moves, and last the stack's own tag. So whatever the
-stack's tag names has both of the others.
+First the signatures and the evidence, then the tag that never moves, and last the stack's own tag.
+So whatever the stack's tag names has all of the others.
 """
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 from smokehouse.errors import BadInput, Unavailable, suggest
 from smokehouse.lock.dates import today
+from smokehouse.lock.lockfile import Lock
+from smokehouse.matrix.schema import Vulnerabilities
 from smokehouse.matrix.stack import Stack
 from smokehouse.oci.registry import Manifest, Repository
-from smokehouse.reference import parse_reference
-from smokehouse.release.artifact import pushed_artifact
-from smokehouse.release.gate import Candidate
+from smokehouse.reference import parse_reference, short_digest
+from smokehouse.release import statements
+from smokehouse.release.artifact import EVIDENCE_TYPE, SBOM_TYPE, file_of, pushed_artifact
+from smokehouse.release.failures import pull_failures, push_failures
+from smokehouse.release.gate import Candidate, candidate_of
+from smokehouse.release.sbom import sbom_of, versions_in
+from smokehouse.release.scan import Scan, scan
+from smokehouse.release.statements import evidence_of, provenance_of, sign_release
 from smokehouse.results.builds import Build
 from smokehouse.results.releases import Release, Status
+from smokehouse.tools.cosign import Cosign
 
 RELEASE_TAG = re.compile(r"(?P<stack>.+)-\d{8}-(?P<digest>[0-9a-f]{12})")
 EVIDENCE, WITHDRAWN = ".evidence", ".withdrawn"  # after a release's tag
+CANDIDATE = "-candidate"  # after a stack's
 
 Writes = Mapping[str, Callable[[], Manifest]]  # by tag, in order
-
-
-def _short(digest: str) -> str:
-    return digest.removeprefix("sha256:")[:12]
 
 
 def _with(release: Release, **changes: object) -> Release:
@@ -42,8 +49,8 @@ def stack_of_release(tag: str, stacks: Sequence[Stack]) -> Stack:
 
 
 class Publisher:
-    def __init__(self, name: str, dry_run: bool) -> None:
-        self.name, self.dry_run = name, dry_run
+    def __init__(self, name: str, dry_run: bool, policy: Vulnerabilities | None = None) -> None:
+        self.name, self.dry_run, self._policy = name, dry_run, policy
         self._registry = Repository(parse_reference(name))
 
     @cached_property
@@ -60,45 +67,120 @@ class Publisher:
     def _digest_at(self, tag: str) -> str | None:
         return manifest.digest if (manifest := self._registry.manifest(tag)) else None
 
-    def release(self, candidate: Candidate) -> Release:
+    def exchange_failures(self, stack: Stack) -> None:
+        if not self.dry_run:
+            push_failures(stack, self._registry, self._tags)
+        pull_failures(stack, self._registry, self._tags)
+
+    def sbom_at(self, stack: str, digest: str | None) -> dict[str, Any] | None:
+        """Of a release."""
+        tag = self._releases.get((stack, short_digest(digest or "")))
+        data = tag and file_of(self._registry, tag + EVIDENCE, SBOM_TYPE)
+        return json.loads(data) if data else None
+
+    def serving(self, stack: Stack) -> str | None:
+        return self._digest_at(stack.name)
+
+    def release(self, stack: Stack, lock: Lock) -> Release:
+        trouble = None
+        try:
+            self.exchange_failures(stack)
+        except Unavailable as error:  # What is known against it here still stands.
+            trouble = error
+        candidate = candidate_of(stack, lock)
+        release, of_results = self._judge(candidate, trouble), set(candidate.reasons())
+        others = tuple(reason for reason in release.reasons if reason not in of_results)
+        return _with(release, other_reasons=others)
+
+    def _judge(self, candidate: Candidate, trouble: Unavailable | None) -> Release:
+        stack, lock, build = candidate.stack, candidate.lock, candidate.build
+        scanned = scan(sbom_of(lock, build), self._policy) if build and self._policy else Scan()
         release = Release(
-            stack=candidate.stack.name,
+            stack=stack.name,
             repository=self.name,
             status="refused",
-            digest=candidate.build.digest if candidate.build else None,
-            reasons=tuple(candidate.reasons()),
-            is_broken=candidate.is_broken,
-            notes=tuple(candidate.notes()),
+            digest=build.digest if build else None,
+            reasons=(*candidate.reasons(), *scanned.reasons),
+            is_broken=candidate.is_broken or bool(scanned.blocking),
+            notes=(*candidate.notes(), *scanned.notes),
         )
         try:
-            release = _with(release, serving=self._digest_at(release.stack))
-            if release.reasons or not candidate.build:
-                return release
-            return self._admit(release, candidate, candidate.build)
+            if trouble:
+                raise trouble
+            release = self._with_history(_with(release, serving=self.serving(stack)))
+            if build and not release.reasons:
+                return self._admit(release, candidate, build)
+            if build and candidate.passed_all_that_could_run and not scanned.reasons:
+                return self._admit_as_candidate(release, candidate, build)
+            return release
         except Unavailable as error:
             if release.reasons:
                 return _with(release, reasons=(*release.reasons, error.message))
             return _cut_off(release, error, None, [])
 
+    def _with_history(self, release: Release) -> Release:
+        """For the report, which asks no registry."""
+        sbom = self.sbom_at(release.stack, release.serving)
+        contents = sbom and versions_in(sbom)
+        previous = None if release.serving == release.digest else contents
+        return _with(release, contents=contents, previous=previous)
+
+    def _tag_of(self, stack: str, digest: str) -> str:
+        short = short_digest(digest)
+        return self._releases.get((stack, short)) or f"{stack}-{today():%Y%m%d}-{short}"
+
+    def _admit_as_candidate(self, release: Release, candidate: Candidate, build: Build) -> Release:
+        """It is not signed, and gets no tag of a release."""
+        image, tag = self._registry.manifest(build.digest), self._tag_of(build.stack, build.digest)
+        if not image or self._objection(candidate, image.digest, tag, None, release.serving):
+            return release
+        if not self.dry_run:
+            self._registry.put_tag(release.stack + CANDIDATE, image)
+        return _with(release, candidate=release.stack + CANDIDATE)
+
     def _admit(self, release: Release, candidate: Candidate, build: Build) -> Release:
-        stack, short = release.stack, _short(build.digest)
+        stack, tag = release.stack, self._tag_of(release.stack, build.digest)
         if not (image := self._registry.manifest(build.digest)):
             fix = f"Run `smokehouse build {stack} --push`."
             return _with(release, reasons=(f"{self.name} does not hold {build.digest}. {fix}",))
-        tag = self._releases.get((stack, short)) or f"{stack}-{today():%Y%m%d}-{short}"
         tagged = self._digest_at(tag)
         if reason := self._objection(candidate, image.digest, tag, tagged, release.serving):
             return _with(release, reasons=(reason,))
+        sbom = sbom_of(candidate.lock, build)
+        evidence = partial(evidence_of, candidate, build, tag, release.notes)
+        if candidate.stack.sign and not self.dry_run:
+            cosign = Cosign(candidate.stack.sign)
+            if reason := cosign.why_it_cannot_sign():
+                return _with(release, reasons=(f"it cannot be signed, since {reason}.",))
+            said = {
+                statements.PROVENANCE: provenance_of(candidate, build),
+                statements.SBOM: sbom,
+                statements.EVIDENCE: evidence(with_logs=False),
+            }
+            sign_release(cosign, f"{self.name}@{build.digest}", said)
         writes: dict[str, Callable[[], Manifest]] = {}
         if not self._digest_at(tag + EVIDENCE):
-            writes[tag + EVIDENCE] = lambda: pushed_artifact(
-                self._registry, candidate, build, image, tag
-            )
+            documents = {SBOM_TYPE: sbom, EVIDENCE_TYPE: evidence(with_logs=True)}
+            writes[tag + EVIDENCE] = lambda: pushed_artifact(self._registry, image, documents)
         if not tagged:
             writes[tag] = lambda: image
         if release.serving != image.digest:
             writes[stack] = lambda: image
-        return self._write(_with(release, tag=tag), writes, "released")
+        release = self._write(_with(release, tag=tag), writes, "released")
+        return (
+            _with(release, contents=versions_in(sbom)) if release.status == "released" else release
+        )
+
+    def _withdrawn_twin(self, stack: str, digest: str) -> str | None:
+        """One of the same files that was rolled back. Another BuildKit gives another digest."""
+        marks = (tag for tag in self._tags if tag.endswith(WITHDRAWN))
+        for tag in (mark.removesuffix(WITHDRAWN) for mark in marks):
+            found = RELEASE_TAG.fullmatch(tag)
+            if found and found["stack"] == stack:
+                one, other = map(self._registry.image_at, (tag + WITHDRAWN, digest))
+                if one and other and one.config_digest == other.config_digest:
+                    return tag
+        return None
 
     def _objection(
         self, candidate: Candidate, digest: str, tag: str, tagged: str | None, serving: str | None
@@ -111,13 +193,15 @@ class Publisher:
             return f"the base of {digest} was not named by digest."
         if tagged not in (None, digest):
             return f"the tag {tag} names another image, {tagged}, and is never moved."
-        if serving != digest and tag + WITHDRAWN in self._tags:
-            return f"{tag} was rolled back. To bring it back, run `smokehouse release --to {tag}`."
+        if serving != digest and (old := self._withdrawn_twin(candidate.stack.name, digest)):
+            return f"{old} was rolled back. To bring it back, run `smokehouse release --to {old}`."
         return None
 
     def roll_back(self, stack: Stack, tag: str) -> Release:
         image = self._registry.manifest(tag)
-        if not (image and tag.endswith(_short(image.digest)) and tag + EVIDENCE in self._tags):
+        if not (
+            image and tag.endswith(short_digest(image.digest)) and tag + EVIDENCE in self._tags
+        ):
             own = {name for (owner, _), name in self._releases.items() if owner == stack.name}
             fix = suggest(tag, own - {tag}) if own - {tag} else "there is none to go back to."
             raise BadInput(f"{tag} is not a release of {stack.name} in {self.name}.", fix)
@@ -125,7 +209,9 @@ class Publisher:
         writes: dict[str, Callable[[], Manifest]] = {}
         if serving is None or serving.digest != image.digest:
             # Without the mark, the next night would release the same digest again.
-            if serving and (leaving := self._releases.get((stack.name, _short(serving.digest)))):
+            if serving and (
+                leaving := self._releases.get((stack.name, short_digest(serving.digest)))
+            ):
                 writes[leaving + WITHDRAWN] = lambda: serving
             writes[stack.name] = lambda: image
         release = Release(
@@ -136,7 +222,7 @@ class Publisher:
             tag=tag,
             serving=serving.digest if serving else None,
         )
-        return self._write(release, writes, "rolled-back")
+        return self._with_history(self._write(release, writes, "rolled-back"))
 
     def _write(self, release: Release, writes: Writes, status: Status) -> Release:
         if self.dry_run or not writes:
@@ -160,5 +246,7 @@ def _cut_off(release: Release, error: Unavailable, writing: str | None, done: li
     moved = "may or may not have moved" if is_in_doubt else "has not moved"
     state = f"Written before that: {', '.join(done) or 'no tag'}. The tag {release.stack} {moved}."
     reasons = (f"while {doing}, {error.message}", f"{state} Run the same command again to finish.")
+    if "immutab" in error.fix:
+        reasons = (reasons[0], f"{state} To finish, {error.fix}")
     serving = None if is_in_doubt else release.serving
     return _with(release, status="interrupted", reasons=reasons, serving=serving)

@@ -1,7 +1,7 @@
 """A CycloneDX bill of an image's wheels, system packages and baked layers."""
 
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from smokehouse import __version__
 from smokehouse.lock.lockfile import Entry, Lock
@@ -22,11 +22,43 @@ def _traced(sha256: str, properties: dict[str, str]) -> dict[str, Any]:
     }
 
 
+def _licensed(build: Build, key: str) -> dict[str, Any]:
+    """In the package's own words, which are not always an SPDX expression."""
+    names = (build.licenses or {}).get(key)
+    return {"licenses": [{"license": {"name": name}} for name in names]} if names else {}
+
+
+def _of_python(version: str) -> dict[str, str]:
+    """Scanners know an interpreter only by this name."""
+    return {"cpe": f"cpe:2.3:a:python:python:{version}:*:*:*:*:*:*:*"}
+
+
+def _of_dpkg(build: Build, distribution: str, release: str | None) -> list[dict[str, Any]]:
+    components = []
+    for name, version in sorted(build.os_packages.items()):
+        source = (build.os_sources or {}).get(name)
+        qualifiers = {"distro": release and f"{distribution}-{release}", "upstream": source}
+        query = urlencode({key: value for key, value in qualifiers.items() if value})
+        component = _component(f"deb/{distribution}", name, version, query and f"?{query}")
+        components.append(component | _licensed(build, f"deb/{name}"))
+    return components
+
+
+def versions_in(sbom: dict[str, Any]) -> dict[str, str]:
+    """By name. The system's packages are marked, since a wheel may have the same."""
+    versions = {}
+    for component in (each for each in sbom["components"] if "purl" in each):
+        kind = component["purl"].removeprefix("pkg:").partition("/")[0]
+        name = component["name"] if kind == "pypi" else f"{component['name']} ({kind})"
+        versions[name] = component["version"]
+    return versions
+
+
 def _package(entry: Entry, build: Build) -> dict[str, Any]:
     installed = build.built if entry.kind == "source" and build.built else entry
     # A scanner knows the advisories of 2.13.0, and none of 2.13.0+cpu.
     component = _component("pypi", entry.name, entry.version.partition("+")[0])
-    component["version"] = entry.version
+    component |= {"version": entry.version, **_licensed(build, f"pypi/{entry.name}")}
     properties = {"file": installed.file}
     if entry.kind == "source":
         properties |= {"sdist": entry.file, "sdist-sha256": entry.sha256}
@@ -46,6 +78,8 @@ def _of_conda(package: CondaPackage) -> dict[str, Any]:
     component = _component("conda", package.name, package.version, qualifiers)
     if package.license:
         component["licenses"] = [{"expression": package.license}]
+    if package.name == "python":
+        component |= _of_python(package.version)
     return component | _traced(package.sha256, properties)
 
 
@@ -59,7 +93,6 @@ def sbom_of(lock: Lock, build: Build) -> dict[str, Any]:
     distribution, release = "debian", build.os_release
     if lock.system and "base" not in build.overrides:
         distribution, release = lock.system.distribution, lock.system.release
-    distro = f"?distro={distribution}-{release}" if release else ""
     image = {
         "type": "container",
         "bom-ref": build.digest,
@@ -70,9 +103,12 @@ def sbom_of(lock: Lock, build: Build) -> dict[str, Any]:
     components = [_package(entry, build) for entry in lock.packages]
     components += map(_of_conda, lock.conda or ())
     components += [_baked(target, baked) for target, baked in (build.baked or {}).items()]
-    components += [
-        _component(f"deb/{distribution}", *row, distro) for row in sorted(build.os_packages.items())
-    ]
+    components += _of_dpkg(build, distribution, release)
+    if build.python:
+        components.append(_component("generic", "python", build.python) | _of_python(build.python))
+    if release:
+        system = {"type": "operating-system", "bom-ref": "system", "name": distribution}
+        components.append(system | {"version": release})
     tool = {"type": "application", "name": "smokehouse", "version": __version__}
     return {
         "bomFormat": "CycloneDX",

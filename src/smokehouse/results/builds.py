@@ -8,6 +8,7 @@ from smokehouse.matrix.stack import Stack
 from smokehouse.oci.layer import Layer
 from smokehouse.results import now, results_folder, unique_name
 from smokehouse.results.cells import Check
+from smokehouse.results.signatures import is_trusted, sign_result
 from smokehouse.stored import Frozen, Stored
 from smokehouse.wheels.wheel import Wheel
 
@@ -44,6 +45,10 @@ class Build(Stored):
     overrides: dict[str, str]
     os_packages: dict[str, str]
     os_release: str | None = None  # such as 13
+    os_sources: dict[str, str] | None = None  # of each package that has one of another name
+    licenses: dict[str, list[str]] | None = None  # by kind and name, such as pypi/vllm
+    python: str | None = None  # the version of a base's Python that no package manager knows
+    built_by: dict[str, str] | None = None  # the workflow and its run, or the machine
     context: str | None = None  # a checksum of images/<stack>
     audits: dict[str, Audited] = Field(default_factory=dict)
     builder: str = "dockerfile"
@@ -60,13 +65,17 @@ class Build(Stored):
 
 
 def save_build(stack: Stack, build: Build) -> None:
-    build.write(results_folder(stack) / unique_name("build", build.time))
+    path = results_folder(stack) / unique_name("build", build.time)
+    build.write(path)
+    sign_result(stack.sign, path)
 
 
 def builds_of(stack: Stack) -> list[Build]:
-    """The newest first."""
+    """The newest first. With `sign` set, only those that are signed."""
     paths = sorted(
         results_folder(stack).glob("build-*.json"), key=lambda path: path.stat().st_mtime
     )
-    builds = [Build.read(path, "delete the file.") for path in paths]
+    builds = [
+        Build.read(path, "delete the file.") for path in paths if is_trusted(stack.sign, path)
+    ]
     return sorted((b for b in builds if b.stack == stack.name), key=lambda build: build.time)[::-1]

@@ -1,6 +1,7 @@
 """The result of smoking one cell."""
 
 from collections.abc import Container, Iterable
+from pathlib import Path
 from typing import Literal, get_args
 
 from pydantic import AwareDatetime, Field
@@ -8,6 +9,7 @@ from pydantic import AwareDatetime, Field
 from smokehouse.hardware.targets import Target
 from smokehouse.matrix.stack import Stack
 from smokehouse.results import now, results_folder, unique_name
+from smokehouse.results.signatures import is_trusted, sign_result
 from smokehouse.stored import Frozen, Stored
 
 Outcome = Literal["pass", "fail", "not-run"]
@@ -98,6 +100,11 @@ class Cell(Stored):
     rungs: dict[Rung, Outcome]
     checks: tuple[Check, ...]
     time: AwareDatetime = Field(default_factory=now)
+    lacks_signature: bool = Field(False, exclude=True)  # found when it is read, and never stored
+
+    def failures_only(self) -> "Cell":
+        failed = tuple(check for check in self.checks if check.outcome == "fail")
+        return self.model_copy(update={"checks": failed})
 
     def reached(self, rung: Rung) -> Outcome:
         needed = rungs_needed(Target(self.target), rung, self.rungs.get("forward", "not-run"))
@@ -109,12 +116,22 @@ class Cell(Stored):
 
 
 def save_cell(stack: Stack, cell: Cell) -> None:
-    cell.write(results_folder(stack) / unique_name(cell.target, cell.time))
+    path = results_folder(stack) / unique_name(cell.target, cell.time)
+    cell.write(path)
+    sign_result(stack.sign, path)
+
+
+def _read(stack: Stack, path: Path) -> Cell:
+    """Of one that is not signed the failures stand, or damaging its signature would hide them."""
+    cell = Cell.read(path, "restore the file: it may hold a failure.")
+    if is_trusted(stack.sign, path):
+        return cell
+    return cell.failures_only().model_copy(update={"lacks_signature": True})
 
 
 def cells_of(stack: Stack) -> list[Cell]:
     """The oldest first. A file is known by what it says, not by its name."""
     paths = results_folder(stack).glob("*.json")
     own = (path for path in paths if not path.name.startswith(("build-", "release-")))
-    cells = (Cell.read(path, "restore the file: it may hold a failure.") for path in own)
+    cells = (_read(stack, path) for path in own)
     return sorted((cell for cell in cells if cell.stack == stack.name), key=lambda cell: cell.time)

@@ -19,8 +19,12 @@ class Release(Stored):
     tag: str | None = None  # the one that never moves
     serving: str | None = None  # where the stack's own tag points now, as far as is known
     reasons: tuple[str, ...] = ()  # why not
+    other_reasons: tuple[str, ...] = ()  # those of them that the results do not show
     is_broken: bool = False  # whether a reason is a failure, and not just a want of evidence
     notes: tuple[str, ...] = ()  # what was lowered, waived or overridden
+    candidate: str | None = None  # the tag of an image that passed all that could run
+    contents: dict[str, str] | None = None  # the versions in the image that serves now
+    previous: dict[str, str] | None = None  # those in the release before the judged image
     time: AwareDatetime = Field(default_factory=now)
 
 

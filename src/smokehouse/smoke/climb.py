@@ -1,11 +1,12 @@
 """Take one stack's cells as far up the rungs as this machine can."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from smokehouse.audit.findings import Report
 from smokehouse.engines.vllm.audit import audit_image
 from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable
+from smokehouse.files import scratch_folder
 from smokehouse.hardware.targets import Target
 from smokehouse.image.build import build_image, local_name, verified_audit
 from smokehouse.image.context import current_context
@@ -23,9 +24,9 @@ from smokehouse.smoke.answers import Probed, read_answers
 from smokehouse.smoke.baking import bake_target
 from smokehouse.smoke.container import MODELS_HINT, run_in_containers
 from smokehouse.smoke.own_models import own_model_files
-from smokehouse.smoke.plan import environment_in_image, plan_for
+from smokehouse.smoke.plan import Plan, Probe, environment_in_image, plan_for
 from smokehouse.smoke.record import Recorder, image_under_test
-from smokehouse.smoke.venv import installed, run_in_venv
+from smokehouse.smoke.venv import Installer, run_in_venv
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import Sources
 from smokehouse.wheels.wheel import Wheel
@@ -59,6 +60,8 @@ class Climber:
     deadline: float | None = None
     gpus: list[str] = field(default_factory=list)  # none means all
     rungs: Sequence[Rung] = RUNGS
+    installer: Installer | None = None  # None for a fresh environment
+    is_wanted: Callable[[Probe], bool] = lambda _: True
 
     def climb_all(self, selection: Selection) -> Iterator[tuple[Stack, list[Cell]]]:
         locks = [current_lock(stack) for stack, _ in selection]
@@ -100,6 +103,9 @@ class Climber:
         recorder = Recorder(stack, lock, report, runner, image, built, rungs=self.rungs)
         return recorder.save(targets, probed)
 
+    def _narrowed(self, plan: Plan) -> Plan:
+        return plan | {"probes": list(filter(self.is_wanted, plan["probes"]))}
+
     def _build(self, order: Order, report: Report) -> ImageUnderTest:
         if all(cell.verdict == "broken" for cell in report.cells):
             fix = "mend it, or probe the wheels anyway with `--runner venv`."
@@ -129,7 +135,7 @@ class Climber:
             model_files=own_model_files(stack, lock, self.progress),
             rungs=self.rungs,
         )
-        plan = plan_for(stack, lock, targets, environment)
+        plan = self._narrowed(plan_for(stack, lock, targets, environment))
         output = run_in_containers(engine, image.id, stack, plan, self.gpus, self.progress)
         return read_answers(plan, output)
 
@@ -147,7 +153,9 @@ class Climber:
             raise Unavailable(message, "start a Docker engine, or set DOCKER_HOST to one.")
         if self.options.check_disk:
             check_disk_for_venv(lock)
-        with installed(stack, lock, built, catalog, self.progress) as venv:
+        with scratch_folder() as work:
+            installer = self.installer or Installer(work)
+            venv = installer.install(stack, lock, built, catalog, self.progress)
             environment = replace(
                 environment_in_image(stack, lock, report, self.deadline),
                 system=None,
@@ -156,7 +164,7 @@ class Climber:
                 model_files=own_model_files(stack, lock, self.progress),
                 rungs=self.rungs,
             )
-            plan = plan_for(stack, lock, targets, environment)
+            plan = self._narrowed(plan_for(stack, lock, targets, environment))
             return read_answers(plan, run_in_venv(venv, plan, self.progress))
 
 

@@ -1,6 +1,6 @@
 """Smoke tests in a cluster: emit a Job for each cell, and collect its log into a result."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from smokehouse.results.builds import builds_of
 from smokehouse.results.cells import Cell, Rung, rungs_up_to
 from smokehouse.results.expectations import expectations_checksum
 from smokehouse.smoke.answers import marked, read_answers
-from smokehouse.smoke.job import MODELS_HINT, Header, job_for
+from smokehouse.smoke.job import MODELS_HINT, Header, Nodes, job_for
 from smokehouse.smoke.plan import environment_in_image, plan_for
 from smokehouse.smoke.record import Recorder, image_under_test
 from smokehouse.wheels.index import Catalog
@@ -51,13 +51,13 @@ class JobWriter:
     sources: Sources
     image: str | None  # None for the last that was pushed
     deadline: float | None
-    node_selector: Mapping[str, str]
+    nodes: Nodes
     models_claim: str | None
     progress: Progress
     up_to: Rung = "forward"
 
     def jobs(self, selection: Selection) -> list[dict[str, Any]]:
-        if self.node_selector and len({each for _, targets in selection for each in targets}) > 1:
+        if self.nodes.selector and len({each for _, targets in selection for each in targets}) > 1:
             raise BadInput("--node-selector names one kind of node.", "select one target.")
         return [job for stack, targets in selection for job in self._jobs_of(stack, targets)]
 
@@ -78,7 +78,7 @@ class JobWriter:
                 stack=stack.name, target=target.name, image=image, asked=asked, up_to=self.up_to
             )
             plan = plan_for(stack, lock, [target], environment)
-            yield job_for(header, stack, plan, self.node_selector, self.models_claim)
+            yield job_for(header, stack, plan, self.nodes, self.models_claim)
 
 
 def _runs(log: str, place: str) -> Iterator[tuple[Header, str]]:

@@ -7,7 +7,8 @@ import json
 import math
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from smokehouse.hardware.targets import Target
@@ -50,15 +51,26 @@ def _packed(plan: Plan) -> list[str]:
     return [text[at : at + _ARGUMENT_BYTES] for at in range(0, len(text), _ARGUMENT_BYTES)]
 
 
-def _placement(target: Target | None, selector: Mapping[str, str]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Nodes:
+    """What a cluster asks of a pod before it runs it on the wanted nodes."""
+
+    selector: Mapping[str, str]
+    tolerated: Sequence[str] = ()  # the keys of their taints
+    runtime_class: str | None = None
+
+
+def _placement(target: Target | None, nodes: Nodes) -> dict[str, Any]:
     """By the labels of NVIDIA's GPU Feature Discovery, or of Node Feature Discovery."""
-    placement: dict[str, Any] = {"nodeSelector": {"kubernetes.io/arch": "amd64", **selector}}
-    if not target:
-        return placement
-    if target.is_gpu:
-        toleration = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
-        placement["tolerations"] = [toleration]
-    if selector:
+    placement: dict[str, Any] = {"nodeSelector": {"kubernetes.io/arch": "amd64", **nodes.selector}}
+    taints = [*nodes.tolerated, *(["nvidia.com/gpu"] if target and target.is_gpu else [])]
+    if taints:
+        placement["tolerations"] = [
+            {"key": key, "operator": "Exists"} for key in dict.fromkeys(taints)
+        ]
+    if nodes.runtime_class:
+        placement["runtimeClassName"] = nodes.runtime_class
+    if nodes.selector or not target:
         return placement
     if target.is_gpu:
         major, minor = divmod(target.capability, 10)
@@ -78,7 +90,7 @@ def _placement(target: Target | None, selector: Mapping[str, str]) -> dict[str, 
 
 
 def job_for(
-    header: Header, stack: Stack, plan: Plan, selector: Mapping[str, str], models_claim: str | None
+    header: Header, stack: Stack, plan: Plan, nodes: Nodes, models_claim: str | None
 ) -> dict[str, Any]:
     target = Target(header.target)
     hardware = target if header.up_to == "forward" else None  # Any node serves the lower rungs.
@@ -123,7 +135,7 @@ def job_for(
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # A Service named vllm would set VLLM_PORT, which vLLM reads.
-        **_placement(hardware, selector),
+        **_placement(hardware, nodes),
         "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
         "containers": [container],
     }

@@ -3,15 +3,13 @@
 import json
 import shutil
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from uv import find_uv_bin
 
 from smokehouse.engines.vllm.start import entrypoint_texts, start_settings
-from smokehouse.files import link_or_copy, scratch_folder, write_text
+from smokehouse.files import link_or_copy, write_text
 from smokehouse.hardware import compat
 from smokehouse.image import contents
 from smokehouse.image.conda_parts import unpacked_parts
@@ -70,31 +68,47 @@ class Venv:
         }
 
 
-@contextmanager
-def installed(
-    stack: Stack, lock: Lock, built: Wheel | None, catalog: Catalog, progress: Progress
-) -> Iterator[Venv]:
-    """The lock's wheels, with the entrypoint and the CUDA toolkit that an image would have."""
-    check_machine(lock.packages, "start a Docker engine, or set DOCKER_HOST to one.")
-    with scratch_folder() as work:
+class Installer:
+    """One environment, changed from lock to lock. So what its compilers made stays good."""
+
+    def __init__(self, work: Path) -> None:
+        self._work = work
+        self._wheels: list[Wheel] = []
+
+    def install(
+        self, stack: Stack, lock: Lock, built: Wheel | None, catalog: Catalog, progress: Progress
+    ) -> Venv:
+        """The lock's wheels, with the entrypoint and the CUDA toolkit that an image would have."""
+        check_machine(lock.packages, "start a Docker engine, or set DOCKER_HOST to one.")
+        work = self._work
         venv = Venv(stack, work, contents.toolkit(lock, f"{work}/venv", f"{work}/opt"))
-        create_venv(work / "venv", lock.python)
         wheels = [wheel for layer in contents.built_layers(lock, built) for wheel in layer]
-        fetch_all(wheels, catalog, progress)
+        kept, self._wheels = self._wheels, []  # in case this fails halfway
+        if kept:
+            _uninstall(venv.python, [wheel for wheel in kept if wheel not in wheels])
+        else:
+            shutil.rmtree(work / "venv", ignore_errors=True)
+            create_venv(work / "venv", lock.python)
+        new = [wheel for wheel in wheels if wheel not in kept]
+        fetch_all(new, catalog, progress)
         with progress.step(f"Installing {lock.stack} into a virtual environment"):
-            _install(venv.python, wheels, work / "wheels")
-            if lock.patched:
-                _patch(venv.python, lock, work / "patching")
-        (work / "home").mkdir()
+            _install(venv.python, new, work / "wheels")
+            if patched := tuple(wheel for wheel in new if wheel.patched):
+                _patch(
+                    venv.python, lock.model_copy(update={"packages": patched}), work / "patching"
+                )
+        self._wheels = wheels
+        (work / "home").mkdir(exist_ok=True)
         settings = {"start.json": json.dumps(start_settings(stack, lock, venv.compat_folder))}
         for name, text in (entrypoint_texts(lock) | settings).items():
             write_text(work / "start" / name, text)
         for part in ("compat", "toolkit"):
-            if lock.conda_part(part):
+            if lock.conda_part(part) and not (work / "opt" / part).exists():
                 shutil.copytree(unpacked_parts(lock, catalog) / part, work / "opt" / part, True)
-        if venv.toolkit:
+        if venv.toolkit and not (kept and (work / "cuda").exists()):
+            shutil.rmtree(work / "cuda", ignore_errors=True)
             assemble_toolkit(work / "cuda", Path(venv.toolkit.folder), venv.toolkit.libraries)
-        yield venv
+        return venv
 
 
 def run_in_venv(venv: Venv, plan: Plan, progress: Progress) -> str:
@@ -108,7 +122,15 @@ def run_in_venv(venv: Venv, plan: Plan, progress: Progress) -> str:
     return output
 
 
+def _uninstall(python: Path, wheels: list[Wheel]) -> None:
+    if wheels:
+        command = [find_uv_bin(), "pip", "uninstall", "--no-config", f"--python={python}"]
+        subprocess.run([*command, *(w.name for w in wheels)], capture_output=True, check=True)
+
+
 def _install(python: Path, wheels: list[Wheel], folder: Path) -> None:
+    if not wheels:
+        return
     for wheel in wheels:
         link_or_copy(stored_path(wheel), folder / wheel.file)
     arguments = ["--uv", find_uv_bin(), folder, *map(install_argument, wheels)]

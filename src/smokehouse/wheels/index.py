@@ -124,6 +124,12 @@ class Catalog:
                 more = (link.requires_python or "", link.size)
                 yield known[0], Offer(link.filename, known[1], link.url, *details, *more)
 
+    def _means_absent(self, response: requests.Response) -> bool:
+        """PyTorch's indexes answer 403 for what they lack. One that bars us bars its top too."""
+        if response.status_code != 403:
+            return False
+        return self.session.get(response.url.rstrip("/").rpartition("/")[0] + "/").ok
+
     def _links(self, url: str, package: str) -> list["DistributionPackage"]:
         from pypi_simple import (  # slow to import, and a warm audit reads no page
             ACCEPT_JSON_PREFERRED,
@@ -139,7 +145,7 @@ class Catalog:
             return ProjectPage.from_html(package, page.read_bytes(), page.as_uri()).packages
         try:
             response = self.session.get(url, headers={"Accept": ACCEPT_JSON_PREFERRED})
-            if response.status_code == 404:
+            if response.status_code == 404 or self._means_absent(response):
                 return []
             response.raise_for_status()
             return ProjectPage.from_response(response, package).packages

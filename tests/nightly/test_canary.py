@@ -1,0 +1,59 @@
+"""The canary's search for a culprit."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from smokehouse.nightly.bisect import Trial, culprits, smallest
+
+NAMES = [f"p{n:02}" for n in range(40)]
+
+
+@given(st.sets(st.sampled_from(NAMES), min_size=1, max_size=3))
+def test_the_smallest_set_is_found_in_few_trials(guilty):
+    tried = set()
+
+    def breaks(names):
+        tried.add(frozenset(names))
+        return guilty <= set(names)
+
+    assert smallest(NAMES, breaks) == sorted(guilty)
+    assert len(tried) <= 7 * len(guilty)
+
+
+def test_two_causes_and_a_package_that_is_only_dragged_along():
+    def attempt(versions):
+        now = {"c": "4"} if versions.get("a", "1") != "1" else {}  # A new `a` needs the newest `c`.
+        now = dict(versions) | now
+        return Trial(now.get("c", "1") >= "3" or now.get("d", "1") >= "2", frozenset(now))
+
+    releases = {"a": ["1", "2"], "b": ["1", "2"], "c": ["1", "2", "3", "4"], "d": ["1", "2", "3"]}
+
+    def with_conflicts(versions):
+        is_conflict = versions.get("a", "1") != "1" and versions.get("c", "4") != "4"
+        return Trial(False, frozenset()) if is_conflict else attempt(versions)
+
+    assert [each.pin for each in culprits(releases, with_conflicts)] == ["c<3", "d<2"]
+
+
+def test_it_names_the_package_that_breaks_the_server_and_its_first_bad_version(launchable, publish):
+    for name in ("alpha", "router", "zeta"):
+        publish(name, "1")
+    project = launchable(packages=["alpha", "router", "zeta"], targets=["sm75", "sm80"])
+    before = project.everything_written()
+    for name in ("alpha", "zeta"):
+        publish(name, "2", day="2025-06-01")
+    for version in "234":
+        fault = "" if version == "2" else "import os; os.environ['FAULTS'] += ' no-health'"
+        publish("router", version, day="2025-06-01", files={"router.py": "", "router.pth": fault})
+    run = project.run("canary", "--only=today", "--json")
+    (found,) = run.json["forecasts"]
+    assert (run.code, found["line"]) == (1, 'packages: ["router<3"]'), run.err
+    assert found["culprits"] == [{"packages": {"router": "3"}, "last_good": {"router": "2"}}]
+    assert "launch-serving: the server answers /health with 500" in found["causes"][0]
+    tried = [line for line in run.err.splitlines() if line.startswith("With ")]
+    assert len(tried) == len(set(tried)) == found["trials"] - 1
+    assert project.everything_written() == before
+    assert (
+        "serves on a virtual Tesla T4"
+        in project.ok("canary", "sm75", "--only=today", "--as-of=2025-03-01").out
+    )

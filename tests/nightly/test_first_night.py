@@ -1,0 +1,119 @@
+"""A new repository's first night, an old one's update, and the doctor."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import requests
+import yaml
+
+from smokehouse.matrix.read import read_matrix
+from smokehouse.nightly import github, runner
+
+from fixtures.actions import Rehearsal
+
+RELEASED = Path(__file__).with_name("released")
+
+
+@pytest.mark.long
+def test_a_fresh_init_ends_its_first_night_with_a_candidate(
+    engine, installer, servable, index, shared_layers, tmp_path, monkeypatch
+):
+    """Nothing is locked, and there is no secret and no runner. The pins are the small stack's."""
+    index.add(installer)
+    servable.ok("init")
+    matrix = yaml.safe_load((servable.folder / "matrix.yaml").read_text())
+    (stack,) = matrix["stacks"].values()
+    own = {"vllm": "1.0", "targets": ["t4"], "backends": {}, "env": {"SMOKEHOUSE_FALLBACK": "off"}}
+    matrix["stacks"] = {servable.name: stack | own}
+    (servable.folder / "matrix.yaml").write_text(yaml.safe_dump(matrix))
+    host, _, name = f"{os.environ['SMOKEHOUSE_REGISTRY']}/{os.urandom(4).hex()}".partition("/")
+    monkeypatch.delenv("SMOKEHOUSE_REGISTRY")
+
+    night = Rehearsal(servable.folder, tmp_path / "github", {}, layers=shared_layers)
+    night.variables = {"SMOKEHOUSE_REGISTRY": f"{host}/{name}"}
+    night.run("plan", "build", "smoke", "gate")
+    assert night.failed == set(), night.logs
+    tags = requests.get(f"http://{host}/v2/{name}/tags/list").json()["tags"]
+    assert [tag for tag in tags if not tag.startswith("staging-")] == [f"{servable.name}-candidate"]
+    assert "✓✓✓✓○ to launch" in night.logs["gate"]
+
+
+@pytest.fixture
+def in_a_job(project, monkeypatch):
+    monkeypatch.delenv("SMOKEHOUSE_REGISTRY", raising=False)
+    variables = {"ACTIONS": "true", "SERVER_URL": "https://github.com", "REPOSITORY": "Team/Images"}
+    for name, value in (variables | {"ACTOR": "someone", "TOKEN": "its-token"}).items():
+        monkeypatch.setenv(f"GITHUB_{name}", value)
+
+
+def test_the_default_registry_is_the_repository_s_own_and_alone_gets_the_token(project, in_a_job):
+    project.write()
+    host, _, name = read_matrix(project.folder / "matrix.yaml").repository().partition("/")
+    assert (name, runner.login_for(host)) == ("team/images", ("someone", "its-token"))
+    assert runner.login_for("registry.example.com") == (None, None)
+
+
+def test_amazon_s_password_is_got_for_the_job_s_identity(in_a_job, tmp_path, monkeypatch):
+    (tmp_path / "aws").write_text('#!/bin/sh\necho "$3 $(cat "$AWS_WEB_IDENTITY_TOKEN_FILE")"')
+    (tmp_path / "aws").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("RUNNER_TEMP", str(tmp_path))
+    monkeypatch.setenv("AWS_ROLE_ARN", "a-role")
+    monkeypatch.setattr(github, "identity_token", "for {}".format)
+    login = runner.login_for("123456789012.dkr.ecr.eu-west-1.amazonaws.com")
+    assert login == ("AWS", "--region=eu-west-1 for sts.amazonaws.com")
+    assert not (tmp_path / "aws-token").exists()
+
+
+def test_this_repository_plans_its_night_and_names_the_setting_that_it_lacks(
+    project, in_a_job, request, monkeypatch
+):
+    monkeypatch.delenv("UV_DEFAULT_INDEX")  # Planning reaches no index.
+    shutil.copy(request.config.rootpath / "matrix.yaml", project.folder)
+    (project.folder / "images").symlink_to(request.config.rootpath / "images")
+    run = project.ok("nightly", "plan")
+    assert "::notice::vllm0.30-cpu is skipped: the default index has no torch" in run.out
+    assert ("PIP_FIND_LINKS" in run.out, run.out.count("\nbuild ")) == (True, 3)
+    monkeypatch.setenv("PIP_FIND_LINKS", str(project.folder))
+    assert project.ok("nightly", "plan").out.count("\nbuild ") == 4
+
+
+def test_one_command_updates_the_first_release_s_workflows_and_loses_no_edit(project):
+    project.ok("init")
+    fresh = {path: path.read_bytes() for path in (project.folder / ".github").rglob("*.*")}
+    for path in fresh:
+        path.unlink()
+        if path.suffix == ".yml":
+            path.write_text((RELEASED / path.name).read_text(), newline="\r\n")
+    edited = project.folder / ".github/workflows/smokehouse.yml"
+    edited.write_text(edited.read_text() + "# ours\n")
+    assert "smokehouse.yml.old" in project.ok("init", "--update").err
+    assert edited.with_name("smokehouse.yml.old").read_text().endswith("# ours\n")
+    assert {path: path.read_bytes() for path in fresh} == fresh
+    assert len(list(project.folder.rglob("*.old"))) == 1
+    assert project.ok("init", "--update", "--json").json["files"] == []
+
+
+def test_the_doctor_names_each_lack_with_its_fix(
+    buildable, guarded_registry, log_in, monkeypatch, tmp_path
+):
+    def states():
+        run = buildable.run("doctor", "--json")
+        assert all(check["fix"] for check in run.json["checks"] if check["state"] != "fine")
+        by_state = {}
+        for check in run.json["checks"]:
+            by_state.setdefault(check["state"], set()).add(check["subject"])
+        return run.code, by_state.get("lacking"), by_state["limited"] - {"gpu"}
+
+    monkeypatch.setenv("SMOKEHOUSE_REGISTRY", f"{guarded_registry.host}/doctor")
+    log_in(guarded_registry.host)
+    assert states() == (0, None, {"signing", "runners", "workflows"})
+    buildable.ok("init", "--update")
+    buildable.locked(python="3.11", require="launch")
+    assert states() == (0, None, {"signing"})
+    log_in("elsewhere")
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
+    buildable.write(python="3.11", require="launch", packages=["xformers"])
+    assert states() == (3, {"engine", "locks", "registry"}, {"signing", "disk"})

@@ -1,0 +1,172 @@
+"""Signatures and scans, with the real cosign, the real Grype and a real registry."""
+
+import subprocess
+from datetime import timedelta
+
+import pytest
+
+from smokehouse.image.inventory import wheel_licenses
+from smokehouse.lock.dates import today
+from smokehouse.lock.lockfile import current_lock
+from smokehouse.matrix.schema import Sign
+from smokehouse.tools.cosign import Cosign
+
+from fixtures.advisories import install_database
+from fixtures.evidence import add_build, stack_of
+from fixtures.project import fetched
+
+
+def result_of(gate, target):
+    return max(
+        gate.project.results.glob(f"{target}-*.json"), key=lambda path: path.stat().st_mtime_ns
+    )
+
+
+@pytest.mark.long
+def test_only_signed_results_count_and_verify_refuses_any_mismatch(
+    guarded_gate, new_key, guarded_registry, monkeypatch
+):
+    gate, project, key = guarded_gate, guarded_gate.project, new_key()
+    project.top["sign"] = {"key": str(key)}
+    gate.build()
+    gate.prove("sm75")
+    gate.prove("sm80", outcomes={"forward": "not-run"})
+    forged = result_of(gate, "sm80")
+    forged.write_text(forged.read_text().replace('"not-run"', '"pass"'))
+    gate.refuses("Results that are not signed do not count")
+    with monkeypatch.context() as patch:
+        other_key = new_key("other")
+        assert "is not the private half" in project.run("smoke").err
+        gate.prove("sm80")
+        patch.delenv("SMOKEHOUSE_SIGNING_KEY")
+        gate.refuses("Results that are not signed do not count")
+    monkeypatch.setenv("SMOKEHOUSE_SIGNING_KEY", str(key.with_suffix(".key")))
+    gate.prove("sm80")
+    assert gate.release()[1]["status"] == "released"
+    assert b"PRIVATE KEY" not in project.everything_written()
+
+    repository = gate.release("--dry-run")[1]["repository"]
+    image = f"{repository}:small"
+    answer = project.ok("verify", image, f"--key={key}", "--json").json
+    assert (answer["tag"], answer["lock"]) == (
+        gate.tag,
+        f"sha256:{current_lock(stack_of(project)).checksum}",
+    )
+    assert answer["targets"]["sm75"]["real"]["name"] == "Card"
+    plain = ["cosign", "verify-attestation", f"--key={key}", "--insecure-ignore-tlog"]
+    subprocess.run([*plain, "--type=slsaprovenance1", image], check=True, capture_output=True)
+    assert project.run("verify", image, f"--key={other_key}").code == 1
+    assert project.run("verify", image).code == 2
+
+    signed = gate.registry.manifest("small")
+    gate.registry.put_manifest("changed", signed._replace(data=signed.data + b" "))
+    gate.registry.put_manifest(f"another-20260101-{'0' * 12}", signed)
+    for tag, words in (
+        ("changed", "is not a release signed by"),
+        (f"another-20260101-{'0' * 12}", "names the release"),
+    ):
+        run = project.run("verify", f"{repository}:{tag}", f"--key={key}")
+        assert (run.code, words in run.err) == (1, True)
+    digits = gate.config_digest.removeprefix("sha256:")
+    blob = next(guarded_registry.folder.glob(f"data/**/{digits[:2]}/{digits}/data"))
+    sound = blob.read_bytes()
+    blob.write_bytes(sound.replace(b"Env", b"env"))
+    run = project.run("verify", image, f"--key={key}")
+    blob.write_bytes(sound)  # Other tests' images may have the same.
+    assert (run.code, "has other bytes" in run.err) == (1, True)
+
+
+def test_a_failure_stands_though_its_signature_is_gone(guarded_gate, new_key):
+    gate = guarded_gate
+    gate.project.top["sign"] = {"key": str(new_key())}
+    gate.build(targets=["sm80"])
+    gate.prove("sm80", outcomes={"serving": "fail"})
+    next(gate.project.results.glob("sm80-*.sigstore")).unlink()
+    gate.refuses("serving failed", code=1)
+    next(gate.project.results.glob("build-*.sigstore")).unlink()
+    gate.refuses("with a signed record")
+
+
+def test_a_workflow_s_identity_is_its_own_file_and_branch(project, monkeypatch):
+    cosign = Cosign(Sign(identity="workflow"))
+    assert "id-token: write" in cosign.why_it_cannot_sign()
+    for name, value in {
+        "ACTIONS": "true",
+        "SERVER_URL": "https://git",
+        "REPOSITORY": "a/b",
+        "WORKFLOW_REF": "a/b/n.yml@main",
+    }.items():
+        monkeypatch.setenv(f"GITHUB_{name}", value)
+    assert cosign.for_verifying()[0] == "--certificate-identity=https://git/a/b/n.yml@main"
+
+
+@pytest.mark.parametrize(
+    ("top", "words"),
+    [
+        ({"sign": None}, "`sign` is empty"),
+        ({"sign": {"key": "a", "identity": "b"}}, "give one of the two"),
+        ({"sign": {"keys": "a"}}, "did you mean `key`"),
+        ({"vulnerabilities": {"severity": "hihg"}}, "did you mean `high`"),
+        ({"vulnerabilities": {"waive": [{"id": "a", "reason": "b"}]}}, "`until` is missing"),
+    ],
+)
+def test_a_safeguard_that_is_written_wrongly_is_refused(project, top, words):
+    project.top = top
+    project.write()
+    run = project.run("list")
+    assert (run.code, words in run.err) == (2, True)
+
+
+@pytest.mark.long
+def test_a_vulnerability_blocks_until_it_is_waived_and_again_once_that_ends(
+    guarded_gate, tools, tmp_path
+):
+    gate, project = guarded_gate, guarded_gate.project
+
+    def policy(**settings):
+        project.top["vulnerabilities"] = {"severity": "High", **settings}
+        project.write(python="3.11")
+
+    gate.build()
+    system = {
+        "os_packages": {"libc6": "2.41-1"},
+        "os_sources": {"libc6": "glibc"},
+        "os_release": "13",
+    }
+    add_build(stack_of(project), gate.digest, gate.config_digest, **system)
+    gate.prove()
+    policy()
+    gate.refuses("the scan could not run")
+    mild = ("GHSA-mild", "medium", "python", "torch", "3")
+    install_database(tmp_path / "db", mild, days_old=6)
+    gate.refuses("too old")
+    install_database(tmp_path / "db", mild, ("GHSA-bad", "high", "python", "vllm", "1.1"))
+    gate.refuses("GHSA-bad (high) in vllm 1.0. It is fixed in 1.1.", code=1)
+    assert project.ok("report", "--json").json["stacks"][0]["standing"] == "blocked"
+    waiver = {"id": "ghsa-bad", "reason": "not reachable"}
+    policy(waive=[waiver | {"until": str(today() - timedelta(days=1))}])
+    gate.refuses("Its waiver ended on", code=1)
+    policy(waive=[waiver | {"until": str(today())}])
+    code, release = gate.release()
+    assert (code, "is waived until" in release["notes"][-1]) == (0, True)
+
+    install_database(tmp_path / "db", ("CVE-2026-1", "critical", "deb", "glibc", "2.41-2"))
+    run = project.run("nightly", "scan", "--json")
+    assert (run.code, run.json["scans"][0]["blocking"][0][:34]) == (
+        1,
+        "CVE-2026-1 (critical) in libc6 2.4",
+    )
+
+
+def test_a_wheel_s_licence_is_read_however_it_is_stated(small, publish):
+    stated = {
+        "a": "License-Expression: MIT OR Apache-2.0\n",
+        "b": f"License: {'Permission is granted. ' * 9}\nClassifier: License :: OSI Approved :: BSD License\n",
+        "c": "License: UNKNOWN\n",
+    }
+    for name, metadata in stated.items():
+        publish(name, "1", metadata=metadata)
+    small.locked(packages=list(stated))
+    fetched(small)
+    licenses = wheel_licenses(current_lock(stack_of(small)).wheels)
+    assert licenses == {"pypi/a": ["MIT OR Apache-2.0"], "pypi/b": ["BSD License"]}
