@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smokehouse.nightly.bisect import Trial, culprits, smallest
+from smokehouse.nightly.bisect import culprits, smallest
 
 NAMES = [f"p{n:02}" for n in range(40)]
 
@@ -21,18 +21,20 @@ def test_the_smallest_set_is_found_in_few_trials(guilty):
 
 
 def test_two_causes_and_a_package_that_is_only_dragged_along():
-    def attempt(versions):
-        now = {"c": "4"} if versions.get("a", "1") != "1" else {}  # A new `a` needs the newest `c`.
-        now = dict(versions) | now
-        return Trial(now.get("c", "1") >= "3" or now.get("d", "1") >= "2", frozenset(now))
+    class Trials:
+        def moved(self, versions):
+            if versions.get("a", "1") == "1":
+                return frozenset(versions)
+            # A new `a` needs the newest `c`.
+            return frozenset({*versions, "c"}) if versions.get("c", "4") == "4" else None
+
+        def breaks(self, versions):
+            now = ({"c": "4"} if versions.get("a") == "2" else {}) | versions
+            is_bad = now.get("c", "1") >= "3" or now.get("d", "1") >= "2"
+            return is_bad and self.moved(versions) is not None
 
     releases = {"a": ["1", "2"], "b": ["1", "2"], "c": ["1", "2", "3", "4"], "d": ["1", "2", "3"]}
-
-    def with_conflicts(versions):
-        is_conflict = versions.get("a", "1") != "1" and versions.get("c", "4") != "4"
-        return Trial(False, frozenset()) if is_conflict else attempt(versions)
-
-    assert [each.pin for each in culprits(releases, with_conflicts)] == ["c<3", "d<2"]
+    assert [each.pin for each in culprits(releases, Trials())] == ["c<3", "d<2"]
 
 
 def test_it_names_the_package_that_breaks_the_server_and_its_first_bad_version(launchable, publish):

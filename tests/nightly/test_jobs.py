@@ -105,7 +105,7 @@ def test_the_canary_tells_what_would_break_and_changes_nothing(small, publish, i
 
 def test_init_writes_the_workflows_that_this_repository_runs(project, request):
     project.ok("init")
-    written = [path for path in (project.folder / ".github").rglob("*.yml")]
+    written = list((project.folder / ".github").rglob("*.yml"))
     assert len(written) == 3
     for path in written:
         assert (

@@ -42,7 +42,7 @@ def test_only_signed_results_count_and_verify_refuses_any_mismatch(
         gate.refuses("Results that are not signed do not count")
     monkeypatch.setenv("SMOKEHOUSE_SIGNING_KEY", str(key.with_suffix(".key")))
     gate.prove("sm80")
-    assert gate.release()[1]["status"] == "released"
+    assert (release := gate.release()[1])["status"] == "released", release["reasons"]
     assert b"PRIVATE KEY" not in project.everything_written()
 
     repository = gate.release("--dry-run")[1]["repository"]

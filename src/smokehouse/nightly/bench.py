@@ -12,12 +12,12 @@ from smokehouse.hardware.targets import Target
 from smokehouse.image.context import context_of
 from smokehouse.image.request import Options
 from smokehouse.image.workshop import ContainerWorkshop
-from smokehouse.lock.lockfile import Lock, inputs_of
+from smokehouse.lock.lockfile import Lock
 from smokehouse.lock.resolve import rank_of, tag_ranks
 from smokehouse.lock.update import Upgrade, updated_lock
 from smokehouse.matrix.pins import Pin
 from smokehouse.matrix.stack import Stack
-from smokehouse.nightly.bisect import Trial, Versions
+from smokehouse.nightly.bisect import Versions
 from smokehouse.oci.engine import Engine
 from smokehouse.progress import Progress
 from smokehouse.results.cells import Cell, Check, rungs_up_to
@@ -49,12 +49,6 @@ class Bench:
         self._climber = Climber(
             None, sources, options, progress, installer=Installer(folder / "env")
         )
-        self._breaks: dict[frozenset[str], bool] = {}
-        self._attempts: dict[frozenset[tuple[str, str]], Trial] = {}
-
-    @property
-    def trials(self) -> int:
-        return max(1, len(self._breaks))
 
     def resolve(self) -> Lock:
         return updated_lock(self._stack, self._catalog, None, Upgrade(), self._workshop)
@@ -80,9 +74,9 @@ class Bench:
             cells += replace(climber, rungs=rungs_up_to("import")).climb(self._stack, lock, others)
         return cells
 
-    def first_fault(self, lock: Lock, cells: list[Cell]) -> Fault:
+    @staticmethod
+    def first_fault(cells: list[Cell]) -> Fault:
         """The lowest, which is the quickest to try again."""
-        self._breaks[_wheels(lock)] = True
         faults = [
             Fault(Target(cell.target), check)
             for cell in cells
@@ -92,7 +86,7 @@ class Bench:
         return min(faults, key=lambda fault: len(rungs_up_to(fault.check.rung)))
 
     def releases_between(self, old: Lock, new: Lock) -> dict[str, list[str]]:
-        ranks, releases = tag_ranks(old.python), {}
+        ranks, releases = tag_ranks(old.python, self._stack.arch), {}
         for name, was in old.versions.items():
             if (now := new.versions.get(name, was)) == was:
                 continue
@@ -102,33 +96,17 @@ class Bench:
             releases[name] = [was, *map(str, sorted(between)), now]
         return releases
 
-    def attempt(self, old: Lock, new: Lock, fault: Fault, versions: Versions) -> Trial:
-        key = frozenset(versions.items())
-        if key not in self._attempts:
-            self._attempts[key] = self._attempt(old, new, fault, versions)
-        return self._attempts[key]
-
-    def _attempt(self, old: Lock, new: Lock, fault: Fault, versions: Versions) -> Trial:
+    def resolve_from(self, old: Lock, new: Lock, versions: Versions) -> Lock | None:
         """The old lock with those versions pinned, so that the rest moves only where it must."""
         pins = (Pin(name, f"=={version}") for name, version in versions.items())
         pinned = replace(self._stack, pins=(*self._stack.pins, *pins))
-        start = {"packages": old.packages, "inputs": inputs_of(self._stack)}
+        start = new.model_copy(update={"packages": old.packages})
         try:
-            lock = new.model_copy(update=start)
-            lock = updated_lock(pinned, self._catalog, lock, Upgrade(), self._workshop)
+            return updated_lock(pinned, self._catalog, start, Upgrade(), self._workshop)
         except Broken:
-            return Trial(False, frozenset())  # What cannot be installed breaks nobody.
-        moved = {name: now for name, now in lock.versions.items() if old.versions.get(name) != now}
-        if _wheels(lock) not in self._breaks:
-            self._breaks[_wheels(lock)] = breaks = self._shows(lock, fault)
-            tried = first_few([f"{name} {version}" for name, version in moved.items()], 6)
-            verdict = "fails" if breaks else "passes"
-            self._progress.note(
-                f"With {tried or 'the locked wheels'}, {fault.check.name} {verdict}."
-            )
-        return Trial(self._breaks[_wheels(lock)], frozenset(moved))
+            return None
 
-    def _shows(self, lock: Lock, fault: Fault) -> bool:
+    def shows(self, lock: Lock, fault: Fault) -> bool:
         target, check = fault
         if check.rung == "audit" and not lock.source:
             report = audit_image(self._stack, lock, None, [target], self._catalog, self._progress)
@@ -145,3 +123,35 @@ class Bench:
             causes = (each.detail for each in cell.checks if each.outcome != "pass")
             raise Unavailable(f"{check.name} did not run: {next(causes)}", "try again.")
         return outcome == "fail"
+
+
+class Search:
+    """The trials between two locks, for one fault."""
+
+    def __init__(
+        self, bench: Bench, old: Lock, new: Lock, fault: Fault, progress: Progress
+    ) -> None:
+        self._bench, self._old, self._new = bench, old, new
+        self._fault, self._progress = fault, progress
+        self._locks: dict[frozenset[tuple[str, str]], Lock | None] = {}
+        self.outcomes = {_wheels(new): True}  # whether each set of wheels breaks
+
+    def _lock(self, versions: Versions) -> Lock | None:
+        if (key := frozenset(versions.items())) not in self._locks:
+            self._locks[key] = self._bench.resolve_from(self._old, self._new, versions)
+        return self._locks[key]
+
+    def moved(self, versions: Versions) -> frozenset[str] | None:
+        if not (lock := self._lock(versions)):
+            return None
+        return frozenset(n for n, v in lock.versions.items() if self._old.versions.get(n) != v)
+
+    def breaks(self, versions: Versions) -> bool:
+        if not (lock := self._lock(versions)):
+            return False  # What cannot be installed breaks nobody.
+        if _wheels(lock) not in self.outcomes:
+            self.outcomes[_wheels(lock)] = breaks = self._bench.shows(lock, self._fault)
+            moved = [f"{name} {lock.versions[name]}" for name in sorted(self.moved(versions) or ())]
+            verdict = f"{self._fault.check.name} {'fails' if breaks else 'passes'}"
+            self._progress.note(f"With {first_few(moved, 6) or 'the locked wheels'}, {verdict}.")
+        return self.outcomes[_wheels(lock)]

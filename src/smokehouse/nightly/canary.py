@@ -16,7 +16,7 @@ from smokehouse.lock.dates import today
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.pins import PIN_KEYS, Pin
 from smokehouse.matrix.stack import Stack
-from smokehouse.nightly.bench import Bench
+from smokehouse.nightly.bench import Bench, Search
 from smokehouse.nightly.bisect import Culprit, culprits
 from smokehouse.progress import Progress
 from smokehouse.release.grouping import once
@@ -39,7 +39,7 @@ class Forecast:
     culprits: list[Culprit] = field(default_factory=list)
     remark: str | None = None  # why no culprit is named
     day: str | None = None  # unless it is today
-    trials: int = 0  # how many sets of wheels were probed
+    trials: int = 1  # how many sets of wheels were probed
 
     @property
     def line(self) -> str | None:
@@ -139,12 +139,14 @@ def forecast(
         found = replace(
             _judged(stack, new, is_newest, cells), moved=moved, day=str(day) if day else None
         )
-        if found.verdict == "broken" and moved and not is_newest:
-            try:
-                found = _with_culprits(found, bench, lock, new, cells)
-            except Unavailable as error:
-                found = replace(found, remark=f"The search for its cause stopped: {error.message}")
-        return replace(found, trials=bench.trials)
+        if found.verdict != "broken" or not moved or is_newest:
+            return found
+        search = Search(bench, lock, new, bench.first_fault(cells), progress)
+        try:
+            found = _with_culprits(found, bench.releases_between(lock, new), search)
+        except Unavailable as error:
+            found = replace(found, remark=f"The search for its cause stopped: {error.message}")
+        return replace(found, trials=len(search.outcomes))
 
 
 def _judged(stack: Stack, lock: Lock, is_newest: bool, cells: list[Cell]) -> Forecast:
@@ -168,15 +170,10 @@ def _judged(stack: Stack, lock: Lock, is_newest: bool, cells: list[Cell]) -> For
     )
 
 
-def _with_culprits(
-    found: Forecast, bench: Bench, old: Lock, new: Lock, cells: list[Cell]
-) -> Forecast:
-    fault = bench.first_fault(new, cells)
-    if bench.attempt(old, new, fault, {}).breaks:
-        return replace(
-            found, remark="The locked wheels fail here too, so nothing that moved is the cause."
-        )
-    releases = bench.releases_between(old, new)
-    named = culprits(releases, lambda versions: bench.attempt(old, new, fault, versions))
-    remark = None if named else "No new version explains it. A package that came or went may."
-    return replace(found, culprits=named, remark=remark)
+def _with_culprits(found: Forecast, releases: dict[str, list[str]], search: Search) -> Forecast:
+    if search.breaks({}):
+        remark = "The locked wheels fail here too, so nothing that moved is the cause."
+        return replace(found, remark=remark)
+    if named := culprits(releases, search):
+        return replace(found, culprits=named)
+    return replace(found, remark="No new version explains it. A package that came or went may.")

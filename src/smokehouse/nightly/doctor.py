@@ -158,7 +158,7 @@ class Doctor:
                 "hardware. Their stacks can only become candidates.",
                 "name one under `runners`, or write `require: launch`.",
             )
-        return "each target that needs one has one named, which may or may not be online."
+        return "each target that needs one has one named."
 
     def _workflows(self) -> str:
         if outdated := outdated_workflows(self.matrix.file.parent):
