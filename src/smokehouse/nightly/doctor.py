@@ -162,8 +162,6 @@ class Doctor:
 
     def _workflows(self) -> str:
         if outdated := outdated_workflows(self.matrix.file.parent):
-            message = (
-                f"{first_few([path.name for path in outdated])}: missing, or of an earlier release."
-            )
+            message = f"missing or of an earlier release: {first_few([p.name for p in outdated])}."
             raise Limit(message, "run `smokehouse init --update`.")
         return "they are this release's, or your own."
