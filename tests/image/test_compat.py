@@ -21,7 +21,9 @@ def on_old_driver(launchable, card, driver="535.161.08", **settings):
 
 
 def launch(project):
-    return project.run("smoke", "--runner=venv", "--json")
+    run = project.run("smoke", "--runner=venv", "--json")
+    assert run.out, run.err
+    return run
 
 
 def driver_finding(run):
@@ -30,17 +32,15 @@ def driver_finding(run):
 
 
 def test_an_a100_launches_on_535_with_it_and_not_without(launchable, compat_channel):
-    project = on_old_driver(
-        launchable, "a100", compat=True, env={"VLLM_ATTENTION_BACKEND": "FLASHINFER"}
-    )
+    project = on_old_driver(launchable, "a100", compat=True)
     run = launch(project)
     (cell,) = run.json["cells"]
-    assert (cell["rungs"]["audit"], cell["rungs"]["launch"]) == ("pass", "pass"), run.out
+    assert (cell["rungs"]["audit"], cell["rungs"]["launch"]) == ("pass", "pass"), run.failures()
     assert (cell["virtual_card"]["driver"], cell["oldest_driver"]) == ("535.161.08", "535")
     assert "libraries 595.45.04 are used" in run.check("launch-card")["detail"]
     assert compat_channel.url.encode() not in project.everything_written()
 
-    run = launch(on_old_driver(launchable, "a100", env={"VLLM_ATTENTION_BACKEND": "FLASHINFER"}))
+    run = launch(on_old_driver(launchable, "a100"))
     assert "launch-llama-default-bfloat16" in run.failures(rung="launch")
     assert "try `compat: true`" in run.check("launch-serving")["detail"]
     assert "add `compat: true`" in driver_finding(project.run("audit", "--json"))["fix"]

@@ -43,7 +43,8 @@ def test_the_default_date_is_the_day_after_the_newest_pin_in_any_zone(
     publish("dep", "1", day="2025-03-02")
     publish("dep", "2", day="2025-03-03")
     assert project.locked()["dep"] == "1"
-    assert project.lock["as_of"] == project.lock["apt_snapshot"] == "2025-03-02"
+    assert project.lock["as_of"] == "2025-03-02"
+    assert project.lock["apt_snapshot"] == "2025-08-10"  # No snapshot is older than the base.
 
 
 def test_nothing_else_of_the_host_leaks_in(project, publish, monkeypatch, tmp_path):
@@ -130,15 +131,14 @@ def test_a_conflict_is_told_in_the_matrixs_terms_and_its_fix_works(project, publ
 
 
 @pytest.mark.parametrize("has_sdist", [True, False])
-def test_a_dependency_with_no_wheel_is_named_and_never_built(project, publish, index, has_sdist):
+def test_a_dependency_with_nothing_to_install_is_named(project, publish, index, has_sdist):
     publish("vllm", "1.0", "source-only")
     if has_sdist:
-        index.files["source_only-1.0.tar.gz"] = (b"never opened", "2025-01-01")
+        index.files["source_only-1.0.tar.gz"] = (b"no archive", "2025-01-01")
     project.write()
     run = project.run("lock")
     assert run.code == 1
-    assert "`omit: {source-only: why}`" in run.err
-    assert not any(path.endswith(".tar.gz") for path, _ in index.requests)
+    assert ("is not a sound sdist" if has_sdist else "`omit: {source-only: why}`") in run.err
     assert project.locked(omit={"source-only": "unused"}) == {"vllm": "1.0"}
 
 

@@ -37,7 +37,7 @@ def test_a_new_requirement_moves_nothing_else(project, publish):
 def test_one_package_goes_past_the_date_alone_and_stays_there(aged, publish):
     assert "left 1 → 2" in aged.ok("lock", "--upgrade-package", "Left").out
     assert aged.versions == {"left": "2", "right": "1", "vllm": "1.0"}
-    assert aged.lock["apt_snapshot"] == "2025-02-01"
+    assert aged.lock["apt_snapshot"] == "2025-08-10"
     publish("extra", "1")
     assert aged.locked(as_of="2025-02-01", packages=["extra"])["left"] == "2"
     aged.ok("lock", "--upgrade")
@@ -64,8 +64,8 @@ def test_upgrade_system_moves_apt_and_no_wheel(aged):
 
 
 def test_moving_the_date_moves_the_wheels_and_apt(aged):
-    assert aged.locked(as_of="2025-07-01") == {"left": "2", "right": "2", "vllm": "1.0"}
-    assert aged.lock["apt_snapshot"] == "2025-07-01"
+    assert aged.locked(as_of="2025-09-01") == {"left": "2", "right": "2", "vllm": "1.0"}
+    assert aged.lock["apt_snapshot"] == "2025-09-01"
 
 
 @pytest.mark.parametrize("command", ["render", "build", "smoke"])
@@ -124,5 +124,5 @@ def test_a_base_with_another_python_is_pointed_out(project, publish):
 
 def test_an_old_snapshot_of_the_system_is_named_until_it_is_moved(small):
     small.write()
-    assert "are those of 2025-01-02, and lack" in small.ok("lock").err
+    assert "are those of 2025-08-10, and lack" in small.ok("lock").err
     assert "security fixes" not in small.ok("lock", "--upgrade-system").err

@@ -160,7 +160,7 @@ def test_anchors_and_merges(read):
         ("torch: [2.8.0, 2.9.0]", "name the stack `one-{torch}`"),
         ("torch: latest", "`latest` is not a version"),
         ("torch: dist/vllm-1.0-py3-none-any.whl", "a wheel of vllm, not of torch"),
-        ("packages: ['x @ git+https://example.com/x']", "not a web address"),
+        ("packages: ['x @ git+https://example.com/x']", "must end in a commit"),
         ("packages: ['--index-url=x']", "not a requirement"),
         ("overrides: [vllm==0.9]", "contradicts this stack's own pin"),
         ("omit: {vllm: why not}", "both asked for and omitted"),

@@ -93,7 +93,10 @@ def test_each_layer_imports_only_those_above_it():
 
 
 def test_what_runs_in_the_stack_needs_none_of_our_dependencies():
-    allowed = {*sys.stdlib_module_names, "smokehouse", "numpy", "fallback", "machine", "preflight"}
+    beside_the_entrypoint = {
+        path.stem for path in SOURCES.values() if path.parent.name == "runtime"
+    }
+    allowed = {*sys.stdlib_module_names, "smokehouse", "numpy", *beside_the_entrypoint}
     for name, path in SOURCES.items():
         if rank_of(name) <= IN_THE_STACK:
             tops = {imported.partition(".")[0] for imported in imports_of(name, path.read_text())}

@@ -154,8 +154,8 @@ class Doctor:
         )
         if without:
             raise Limit(
-                f"no runner is named for {first_few(list(without), 12)}, where a release needs real "
-                "hardware. Their stacks can only become candidates.",
+                f"no runner is named for {first_few(list(without), 12)}, where a release needs "
+                "real hardware. Their stacks can only become candidates.",
                 "name one under `runners`, or write `require: launch`.",
             )
         return "each target that needs one has one named."

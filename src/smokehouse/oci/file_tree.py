@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 _MOST_LINKS = 40  # as in Linux
+_NOWHERE = "/\0"  # No file has this name.
 _LARGEST_KEPT = 2**26
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 
@@ -65,11 +66,12 @@ class FileTree:
 
     def real_path(self, path: str) -> str:
         done, waiting, links = "/", path.split("/"), 0
-        while waiting and links <= _MOST_LINKS:
+        while waiting:
             step = posixpath.normpath(posixpath.join(done, waiting.pop(0)))
             node = self._node_at(step)
             if node and node.link:
-                links += 1
+                if (links := links + 1) > _MOST_LINKS:
+                    return _NOWHERE
                 waiting = node.link.split("/") + waiting
                 done = "/" if node.link.startswith("/") else done
             else:
