@@ -133,11 +133,16 @@ def test_a_vulnerability_blocks_until_it_is_waived_and_again_once_that_ends(
         "os_sources": {"libc6": "glibc"},
         "os_release": "13",
     }
-    add_build(stack_of(project), gate.digest, gate.config_digest, **system)
     gate.prove()
     policy()
     gate.refuses("the scan could not run")
     mild = ("GHSA-mild", "medium", "python", "torch", "3")
+    install_database(tmp_path / "db", mild)
+    gate.refuses("its own packages were not scanned")
+    policy(**{"skip-base": "its makers scan it"})
+    assert "its makers scan it" in gate.release("--dry-run")[1]["notes"][-1]
+    policy()
+    add_build(stack_of(project), gate.digest, gate.config_digest, **system)
     install_database(tmp_path / "db", mild, days_old=6)
     gate.refuses("too old")
     install_database(tmp_path / "db", mild, ("GHSA-bad", "high", "python", "vllm", "1.1"))

@@ -178,6 +178,7 @@ class Vulnerabilities(_Section):
     only_fixed: f.Switch = Field(False, description="Let only findings that have a fix block.")
     database_days: f.Count = Field(5, description="An older database gives no pass.")
     waive: list[VulnerabilityWaiver] = Field([], description="Findings that are accepted.")
+    skip_base: f.Reason | None = Field(None, description="Why a base without dpkg needs no scan.")
 
 
 class MatrixFile(_Section):

@@ -78,12 +78,18 @@ def scan(sbom: dict[str, Any], policy: Vulnerabilities) -> Scan:
         ended = f" Its waiver ended on {waiver.until}." if waiver else ""
         blocking.append(f"{subject}. {fix}{ended}")
     summary = f"scanned with the database of {built:%Y-%m-%d}; {below} findings do not block."
-    trouble = None
+    notes, trouble = [summary, *sorted(set(waived))], None
+    if not any(each.get("purl", "").startswith("pkg:deb/") for each in sbom["components"]):
+        unseen = "the base has no list of dpkg's, so its own packages were not scanned"
+        if policy.skip_base:
+            notes.append(f"{unseen}: {policy.skip_base}")
+        else:
+            trouble = f"{unseen}. Scan it yourself, and say so in `skip-base`."
     if now() - built > timedelta(days=policy.database_days):
         trouble = (
             f"the scan's database is of {built:%Y-%m-%d}, and so too old. Run `grype db update`."
         )
-    return Scan(sorted(set(blocking)), [summary, *sorted(set(waived))], trouble)
+    return Scan(sorted(set(blocking)), notes, trouble)
 
 
 def _waiver_for(match: dict[str, Any], policy: Vulnerabilities) -> VulnerabilityWaiver | None:
