@@ -46,8 +46,11 @@ def use_model_cache(arguments: list[str]) -> str | None:
         if not home.is_dir():
             continue
         nearest = hub if hub.is_dir() else home
-        if not (os.access(nearest, os.W_OK) or _needs_no_download(hub, arguments)):
-            return _refusal(nearest, "download the model into")
+        if not os.access(nearest, os.W_OK):
+            if not _needs_no_download(hub, arguments):
+                return _refusal(nearest, "download the model into")
+            # Nothing from the hub could be kept, and vLLM stops if it cannot list the files there.
+            os.environ.setdefault("HF_HUB_OFFLINE", "1")
         os.environ["HF_HUB_CACHE"] = str(hub)
         if os.access(home / "token", os.R_OK):
             os.environ.setdefault("HF_TOKEN_PATH", str(home / "token"))

@@ -37,10 +37,12 @@ def test_a_mounted_model_cache_is_used_or_the_line_to_change_is_named(start, tmp
     for path in (home.parent, *home.parent.rglob("*")):
         os.chown(path, 1000, 1000)
     mount = f"--volume={home}:{MOUNT}"
-    assert start(mount)["env"]["HF_HUB_CACHE"] == f"{MOUNT}/hub"
+    variables = start(mount)["env"]
+    assert (variables["HF_HUB_CACHE"], variables["HF_HUB_OFFLINE"]) == (f"{MOUNT}/hub", "1")
     other = ["--model", "org/other"]
     assert 'with `user: "1000"` in Compose' in start(mount, command=other)
-    assert start(mount, "--user=1000", command=other)["env"]["HF_HUB_CACHE"] == f"{MOUNT}/hub"
+    variables = start(mount, "--user=1000", command=other)["env"]
+    assert (variables["HF_HUB_CACHE"], variables.get("HF_HUB_OFFLINE")) == (f"{MOUNT}/hub", None)
     assert "HF_HUB_CACHE" not in start(mount, "--env=HF_HOME=/cache/x", command=other)["env"]
     weights.chmod(0o600)
     assert "runAsUser: 1000" in start(mount)
