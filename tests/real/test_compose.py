@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 from fixtures.shipped import CPU, ROOT, image_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTION = {"prompt": "The capital of France is", "max_tokens": 3, "temperature": 0}
+QUESTION = {"model": MODEL, "prompt": "The capital of France is", "max_tokens": 3, "temperature": 0}
 CLIENT = f"""
 import json, urllib.request
 request = urllib.request.Request("http://127.0.0.1:8000/v1/completions", b'{json.dumps(QUESTION)}')

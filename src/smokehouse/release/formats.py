@@ -7,6 +7,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 import jinja2
+from markupsafe import Markup, escape
 
 from smokehouse.progress import SYMBOLS
 from smokehouse.release.grid import Grid, Row, Square
@@ -24,6 +25,11 @@ _UNPRINTABLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f\ufffe\
 def plain(text: object) -> str:
     """Logs have colours and control characters, which XML cannot hold."""
     return _UNPRINTABLE.sub("", str(text))
+
+
+def with_code(text: str) -> Markup:
+    """Messages set what is to be typed between backticks."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(plain(text))))
 
 
 def facts_of(square: Square) -> list[str]:
@@ -147,6 +153,7 @@ def as_html(grid: Grid) -> str:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"plain": plain, "facts": facts_of, "remarks": remarks_of}
+    environment.filters["with_code"] = with_code
     template = (files("smokehouse") / "templates/report.html.j2").read_text(encoding="utf-8")
     return environment.from_string(template).render(
         grid=grid, marks=SYMBOLS, time=now(), legend=LEGEND
