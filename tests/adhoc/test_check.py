@@ -204,7 +204,7 @@ def test_suggest_passes_over_newer_releases_and_prints_an_entry_that_locks(
             ["torch==2.0"],
         )
     )
-    run = small.ok("suggest", "--target", "t4", "--target", "h100", "--driver", "550")
+    run = small.ok("suggest", "--target", "t4", "--target", "h100", "--driver=550", "--no-compat")
     assert "# Not 3.0. Its CUDA 13 needs driver 580" in run.out
     assert "# Not 2.0. On sm75, sm90: vllm/_C.abi3.so (vllm 2.0) needs a symbol" in run.out
     assert yaml.safe_load(run.out)["stacks"]["vllm1.0-cu128"]["targets"] == ["sm75", "sm90"]
@@ -221,7 +221,7 @@ def test_suggest_reads_no_more_of_a_release_than_it_takes_to_rule_it_out(small, 
     publish("vllm", "4.0", "torch==4.0", "heavy")
     publish("torch", "3.0")  # It has no CUDA.
     publish("vllm", "3.0", "torch==3.0", "heavy")
-    run = small.ok("suggest", "--target=t4", "--driver=550")
+    run = small.ok("suggest", "--target=t4", "--driver=550", "--no-compat")
     assert "# Not 4.0. Its CUDA 13 needs driver 580" in run.out
     assert "# Not 3.0. On sm75: torch 3.0 links no CUDA library" in run.out
     assert "vllm 3.0: On sm75" in run.err

@@ -215,7 +215,7 @@ def test_the_audit_expects_what_the_entrypoint_does(tmp_path, monkeypatch, switc
         make_wheel(tmp_path, "vllm", "1", {"vllm/platforms/cuda.py": platform}), "vllm"
     ).stamps
     imposed = fallback_backend(
-        fallback_rule(["flashinfer-python"]), 100, False, tmp_path / "cuda.py"
+        fallback_rule(["flashinfer-python"], None, [], {}), 100, False, tmp_path / "cuda.py"
     )
     report = audit(flashinfer(), vllm(stamps=stamps), on="sm100", image=True, env=env)
     assert report.cells[0].backend == ("triton" if imposed else "flashinfer")
