@@ -11,11 +11,12 @@ from pathlib import Path
 from huggingface_hub import constants, snapshot_download
 
 MODEL, IMAGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "smokehouse/vllm:vllm0.30-cpu"
-PROMPTS, TOKENS, ROUNDS = 8, 64, 4  # The first round warms up.
+PROMPTS, TOKENS, ROUNDS = 8, 32, 4  # The first round warms up.
 CLIENT = f"""
 import json, time, urllib.request
 prompts = [f"{{n}}. Once upon a time" for n in range({PROMPTS})]
 body = {{"prompt": prompts, "max_tokens": {TOKENS}, "ignore_eos": True, "temperature": 0}}
+body["model"] = "{MODEL}"
 request = urllib.request.Request("http://127.0.0.1:8000/v1/completions", json.dumps(body).encode())
 request.add_header("Content-Type", "application/json")
 for _ in range({ROUNDS}):
@@ -30,10 +31,11 @@ def docker(*arguments):
 
 
 def rates(*variables):
-    options = ["--detach", "--network=none", "--shm-size=1g", "--env=HF_HUB_OFFLINE=1", *variables]
+    options = ["--detach", "--network=none", "--shm-size=1g", *variables]
     options += ["--env=VLLM_CPU_KVCACHE_SPACE=1", "--env=VLLM_HOST_IP=127.0.0.1"]
     options += [f"--volume={Path(constants.HF_HUB_CACHE)}:/root/.cache/huggingface/hub:ro"]
-    container = docker("run", *options, IMAGE, MODEL, "--max-model-len=512").stdout.strip()
+    arguments = [MODEL, "--max-model-len=512", "--enforce-eager"]  # Compiling takes minutes.
+    container = docker("run", *options, IMAGE, *arguments).stdout.strip()
     try:
         while "startup complete" not in docker("logs", container).stderr:
             is_running = docker("inspect", "--format={{.State.Running}}", container).stdout

@@ -39,7 +39,7 @@ def test_an_ascii_terminal_gets_text_not_a_traceback(project, publish, monkeypat
     project.locked()
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     command = [sys.executable, "-m", "smokehouse", "lock", "--upgrade-system"]
-    assert b"apt snapshot 2025-01-02 ?" in subprocess.check_output(command, cwd=project.folder)
+    assert b"apt snapshot 2025-08-10 ?" in subprocess.check_output(command, cwd=project.folder)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -73,7 +73,7 @@ def test_redaction():
     assert redact(text) == "GET https://host/simple/a.whl failed. Why?"
 
 
-@pytest.mark.parametrize("command", ["list", "audit", "check", "nightly"])
+@pytest.mark.parametrize("command", ["list", "audit", "check"])
 def test_a_quick_command_does_not_wait_for_the_docker_sdk(command):
     script = f"import sys, smokehouse.cli.{command}; sys.exit('docker' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

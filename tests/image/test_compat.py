@@ -11,7 +11,9 @@ from smokehouse.hardware import compat
 from smokehouse.virtual_gpu.build import build_card, with_card
 from smokehouse.virtual_gpu.cards import describe
 
+from fixtures import gpu_stack, small_stack
 from fixtures.virtual_card import Cards
+from fixtures.wheels import make_wheel
 
 
 def on_old_driver(launchable, card, driver="535.161.08", **settings):
@@ -86,6 +88,14 @@ def test_check_and_suggest_offer_them(servable):
     assert "compat" not in servable.ok("suggest", "--target=a100", "--driver=580").out
     assert servable.run("suggest", *fleet, "--no-compat").code == 1
     assert servable.run("suggest", "--target=rtx4090", "--driver=535").code == 1
+
+
+def test_suggest_does_not_rule_out_by_one_wheel_what_they_would_mend(servable, index, tmp_path):
+    files = {small_stack.CORE: gpu_stack.kernels((80,))}
+    index.add(make_wheel(tmp_path, "vllm", "2.0", files, ["torch==2.0"], gpu_stack.TAG))
+    fleet = ["--target=a100", "--driver=535.161.08"]
+    assert "needs driver 580" in servable.run("suggest", *fleet, "--no-compat").out
+    assert "needs driver 580" not in servable.ok("suggest", *fleet).out
 
 
 def test_other_bytes_than_the_locked_ones_are_refused(launchable, compat_channel):

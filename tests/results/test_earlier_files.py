@@ -86,7 +86,8 @@ def test_each_released_format_opens_whole(released):
         assert record.model_dump(mode="json", exclude_unset=True) == json.loads(path.read_text())
 
 
-def test_released_results_still_count(released):
+def test_released_results_are_still_shown_and_prove_no_other_image(released):
     (row,) = released.ok("report", "sm75", "--json").json["stacks"]
     (cell,) = row["cells"]
     assert (row["release"], cell["outcome"], cell["proven"]) == ("released", "pass", "compile")
+    assert (row["standing"], row["reasons"][0][:21]) == ("unproven", "an earlier Smokehouse")

@@ -27,7 +27,9 @@ from smokehouse.wheels.index import Catalog, Offer
 from smokehouse.wheels.wheel import Wheel
 
 # No other wheel can mend an error of these.
-_RULES_OF_ONE_WHEEL = ("device", "driver", "kernel-arch", "ptx-driver", "glibc")
+_RULES_OF_ONE_WHEEL = ("device", "kernel-arch", "glibc")
+# Nor of these, except with `compat`, which goes by the runtime's wheel.
+_RULES_OF_DRIVERS = ("driver", "ptx-driver")
 _RUNTIME = re.compile(r"(?:nvidia-cuda-runtime(?:-cu\d+)?|cuda-toolkit)[=~>]=(\d+)")
 
 
@@ -84,8 +86,9 @@ class Screen:
         others = {each.name for wheel in wheels for each in self._declared(wheel, stack)}
         for name in others - packages.keys():
             packages[name], unread[name] = Package(name, "", None), Unread("", "")
+        rules = _RULES_OF_ONE_WHEEL if stack.compat else (*_RULES_OF_ONE_WHEEL, *_RULES_OF_DRIVERS)
         for finding in judge_image(stack, packages, unread, stack.targets).findings:
-            if finding.severity == "error" and finding.rule in _RULES_OF_ONE_WHEEL:
+            if finding.severity == "error" and finding.rule in rules:
                 return f"On {', '.join(finding.targets)}: {finding.message}"
         return None
 

@@ -33,7 +33,7 @@ from smokehouse.progress import Progress
 from smokehouse.reference import parse_reference, short_digest
 from smokehouse.results import now
 from smokehouse.results.audit_rung import audits_of
-from smokehouse.results.builds import Baked, Build, builds_of, save_build
+from smokehouse.results.builds import IMAGE_REVISION, Baked, Build, builds_of, save_build
 from smokehouse.verbose import cache_hit
 from smokehouse.wheels.store import fetch_all
 from smokehouse.wheels.wheel import Wheel
@@ -126,6 +126,7 @@ def build_image(order: Order, report: Report, baker: Baker, progress: Progress) 
             python=base_python(image),
             built_by=actions.this_run() or {"builder": socket.gethostname()},
             context=rendered,
+            image_revision=IMAGE_REVISION,
             audits=audits,
             builder=builder,
             built=order.built,

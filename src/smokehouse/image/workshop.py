@@ -19,6 +19,7 @@ from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.oci import buildkit
 from smokehouse.oci.engine import Engine, NoEngine
+from smokehouse.oci.layout import EPOCH
 from smokehouse.progress import Progress
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.store import fetch, fetch_all, stored_path
@@ -110,6 +111,6 @@ def _texts(job: Job, wanted: str, project: Path, inner: Path) -> dict[str, str]:
         wheels=list(map(install_argument, job.origin.build)),
         project=str(inner),
         wanted=wanted,
-        epoch=buildkit.EPOCH,
+        epoch=EPOCH,
     )
     return texts

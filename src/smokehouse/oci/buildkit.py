@@ -12,12 +12,10 @@ from pathlib import Path
 from smokehouse.errors import Broken, SmokehouseError, Unavailable, tail
 from smokehouse.hardware.systems import numbers
 from smokehouse.oci.engine import Engine
-from smokehouse.oci.layout import Image
+from smokehouse.oci.layout import EPOCH, Image
 
 OLDEST_BUILDKIT = (0, 13)  # the first that rewrites timestamps
 OLDEST_ENGINE = (26, 0)  # the first that holds it
-# The same for every build, so that equal files make equal layers in any stack on any day.
-EPOCH = 315532800
 # The fastest level, since compressing is most of a build and BuildKit does it twice.
 _OUTPUT = ("type=oci", "tar=false", "rewrite-timestamp=true", "compression-level=1")
 _INFRASTRUCTURE = {

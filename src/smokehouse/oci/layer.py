@@ -16,8 +16,7 @@ from typing import IO, Any, NamedTuple
 
 from isal import isal_zlib
 
-from smokehouse.oci.buildkit import EPOCH
-from smokehouse.oci.layout import Image, write_image
+from smokehouse.oci.layout import EPOCH, Image, write_image
 from smokehouse.stored import Frozen
 
 MEDIA_TYPE = "application/vnd.oci.image.layer.v1.tar+gzip"

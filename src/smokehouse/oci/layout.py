@@ -15,6 +15,8 @@ from filelock import FileLock
 from smokehouse.errors import BadInput
 from smokehouse.files import chunks_of, link_or_copy, write_text
 
+# The same for every build, so that equal files make equal layers in any stack on any day.
+EPOCH = 315532800
 REF_NAME = "org.opencontainers.image.ref.name"
 MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
 _LAYOUT_MARK = '{"imageLayoutVersion":"1.0.0"}'

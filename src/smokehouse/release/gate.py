@@ -11,7 +11,7 @@ from smokehouse.matrix.stack import Stack
 from smokehouse.reference import parse_reference
 from smokehouse.release.evidence import CheckRun, TargetEvidence, evidence_on
 from smokehouse.release.grouping import by_targets
-from smokehouse.results.builds import Build, builds_of
+from smokehouse.results.builds import IMAGE_REVISION, Build, builds_of
 from smokehouse.results.cells import Cell, cells_of
 
 
@@ -25,6 +25,7 @@ class Candidate:
     all_builds: list[Build]
     cells: list[Cell]  # every result of the stack
     targets: list[TargetEvidence]
+    is_outdated: bool  # `build` is then an earlier Smokehouse's image of the same lock
 
     @property
     def is_broken(self) -> bool:
@@ -33,16 +34,18 @@ class Candidate:
     @property
     def passed_all_that_could_run(self) -> bool:
         is_locked = bool(self.build and parse_reference(self.build.base).digest)
-        return is_locked and all(each.passed_all_that_could_run for each in self.targets)
+        passed = all(each.passed_all_that_could_run for each in self.targets)
+        return is_locked and passed and not self.is_outdated
 
     def reasons(self) -> Iterator[str]:
         """Against a release. With none, it may go."""
+        fix = f"Run `smokehouse build {self.stack.name} --push`, then `smokehouse smoke`."
         if not self.build:
             signed = ", with a signed record" if self.stack.sign else ""
-            yield (
-                f"no image has been built from today's matrix and lock{signed}. "
-                f"Run `smokehouse build {self.stack.name} --push`, then `smokehouse smoke`."
-            )
+            yield f"no image has been built from today's matrix and lock{signed}. {fix}"
+            return
+        if self.is_outdated:
+            yield f"an earlier Smokehouse built its image, and this one builds another. {fix}"
             return
         if not parse_reference(self.build.base).digest:
             yield f"its base, {self.build.base}, is not named by digest. Build it on one that is."
@@ -68,12 +71,16 @@ class Candidate:
 def candidate_of(stack: Stack, lock: Lock) -> Candidate:
     rendered = context_of(stack, lock).checksum()
     builds, cells = builds_of(stack), cells_of(stack)
-    build = next((each for each in builds if each.context == rendered), None)
+    fitting = [each for each in builds if each.context == rendered]
+    # After an upgrade, what was proven is still shown. It earns no release.
+    earlier = [b for b in builds if b.image_revision < IMAGE_REVISION and b.lock == lock.checksum]
+    build = next(iter(fitting or earlier), None)
+    is_outdated = bool(build and not fitting)
     targets = []
     for target in stack.targets:
         own = [cell for cell in cells if cell.target == target.name]
         targets.append(evidence_on(stack, lock, target, build, builds, own))
-    return Candidate(stack, lock, build, builds, cells, targets)
+    return Candidate(stack, lock, build, builds, cells, targets, is_outdated)
 
 
 def describe_failure(failure: CheckRun) -> str:

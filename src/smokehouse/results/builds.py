@@ -12,6 +12,8 @@ from smokehouse.results.signatures import is_trusted, sign_result
 from smokehouse.stored import Frozen, Stored
 from smokehouse.wheels.wheel import Wheel
 
+IMAGE_REVISION = 2  # It goes up when a release of Smokehouse makes other images of the same lock.
+
 
 class Audited(Frozen):
     """One target's audit, kept for machines that cannot read a wheel that was built here."""
@@ -50,6 +52,7 @@ class Build(Stored):
     python: str | None = None  # the version of a base's Python that no package manager knows
     built_by: dict[str, str] | None = None  # the workflow and its run, or the machine
     context: str | None = None  # a checksum of images/<stack>
+    image_revision: int = 1
     audits: dict[str, Audited] = Field(default_factory=dict)
     builder: str = "dockerfile"
     built: Wheel | None = None  # what the lock's source gave
