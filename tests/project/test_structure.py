@@ -96,6 +96,7 @@ def test_what_runs_in_the_stack_needs_none_of_our_dependencies():
     beside_the_entrypoint = {
         path.stem for path in SOURCES.values() if path.parent.name == "runtime"
     }
+    beside_the_entrypoint |= {"baked", "compat", "machine"}  # copied there from probes/
     allowed = {*sys.stdlib_module_names, "smokehouse", "numpy", *beside_the_entrypoint}
     for name, path in SOURCES.items():
         if rank_of(name) <= IN_THE_STACK:
