@@ -18,7 +18,7 @@ def main(wanted: str, output: str) -> None:
     if wanted == "wheel":
         backend.build_wheel(output)
     else:
-        requirements = getattr(backend, "get_requires_for_build_wheel", list)()
+        requirements: list[str] = getattr(backend, "get_requires_for_build_wheel", list)()
         Path(output, "requirements.json").write_text(json.dumps(requirements))
 
 
