@@ -1,6 +1,6 @@
 """What moved between two locks, and what a user should know of the new one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from smokehouse.hardware.systems import is_official, python_of
 from smokehouse.lock.dates import today
@@ -19,30 +19,46 @@ def changes(old: Lock, new: Lock) -> list[str]:
         "apt snapshot": (old.apt_snapshot, new.apt_snapshot),
         "installer": (old.installer.version, new.installer.version),
     }
-    for name, commit in (new.models or {}).items():
-        settings[name] = ((old.models or {}).get(name), commit)
-    lines = [f"{key} {was} → {now}" for key, (was, now) in settings.items() if was != now]
-    was_added, is_added = ({p.name: p.version for p in lock.conda or ()} for lock in (old, new))
-    for name in sorted({*was_added, *is_added}):
-        if was_added.get(name) != is_added.get(name):
-            lines.append(f"conda's {name} {was_added.get(name)} → {is_added.get(name)}")
+    lines = [
+        f"{key} {was or 'none'} → {now or 'none'}"
+        for key, (was, now) in settings.items()
+        if was != now
+    ]
+    lines += _moves(old.models or {}, new.models or {})
+    lines += _moves(_conda_versions(old), _conda_versions(new))
     if old.system != new.system and old.base == new.base:
         lines.append("the base is now read")
     before, after = ({wheel.name: wheel for wheel in lock.packages} for lock in (old, new))
+    lines += _moves(_wheel_versions(old), _wheel_versions(new))
+    for name in sorted(before.keys() & after.keys()):
+        was, now = before[name], after[name]
+        if was == now or was.version != now.version:
+            continue
+        if was.sha256 != now.sha256:
+            lines.append(f"{name} {now.version} is now other bytes: {now.file}")
+        elif now.kind == "wheel":
+            lines.append(f"{name} {now.version} now has other patches")
+        else:
+            lines.append(f"{name} {now.version} is now built another way")
+    return lines
+
+
+def _wheel_versions(lock: Lock) -> dict[str, str]:
+    return {wheel.name: wheel.version for wheel in lock.packages}
+
+
+def _conda_versions(lock: Lock) -> dict[str, str]:
+    return {f"conda's {package.name}": package.version for package in lock.conda or ()}
+
+
+def _moves(before: Mapping[str, str], after: Mapping[str, str]) -> Iterator[str]:
     for name in sorted({*before, *after}):
         if name not in before:
-            lines.append(f"+ {name} {after[name].version}")
+            yield f"+ {name} {after[name]}"
         elif name not in after:
-            lines.append(f"- {name} {before[name].version}")
-        elif before[name].version != after[name].version:
-            lines.append(f"{name} {before[name].version} → {after[name].version}")
-        elif before[name].sha256 != after[name].sha256:
-            lines.append(f"{name} {after[name].version} is now other bytes: {after[name].file}")
-        elif before[name] != after[name] and after[name].kind == "wheel":
-            lines.append(f"{name} {after[name].version} now has other patches")
+            yield f"- {name} {before[name]}"
         elif before[name] != after[name]:
-            lines.append(f"{name} {after[name].version} is now built another way")
-    return lines
+            yield f"{name} {before[name]} → {after[name]}"
 
 
 def remarks(stack: Stack, old: Lock | None, new: Lock, upgrade: Upgrade) -> Iterator[str]:
