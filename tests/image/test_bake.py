@@ -7,7 +7,12 @@ import tarfile
 import pytest
 
 from smokehouse.files import cache_folder
+from smokehouse.lock.lockfile import current_lock
 from smokehouse.probes import baked
+from smokehouse.release.sbom import sbom_of
+from smokehouse.results.builds import builds_of
+
+from fixtures.evidence import stack_of
 
 
 def digest_of(project, *arguments):
@@ -30,6 +35,10 @@ def test_it_is_baked_once_used_by_the_launch_and_found_again_by_its_hash(
             "opt/baked/sm75/flashinfer/0.5/75/cached_ops/sampling/sampling.so",
             f"opt/baked/sm75/triton/{'A' * 52}/kernel.cubin",
         ]
+
+    stack = stack_of(project)
+    bill = sbom_of(current_lock(stack), builds_of(stack)[0])
+    assert {"/opt/baked/sm75", "cuda-compat-impl"} <= {each["name"] for each in bill["components"]}
 
     shutil.rmtree(layer)  # as on another machine
     assert (was_baked, digest_of(project)) == (True, (digest, False))

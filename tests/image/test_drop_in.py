@@ -2,6 +2,9 @@
 
 import json
 import os
+import subprocess
+import sys
+from importlib import resources
 
 import pytest
 
@@ -84,3 +87,17 @@ RUN tool && python3 -c "import tool, torch, xformers; assert xformers.__version_
         ).stdout[:4]
         == "pip "
     )
+
+
+def test_the_standard_library_gets_bytecode_that_python_takes(tmp_path):
+    for name in ("shipped.py", "test/never_imported.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("")
+    code = "import prepare_python as p, sys; p.LIBRARY = p.Path(sys.argv[1]); p.compile_library()"
+    scripts = resources.files("smokehouse") / "image/scripts"
+    subprocess.run([sys.executable, "-B", "-c", code, tmp_path], cwd=scripts, check=True)
+    (compiled,) = tmp_path.rglob("*.pyc")
+    os.utime(tmp_path / "shipped.py", (0, 0))  # A layer has other times than the build had.
+    command = [sys.executable, "-B", "-v", "-c", "import shipped"]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert f"code object from '{compiled}'" in said

@@ -172,3 +172,36 @@ def test_an_emulated_lesser_cpu_is_refused(emulator, on_cpu, start):
 def test_no_driver_is_named_where_the_stacks_cuda_is_unknown(start, small):
     small.locked(targets=["sm80"])
     assert "on sm80 (A100). Without a GPU" in start(cards=None)
+
+
+def test_the_variable_turns_compat_off_or_forces_it(start, small, compat_channel, tmp_path):
+    small.locked(cuda="13.0", targets=["a100"], compat=True)
+    folder, image = tmp_path / "compat", small.images / "start.json"
+    folder.mkdir()
+    (folder / "libcuda.so.1").write_bytes(small_stack.driver(A100, cuda=13020))
+    image.write_text(image.read_text().replace("/opt/compat/cuda-compat", str(folder)))
+
+    def on_old_driver(value):
+        return start(cuda=12020, env={"SMOKEHOUSE_COMPAT": value})
+
+    assert "and not on an unknown one" in on_old_driver("")
+    assert "SMOKEHOUSE_COMPAT turns the image's" in on_old_driver("Off")
+    assert on_old_driver("force")["env"]["LD_LIBRARY_PATH"].startswith(f"{folder}:")
+    new_enough = start(env={"SMOKEHOUSE_COMPAT": "force"})
+    assert str(folder) not in new_enough["env"]["LD_LIBRARY_PATH"]
+
+
+def test_a_cpu_image_preloads_its_allocator_and_openmp_unless_told_otherwise(
+    on_cpu, start, tmp_path
+):
+    libraries = [
+        start.packages / "vllm/libs/libtcmalloc_minimal.so.4",
+        tmp_path / "venv/lib/libiomp5.so",
+    ]
+    for library in libraries:
+        library.parent.mkdir(exist_ok=True)
+        library.write_bytes(small_stack.driver(soname=library.name))
+    assert "LD_PRELOAD" not in start()["env"]
+    on_cpu.lock_cpu()
+    assert start()["env"]["LD_PRELOAD"] == ":".join(map(str, libraries))
+    assert start(env={"LD_PRELOAD": ""})["env"]["LD_PRELOAD"] == ""
