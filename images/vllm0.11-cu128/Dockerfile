@@ -5,6 +5,20 @@ ARG BASE=python:3.11-slim-trixie@sha256:0dd364ba7e10242f07755449e3a3d0e35f9efd98
 # It only downloads and unpacks what is locked by hash, and needs a pip.
 ARG DOWNLOADER=${BASE}
 
+FROM ${DOWNLOADER} AS unpack
+USER root
+ARG SMOKEHOUSE_CONDA_CHANNEL
+RUN --mount=source=conda,target=/mnt/conda \
+    --mount=type=secret,id=pip.conf,target=/etc/pip.conf \
+    --mount=type=secret,id=netrc,target=/root/.netrc --mount=type=secret,id=ca \
+    set -e; [ ! -f /run/secrets/ca ] || export PIP_CERT=/run/secrets/ca SSL_CERT_FILE=/run/secrets/ca; \
+    python3.11 -m pip install --no-cache-dir --target /tmp/tool -r /mnt/conda/requirements.txt; \
+    PYTHONPATH=/tmp/tool python3.11 /mnt/conda/conda_script.py unpack /mnt/conda/packages.json /tmp/files /parts
+
+# `--build-context conda=FOLDER` takes this stage's place.
+FROM scratch AS conda
+COPY --from=unpack /parts/ /
+
 FROM ${BASE} AS system
 USER root
 # Names the apt mirror for the build cache. Its address is a secret, as it may hold a password.
@@ -12,6 +26,7 @@ ARG APT_SOURCE=snapshot
 RUN --mount=source=apt-install.sh,target=/mnt/apt-install.sh \
     --mount=type=secret,id=apt-mirror --mount=type=secret,id=ca \
     sh /mnt/apt-install.sh 20251121T000000Z ca-certificates g++
+COPY --from=conda /toolkit/ /opt/toolkit/
 # Manifests for upstream's image mount their models under /root/.cache.
 RUN --mount=source=prepare_python.py,target=/mnt/prepare_python.py \
     --mount=source=bytecode.py,target=/mnt/bytecode.py \
@@ -21,6 +36,14 @@ RUN --mount=source=prepare_python.py,target=/mnt/prepare_python.py \
  && echo 'vllm:x:10001:' >>/etc/group \
  && install -d -m 1777 /cache \
  && install -d /etc/smokehouse /root /root/.cache
+RUN --mount=source=cuda-home.sh,target=/mnt/cuda-home.sh \
+    sh /mnt/cuda-home.sh /opt/toolkit \
+      /opt/venv/lib/python3.11/site-packages/nvidia/cuda_runtime/lib/libcudart.so.12 \
+      /opt/venv/lib/python3.11/site-packages/nvidia/cublas/lib/libcublas.so.12 \
+      /opt/venv/lib/python3.11/site-packages/nvidia/cublas/lib/libcublasLt.so.12 \
+      /opt/venv/lib/python3.11/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
+ENV CUDA_HOME=/opt/cuda PATH=/opt/cuda/bin:$PATH
+ENV CPATH=/opt/venv/lib/python3.11/site-packages/nvidia/cublas/include:/opt/venv/lib/python3.11/site-packages/nvidia/cuda_nvrtc/include:/opt/venv/lib/python3.11/site-packages/nvidia/curand/include
 # Docker's runtime mounts the driver when it sees the first two. Some clusters use /usr/local/nvidia.
 ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
@@ -198,7 +221,7 @@ LABEL org.opencontainers.image.base.name="${BASE%%@*}" \
       org.opencontainers.image.version="0.11.2" \
       io.smokehouse.stack="vllm0.11-cu128" \
       io.smokehouse.targets="sm70,sm75,sm80,sm86,sm89,sm90,sm100,sm120" \
-      io.smokehouse.lock="sha256:77ec4400d42ea85f554167cf64bd490e2515fc6d1df285d332cf2dfd29f1bbda" \
+      io.smokehouse.lock="sha256:59a23d7861a9df367262e51c00e7d13c458747638208b197afa166f5d63c6e15" \
       org.opencontainers.image.base.digest="${BASE##*@}"
 WORKDIR /cache
 USER 10001:10001
