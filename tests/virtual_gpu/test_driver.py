@@ -60,6 +60,28 @@ def test_code_that_is_loaded_at_run_time(cards, tmp_path, options, statuses):
     assert got == {card: f"{status}\n" for card, status in statuses.items()}
 
 
+def test_vllms_count_of_sampled_tokens_is_one_for_each_request_and_no_other_kernel_writes(
+    cards, tmp_path
+):
+    names = ["other", "_get_num_sampled_and_rejected_kernel"]
+    (tmp_path / "k.cu").write_text(
+        "".join(f'extern "C" __global__ void {name}(int *p) {{ *p = 7; }}' for name in names)
+    )
+    subprocess.run([TOOLS / "nvcc", "-cubin", "-arch=sm_75", "k.cu"], cwd=tmp_path, check=True)
+    code = """
+module, kernel, address, counts = c_void_p(), c_void_p(), c_void_p(), (c_int * 4)()
+cuda.cuModuleLoadData(byref(module), open(sys.argv[1], "rb").read())
+cuda.cuMemAlloc_v2(byref(address), c_size_t(16))
+for name in sys.argv[2:]:
+    cuda.cuModuleGetFunction(byref(kernel), module, name.encode())
+    cuda.cuLaunchKernel(kernel, 3, 1, 1, 32, 1, 1, 0, None, pointer(pointer(address)), None)
+    cuda.cuMemcpyDtoH_v2(counts, address, c_size_t(16))
+    print(*counts)
+"""
+    ran = cards.python("t4", "580", code, tmp_path / "k.cubin", *names)
+    assert ran.output == "0 0 0 0\n1 1 1 0\n"
+
+
 def test_a_driver_lacks_what_came_after_it(cards):
     code = """
 function, value = c_void_p(), c_int()

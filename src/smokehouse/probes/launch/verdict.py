@@ -36,7 +36,11 @@ def with_card_log(result: dict[str, Any], log: Log, expect: dict[str, Any]) -> d
         return result | {"found": {"wheel": wheel}}
     if log.gaps:
         return _changed(result, "not-run", _describe_gaps(log.gaps) + said)
-    if result["detail"].startswith("hung") and time.time() - log.last_launch < _STILL_LAUNCHING:
+    has_hung = result["detail"].startswith("hung")
+    if has_hung and _has_just_read(log):
+        cause = "it hung soon after reading a number from the card, which computes none."
+        return _changed(result, "not-run", cause + said)
+    if has_hung and time.time() - log.last_launch < _STILL_LAUNCHING:
         cause = "it kept launching kernels, and may have waited for a number that none computes."
         return _changed(result, "not-run", cause + said)
     if _may_follow_from_a_number(result, log):
@@ -60,10 +64,13 @@ def _changed(
 def _may_follow_from_a_number(result: dict[str, Any], log: Log) -> bool:
     """As when a vision model keeps the pictures that are not blank, and finds none."""
     raised = result.get("found", {}).get("raised")
-    if not (raised and raised["uses_the_card"] and log.launches_at_reading):
+    if not (raised and raised["uses_the_card"] and _has_just_read(log)):
         return False
-    is_of_a_value = raised["kind"] in _OF_VALUES and not _OF_THE_STACK.search(raised["text"])
-    return is_of_a_value and log.launches - log.launches_at_reading <= _SOON
+    return raised["kind"] in _OF_VALUES and not _OF_THE_STACK.search(raised["text"])
+
+
+def _has_just_read(log: Log) -> bool:
+    return bool(log.launches_at_reading) and log.launches - log.launches_at_reading <= _SOON
 
 
 def _culprit(result: dict[str, Any], log: Log) -> Refusal | None:

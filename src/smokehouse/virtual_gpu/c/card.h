@@ -256,3 +256,7 @@ Status vg_active_clusters(int *clusters, Kernel *kernel, const Launch *launch);
 
 void vg_carry_out(const char *kernel, void **arguments);
 void vg_answer_question(void *answer, size_t size);
+
+/* vllm.c */
+
+void vg_count_sampled_tokens(const char *kernel, size_t requests, void **arguments);

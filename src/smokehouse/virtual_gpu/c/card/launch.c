@@ -135,7 +135,9 @@ Status vg_launch(Kernel *kernel, const Launch *launch, void **arguments, Status 
   if (!kernel->is_logged) vg_log_kernel(kernel->module->library, kernel->name);
   kernel->is_logged = true;
   vg_count_launch();
-  if (!vg_captures_work(launch->stream) && arguments) vg_carry_out(kernel->name, arguments);
+  if (vg_captures_work(launch->stream) || !arguments) return SUCCESS;
+  vg_carry_out(kernel->name, arguments);
+  vg_count_sampled_tokens(kernel->name, volume(launch->grid), arguments);
   return SUCCESS;
 }
 
