@@ -28,8 +28,8 @@ def changes(old: Lock, new: Lock) -> list[str]:
     lines += _moves(_conda_versions(old), _conda_versions(new))
     if old.system != new.system and old.base == new.base:
         lines.append("the base is now read")
+    lines += _moves(old.versions, new.versions)
     before, after = ({wheel.name: wheel for wheel in lock.packages} for lock in (old, new))
-    lines += _moves(_wheel_versions(old), _wheel_versions(new))
     for name in sorted(before.keys() & after.keys()):
         was, now = before[name], after[name]
         if was == now or was.version != now.version:
@@ -41,10 +41,6 @@ def changes(old: Lock, new: Lock) -> list[str]:
         else:
             lines.append(f"{name} {now.version} is now built another way")
     return lines
-
-
-def _wheel_versions(lock: Lock) -> dict[str, str]:
-    return {wheel.name: wheel.version for wheel in lock.packages}
 
 
 def _conda_versions(lock: Lock) -> dict[str, str]:
