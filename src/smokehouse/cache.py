@@ -41,6 +41,8 @@ class Part(NamedTuple):
 
 def _entries(part: str) -> list[Path]:
     found = (cache_folder() / part).glob(_PARTS[part][0])
+    if (cache_folder() / part).is_symlink():  # It leads out of the folder that is ours.
+        return []
     return [path.parent if part == "tmp" else path for path in found]
 
 
@@ -75,7 +77,8 @@ def prune(days: float) -> None:
     oldest = time.time() - days * 86_400
     for part in _PARTS.keys() - {"tmp"}:
         doomed += [entry for entry in _entries(part) if entry.stat().st_mtime <= oldest]
-    doomed += (cache_folder() / "wheels").glob(f"{_HEX * 64}/.*.part")  # downloads cut short
+    for wheel in _entries("wheels"):
+        doomed += wheel.glob(".*.part")  # downloads cut short
     # Moved away first, so that a prune that is killed leaves no half of an entry.
     with scratch_folder() as trash:
         for number, entry in enumerate(doomed):

@@ -4,15 +4,10 @@ import difflib
 import re
 from collections.abc import Iterable, Sequence
 
-_USERINFO = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(?<=[\w/])\?[\w%.~-]+=[^\s'\"<>)`]*")
+from smokehouse.credentials import redact
+
 DISK_IS_FULL = "the disk is full. Free some of it, or move SMOKEHOUSE_CACHE to another."
 _NO_SPACE = re.compile("no space left|disk quota exceeded", re.I)
-
-
-def redact(text: str) -> str:
-    """Drop what addresses carry of credentials: the user part and the query."""
-    return _QUERY.sub("", _USERINFO.sub("", text))
 
 
 class SmokehouseError(Exception):

@@ -14,13 +14,26 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
+from smokehouse.errors import BadInput
+
 CHUNK = 2**20
+_OURS = ".made-by-smokehouse"
 IN_USE = ".in-use"  # locked while a scratch folder's process lives
 
 
 def cache_folder() -> Path:
+    """A folder that holds nothing but ours. SMOKEHOUSE_CACHE may name a disk that holds more."""
     chosen = os.environ.get("SMOKEHOUSE_CACHE")
-    return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("smokehouse")
+    folder = Path(chosen).absolute() if chosen else platformdirs.user_cache_path("smokehouse")
+    if chosen and not (folder / _OURS).exists():
+        folder /= "smokehouse-cache"
+        if any(folder.glob("*")) and not (folder / _OURS).exists():
+            fix = "move it away, or let SMOKEHOUSE_CACHE name another folder."
+            raise BadInput("Smokehouse did not make this folder.", fix, folder)
+    if not (folder / _OURS).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _OURS).touch()
+    return folder
 
 
 @contextmanager
@@ -59,7 +72,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_bytes(path: Path, data: bytes) -> None:
-    with replacing(path) as draft:
+    """A link is followed, and a device, a pipe or one of our own streams is written to."""
+    is_stream = path.absolute().match("/dev/std*") or path.parent.resolve().match("/proc/*/fd")
+    if is_stream or (path.exists() and not path.is_file()):
+        with path.open("ab") as stream:
+            stream.write(data)
+        return
+    with replacing(Path(os.path.realpath(path))) as draft:
         draft.write_bytes(data)
 
 

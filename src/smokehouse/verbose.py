@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from smokehouse.errors import redact
+from smokehouse.credentials import redact
 
 _LONGEST_ARGUMENT = 200  # A whole script may be one argument.
 _OURS = logging.getLogger("smokehouse")

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from smokehouse.cli.main import COMMANDS, main
-from smokehouse.errors import redact
+from smokehouse.credentials import redact
 
 
 @pytest.mark.parametrize(

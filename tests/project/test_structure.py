@@ -19,7 +19,7 @@ SOURCES = {
 LAYERS = [
     "probes virtual_gpu",
     "engines.vllm.runtime engines.vllm.probes",
-    "errors files parallel progress reference stored verbose watchdog cache actions",
+    "credentials errors files parallel progress reference stored verbose watchdog cache actions",
     "hardware virtual_gpu.cards",
     "engines",
     "matrix",

@@ -152,10 +152,10 @@ def test_a_failure_of_an_image_of_unknown_digest_holds_the_stack_until_it_is_pla
     assert "serving" not in gate.would_release()
 
 
-def test_each_unplaced_failure_is_carried_to_the_next_night(gate, tmp_path):
+def test_each_unplaced_failure_is_carried_to_the_next_night(gate):
     for image_id in (OTHER, "sha256:" + "d" * 64):
         fail_in(gate, id=image_id)
-    gate.project.ok("nightly", "carry", "--folder", tmp_path / "kept")
+    gate.project.ok("nightly", "carry")
     for path in gate.project.results.glob("sm*"):
         path.unlink()
     assert " ".join(gate.release()[1]["reasons"]).count("whose digest is unknown") == 2

@@ -12,8 +12,9 @@ from smokehouse.adhoc.request import Request, one_for_each_package
 from smokehouse.adhoc.subject import Subject, stack_for
 from smokehouse.audit.installation import Installation
 from smokehouse.audit.package import Package, Unread
+from smokehouse.credentials import redact
 from smokehouse.engines.vllm.audit import read_packages
-from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable, first_few, redact
+from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable, first_few
 from smokehouse.hardware.systems import COMMON_LIBRARIES, System
 from smokehouse.lock.resolve import NEWEST_GLIBC
 from smokehouse.matrix.pins import Pin, marker_holds

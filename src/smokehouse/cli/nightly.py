@@ -1,7 +1,6 @@
 import argparse
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
 from smokehouse.cli.main import dispatch
 from smokehouse.cli.options import seconds
@@ -10,10 +9,10 @@ from smokehouse.errors import BadInput, SmokehouseError
 from smokehouse.matrix.read import read_matrix
 from smokehouse.matrix.stack import Matrix
 from smokehouse.nightly import github, runner
-from smokehouse.nightly.carry import carry_failures
 from smokehouse.nightly.jobs import plan_of
 from smokehouse.nightly.readiness import skipped_stacks
 from smokehouse.nightly.steps import commands_of_job
+from smokehouse.release.publish import Publisher
 
 _STEPS = {
     "plan": "list the jobs",
@@ -34,9 +33,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("step", choices=_STEPS, metavar="STEP", help=text)
     parser.add_argument("--job", type=int, metavar="N", help="its number in the plan")
     parser.add_argument("--minutes", type=seconds, default=180, help="the deadline of `wait`")
-    parser.add_argument(
-        "--folder", type=Path, default=Path("carried"), help="where older workflows keep failures"
-    )
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
@@ -54,7 +50,9 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         with terminal.step("Waiting for the smoke jobs"):
             github.wait_for_jobs("smoke ", count, 60 * options.minutes, terminal)
     else:
-        carry_failures(matrix, options.folder)
+        publisher = Publisher(matrix.repository(), dry_run=False)
+        for stack in matrix.buildable:
+            publisher.exchange_failures(stack)
     return 0
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from smokehouse.errors import redact
+from smokehouse.credentials import redact
 from smokehouse.files import link_or_copy, write_text
 from smokehouse.image.conda_parts import unpacked_parts
 from smokehouse.image.context import Context, current_context

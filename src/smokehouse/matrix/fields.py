@@ -8,8 +8,9 @@ from typing import Annotated, Any
 from packaging.utils import InvalidName, canonicalize_name
 from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
 
+from smokehouse.credentials import redact
 from smokehouse.engines.vllm.backends import BACKENDS, find_backend
-from smokehouse.errors import redact, suggest
+from smokehouse.errors import suggest
 from smokehouse.hardware.targets import ARM, SPELLINGS, X86, find_arch, find_target, nearest_target
 from smokehouse.matrix.pins import Invalid, public_address
 

@@ -13,6 +13,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
+from smokehouse.credentials import userinfo_in
 from smokehouse.hardware.targets import X86
 
 # The matrix's keys for the packages that a stack is about.
@@ -108,7 +109,7 @@ def marker_holds(marker: str, python: str, arch: str = X86) -> bool:
 def public_address(url: str) -> str:
     """An address that may be copied into an image's build context."""
     parts = urlsplit(url)
-    if "@" in parts.netloc or parts.query:
+    if userinfo_in(url) or parts.query:
         raise Invalid(
             "an address in the matrix may carry no password and no query.",
             "put credentials in ~/.netrc, or in UV_INDEX_<NAME>_USERNAME and _PASSWORD.",
@@ -167,7 +168,7 @@ def _git_source(url: str) -> GitSource:
         raise Invalid("a git address must end in a commit.", fix)
     if found["address"].startswith("http"):
         public_address(found["address"])
-    elif urlsplit(found["address"]).password:
+    elif ":" in userinfo_in(found["address"]):
         raise Invalid("an address in the matrix may carry no password.", "let git keep it.")
     return GitSource(found["address"], found["commit"].lower(), found["subdirectory"] or "")
 

@@ -95,7 +95,8 @@ class Repository:
         tags: list[str] = []
         page: str | None = "tags/list?n=1000"
         while page:
-            response = self._call("GET", page, allow=(404,))
+            # Only the first page can say that the repository is new.
+            response = self._call("GET", page, allow=() if tags else (404,))
             tags += self._parsed(response).get("tags") or [] if response.ok else []
             page = response.links.get("next", {}).get("url")
         return tags

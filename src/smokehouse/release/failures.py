@@ -6,6 +6,7 @@ Each has a tag of its own, which is written once.
 import re
 from collections.abc import Collection
 
+from smokehouse.errors import Unavailable
 from smokehouse.files import checksum_of, write_bytes
 from smokehouse.matrix.stack import Stack
 from smokehouse.oci.registry import Repository
@@ -14,6 +15,8 @@ from smokehouse.release.artifact import FAILURE_TYPE, file_of, pushed_artifact
 from smokehouse.results import results_folder
 from smokehouse.results.builds import builds_of
 from smokehouse.results.cells import Cell, cells_of
+
+_TRY_AGAIN = "try again, and check what stands between this machine and the registry."
 
 
 def _tagged(stack: Stack) -> dict[str, tuple[Cell, str]]:
@@ -57,11 +60,17 @@ def push_failures(stack: Stack, registry: Repository, tags: Collection[str]) -> 
 def pull_failures(stack: Stack, registry: Repository, tags: Collection[str]) -> None:
     """Those of the images that were built here, and of the released one, join the results."""
     pattern = re.compile(rf"{re.escape(stack.name)}-([0-9a-f]{{12}})\.failure-(\w+)")
-    if not (failures := list(filter(None, map(pattern.fullmatch, tags)))):
+    failures = list(filter(None, map(pattern.fullmatch, tags)))
+    built = [build.digest for build in builds_of(stack)[:1]]
+    if not tags and any(map(registry.manifest, [stack.name, *built])):
+        # A push always writes a tag, so the list is at fault, and it may hide a failure.
+        raise Unavailable("the registry holds the image, and lists no tag.", _TRY_AGAIN)
+    if not failures:
         return
     digests = {digest for build in builds_of(stack) for digest in build.digests}
     wanted = set(map(short_digest, digests.union(registry.image_at(stack.name) or ())))
     held = _tagged(stack)
     for found in (each for each in failures if each[1] in wanted and each[0] not in held):
-        if data := file_of(registry, found[0], FAILURE_TYPE):
-            write_bytes(results_folder(stack) / f"failure-{found[1]}-{found[2]}.json", data)
+        if not (data := file_of(registry, found[0], FAILURE_TYPE)):
+            raise Unavailable(f"the registry lists {found[0]}, and does not give it.", _TRY_AGAIN)
+        write_bytes(results_folder(stack) / f"failure-{found[1]}-{found[2]}.json", data)

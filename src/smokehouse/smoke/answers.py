@@ -6,8 +6,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from smokehouse.credentials import redact
 from smokehouse.engines.vllm.backends import BACKENDS
-from smokehouse.errors import redact, tail
+from smokehouse.errors import tail
 from smokehouse.hardware.targets import Target
 from smokehouse.probes.protocol import MARKER, is_wanted
 from smokehouse.results.cells import Check, ModelFiles, Outcome

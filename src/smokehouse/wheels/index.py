@@ -1,5 +1,6 @@
 """Find a package's files, in folders and on indexes."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -26,7 +27,10 @@ from smokehouse.wheels.sources import Sources
 from smokehouse.wheels.wheel import SDIST_SUFFIX, CondaPackage, Download
 
 if TYPE_CHECKING:
-    from pypi_simple import DistributionPackage
+    from pypi_simple import DistributionPackage, ProjectPage
+
+
+_ARCHIVE = re.compile(r"\.(whl|tar\.\w+|tgz|zip|egg)$")
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,14 @@ def _name_and_version(file: str) -> tuple[str, Version] | None:
         return None
 
 
+def _is_of_an_index(page: "ProjectPage", text: str) -> bool:
+    """A proxy's page comes with the status 200 too. It lists no file, and is not simply empty."""
+    if page.repository_version or any(_ARCHIVE.search(link.filename) for link in page.packages):
+        return True
+    words = re.sub(r"<[^>]*>", " ", text)
+    return not re.sub(r"Links for \S+", "", words).strip()
+
+
 class Catalog:
     """The wheels that one stack can reach from this machine."""
 
@@ -79,7 +91,8 @@ class Catalog:
 
     def on_indexes(self, package: str, suffix: str = ".whl") -> list[Offer]:
         """As in uv, the first index that has a package is the only one asked for it."""
-        return next(filter(None, self._by_index(package, suffix)), [])
+        by_index = (self._offers(page, package, suffix) for page in self._pages_of(package))
+        return next(filter(None, by_index), [])
 
     def addresses(self, wanted: Download) -> Iterator[str]:
         """Each place that claims to have this file, the nearest first. The hash will decide."""
@@ -99,13 +112,21 @@ class Catalog:
         if pin:
             yield from filter(None, [pin.url])
             return
-        for offers in self._by_index(name, file):
+        trouble = None
+        for page in self._pages_of(name):
+            try:
+                offers = self._offers(page, name, file)
+            except Unavailable as error:  # Another index may have the same bytes.
+                trouble = trouble or error
+                continue
             yield from (offer.url for offer in offers if offer.file == file)
+        if trouble:
+            raise trouble
 
-    def _by_index(self, package: str, suffix: str) -> Iterator[list[Offer]]:
+    def _pages_of(self, package: str) -> list[str]:
         tied = self.tied.get(package)
-        for index in [self.named[tied]] if tied else self.sources.indexes:
-            yield self._offers(f"{index.rstrip('/')}/{package}/", package, suffix)
+        indexes = [self.named[tied]] if tied else self.sources.indexes
+        return [f"{index.rstrip('/')}/{package}/" for index in indexes]
 
     def _offers(self, url: str, package: str, suffix: str) -> list[Offer]:
         if url not in self._pages:
@@ -125,8 +146,11 @@ class Catalog:
                 yield known[0], Offer(link.filename, known[1], link.url, *details, *more)
 
     def _means_absent(self, response: requests.Response) -> bool:
-        """PyTorch's indexes answer 403 for what they lack. One that bars us bars its top too."""
-        if response.status_code != 403:
+        """PyTorch's indexes are S3 buckets, which answer 403 for what they lack.
+
+        Any other 403 may be a proxy that bars one project. A bucket that bars us bars its top too.
+        """
+        if response.status_code != 403 or b"<Code>AccessDenied</Code>" not in response.content:
             return False
         return self.session.get(response.url.rstrip("/").rpartition("/")[0] + "/").ok
 
@@ -148,9 +172,12 @@ class Catalog:
             if response.status_code == 404 or self._means_absent(response):
                 return []
             response.raise_for_status()
-            return ProjectPage.from_response(response, package).packages
+            listed = ProjectPage.from_response(response, package)
+            if not _is_of_an_index(listed, response.text):
+                raise ValueError(url)
+            return listed.packages
         except requests.RequestException as error:
             raise unreachable(f"list {package}", error) from None
         except (ValueError, UnsupportedContentTypeError, UnsupportedRepoVersionError):
-            fix = "check the index's address; it usually ends in /simple."
+            fix = "check the index's address, which usually ends in /simple, and any proxy."
             raise Unavailable(f"{url} is not a page of a package index.", fix) from None

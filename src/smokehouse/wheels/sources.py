@@ -17,6 +17,7 @@ from urllib.parse import unquote, urlsplit
 
 import certifi
 
+from smokehouse.credentials import userinfo_in
 from smokehouse.errors import BadInput
 from smokehouse.files import cache_folder, write_text
 
@@ -118,6 +119,9 @@ def read_sources(project: Path) -> Sources:
 
 
 def _url(place: str, folder: Path) -> str:
+    if re.search(r"[/?#\[\]]", userinfo_in(place)):  # A client would take part of it for the host.
+        fix = "write / as %2F, ? as %3F and # as %23; or keep the password in ~/.netrc."
+        raise BadInput(f"the password for {place} has a character that must be escaped.", fix)
     return place if "://" in place else (folder / Path(place).expanduser()).absolute().as_uri()
 
 

@@ -14,7 +14,8 @@ from smokehouse.adhoc.pasted.mention import (
     exactly,
     package_name,
 )
-from smokehouse.errors import BadInput, redact
+from smokehouse.credentials import redact
+from smokehouse.errors import BadInput
 from smokehouse.matrix.pins import Invalid, Pin, parse_requirement
 
 

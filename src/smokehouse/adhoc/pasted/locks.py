@@ -18,7 +18,8 @@ from pydantic import ValidationError
 
 from smokehouse.adhoc.pasted.lines import at_address
 from smokehouse.adhoc.pasted.mention import COMPILED, MAX_PINS, Mention, Pasted, exactly
-from smokehouse.errors import BadInput, redact
+from smokehouse.credentials import redact
+from smokehouse.errors import BadInput
 from smokehouse.hardware.targets import ARM, X86
 from smokehouse.lock.lockfile import Lock
 from smokehouse.lock.resolve import rank_of, tag_ranks
