@@ -87,7 +87,7 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
     scripts = [str(path) for folder in SCRIPT_FOLDERS for path in folder.glob("*.py")]
-    search_path = ":".join(map(str, (*SCRIPT_FOLDERS, SOURCE / "probes")))
+    search_path = ":".join(map(str, (*SCRIPT_FOLDERS, SOURCE / "portable")))
     session.run("mypy", "--explicit-package-bases", *scripts, env={"MYPYPATH": search_path})
     session.run("python", "scripts/lint_c.py")
     session.run("shellcheck", *SHELL_SCRIPTS)

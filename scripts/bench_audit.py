@@ -15,7 +15,7 @@ from uv import find_uv_bin
 
 from smokehouse.lock.lockfile import current_lock
 from smokehouse.matrix.read import read_matrix
-from smokehouse.probes import driver_stub
+from smokehouse.virtual_gpu.build import build_driver_without_card
 
 STACK = "vllm0.35-cu130"
 FLEETS = ("--target=t4,h100 --driver=550", "--target=v100")
@@ -31,8 +31,7 @@ def install_and_import(folder, pin, lock):
         f"--exclude-newer={lock.as_of}",
     ]
     install = measure(uv, "pip", "install", "-q", "--system-certs", *options, pin)
-    stub = driver_stub.shared_object(driver_stub.wanted_functions(folder / "venv/lib"))
-    (folder / driver_stub.SONAME).write_bytes(stub)
+    build_driver_without_card(folder)
     imported = measure(python, "-c", IMPORT, LD_LIBRARY_PATH=str(folder))
     return Cost(install.seconds + imported.seconds, install.received, imported.memory)
 

@@ -11,13 +11,14 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
 
 from smokehouse.files import scratch_folder
 from smokehouse.image.build import local_name
-from smokehouse.image.request import Options, Order
+from smokehouse.image.request import BuildJob, Options
 from smokehouse.lock.lockfile import current_lock
 from smokehouse.matrix.read import read_matrix
 from smokehouse.oci.engine import Engine
@@ -59,11 +60,14 @@ def default_matrix(folder):
 def first_answer(order, cache, variables):
     image, target = order.engine.image_id(local_name(order.stack)), order.stack.targets[0]
     plan = plan_of_starts(order, image, target, Progress())
-    card, model, *_ = plan["probes"]
-    model["module"] = "first_answer"
-    model["attached"]["first_answer.py"] = Path(__file__).with_name("first_answer.py")
-    model["expect"] |= {"variables": variables, "on_virtual_card": False}
-    _, check = start_models(order, image, plan | {"probes": [card, model]}, cache)
+    card, model, *_ = plan.probes
+    attached = {
+        **model.attached,
+        "first_answer.py": str(Path(__file__).with_name("first_answer.py")),
+    }
+    model = replace(model, module="first_answer", attached=attached, must_launch=False)
+    plan = replace(plan, probes=(card, model), variables={**plan.variables, **variables})
+    _, check = start_models(order, image, plan, cache)
     assert check.outcome == "pass", check.detail
     if os.environ.get("SHOW_LOG"):
         print(check.log)
@@ -76,7 +80,7 @@ def main(work):
     subprocess.run([sys.executable, "-m", "smokehouse", "lock", f"--matrix={matrix}"], check=True)
     subprocess.run([sys.executable, "-m", "smokehouse", "build", f"--matrix={matrix}"], check=True)
     catalog = Catalog(stack, read_sources(Path()))
-    order = Order(stack, current_lock(stack), catalog, Engine(), Options())
+    order = BuildJob(stack, current_lock(stack), catalog, Engine(), Options())
     baked, compilers = first_answer(order, work / "baked.tar", {})
     print(f"baked    {baked:5.0f} s, and ran {compilers or 'no compiler'}", flush=True)
     plain, compilers = first_answer(order, work / "plain.tar", {"SMOKEHOUSE_BAKED": "off"})

@@ -25,7 +25,7 @@ from smokehouse.facts.archive import inflated, members_of
 from smokehouse.files import scratch_folder
 from smokehouse.image.context import context_of
 from smokehouse.image.dockerfile import stages_of
-from smokehouse.image.request import Options, Order, request_for
+from smokehouse.image.request import BuildJob, Options, request_for
 from smokehouse.image.splice.assemble import Splice, wheel_layers
 from smokehouse.image.splice.layers import make_layers
 from smokehouse.lock.lockfile import current_lock
@@ -77,7 +77,7 @@ class Project:
         fetch_all((*self.lock.wheels, self.lock.installer), self.catalog, Progress())
         measure(*self.command("audit"))
         context_of(stack, self.lock).write()
-        self.order = Order(stack, self.lock, self.catalog, Engine(), OPTIONS)
+        self.order = BuildJob(stack, self.lock, self.catalog, Engine(), OPTIONS)
         self.splice = Splice(self.order)
         self.splice.system(Progress())
 

@@ -7,6 +7,7 @@ It needs an engine that has the stack's image. Each variant runs once.
 
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from smokehouse.hardware.targets import Target
@@ -14,11 +15,9 @@ from smokehouse.image.build import local_name
 from smokehouse.matrix.read import read_matrix
 from smokehouse.oci.engine import Engine
 from smokehouse.progress import Progress
-from smokehouse.smoke.answers import read_answers
+from smokehouse.run.runners import card_of, compiled_entry, run_plan
+from smokehouse.run.runners.container import ContainerRunner
 from smokehouse.smoke.calibrate import built_in_plan
-from smokehouse.smoke.compiled import compiled_entry
-from smokehouse.smoke.container import run_in_containers
-from smokehouse.smoke.plan import part_of
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import read_sources
 
@@ -32,16 +31,16 @@ def main():
     image = engine.image_id(local_name(stack)) or sys.exit(f"Run `smokehouse build {STACK}` first.")
     catalog = Catalog(stack, read_sources(Path()))
     plan = built_in_plan(engine, image, stack, target, catalog, quiet)
-    ours = part_of(plan, ("launch",), plan["targets"])
-    plain = ours | {"probes": [probe | {"preload": []} for probe in ours["probes"]]}
-    kept = compiled_entry(image, ours["targets"][target.name]["card"])
+    ours = plan.part("launch")
+    plain = replace(ours, probes=tuple(replace(probe, preload=()) for probe in ours.probes))
+    kept = compiled_entry(image, card_of(ours)).with_suffix(".tar")
 
     def seconds(plan, is_cold):
         if is_cold:
             kept.unlink(missing_ok=True)
         started = time.monotonic()
-        output = run_in_containers(engine, image, stack, plan, [], quiet)
-        assert {c.outcome for c in read_answers(plan, output)[target.name].checks} == {"pass"}
+        probed = run_plan(ContainerRunner(engine, image), plan, STACK, quiet)
+        assert {c.outcome for c in probed[target.name].checks} == {"pass"}
         return time.monotonic() - started
 
     times = {

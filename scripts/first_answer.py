@@ -24,17 +24,15 @@ sys.addaudithook(note)
 COMPILER = re.compile(r"(?m)^(?:\S*/)?(ninja|nvcc|ptxas|gcc|g\+\+|c\+\+)\S* (?!--version|-v$)")
 
 
-def run(expect):
+def run(known, serving):
     folder = Path(tempfile.mkdtemp())
     (folder / "log").touch()
     (folder / "sitecustomize.py").write_text(WITNESS.format(log=str(folder / "log")))
-    os.environ.update(
-        layout()["variables"]["patient"], PYTHONPATH=str(folder), **expect["variables"]
-    )
-    model = write_model_folder(Path(expect["model"]["folder"]))
-    arguments = [str(model.folder), *expect["args"], "--load-format=dummy"]
+    os.environ.update(layout()["variables"]["patient"], PYTHONPATH=str(folder))
+    model = write_model_folder(Path(serving.model.folder))
+    arguments = [str(model.folder), *serving.arguments, "--load-format=dummy"]
     started = time.monotonic()
-    server = Server([*expect["entrypoint"], *arguments], is_gpu=True)
+    server = Server([*serving.entrypoint, *arguments], known)
     server.wait_until_ready()
     server.complete(prompt=[1, 2, 3], max_tokens=8, temperature=0.8, top_p=0.9)
     seconds = time.monotonic() - started

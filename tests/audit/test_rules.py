@@ -80,7 +80,7 @@ FAULTS = [
     ("error companion", "says 12.8", [], {"cuda": "13.0"}),
     ("error file-clash", "libcudart.so.12", [package("b", "1", files={"nvidia/lib/libcudart.so.12": 7})], {}),
     ("error toolchain", "no wheel gives nvcc", [flashinfer()], {"promise": "flashinfer"}),
-    ("warning toolchain", "nvcc", [flashinfer(), vllm(stamps={"flashinfer-from": "7, 5"})], {"on": "sm75", "system": System()}),
+    ("warning toolchain", "nvcc", [flashinfer(), vllm(build_info={"flashinfer-from": "7, 5"})], {"on": "sm75", "system": System()}),
     ("error toolchain", "headers", [flashinfer(), package("nvidia-cuda-nvcc", "12.9.1")], {"promise": "flashinfer", "image": True}),
     ("error device", "links no CUDA", [torch(cuda=None)], {}),
     ("error backend", "needs a CPU", [], {"on": "sm75", "promise": "cpu"}),
@@ -154,20 +154,20 @@ def test_general_kernels_count_though_specialised_ones_outnumber_them():
 
 
 def test_our_entrypoint_spares_the_default_path_its_need_for_nvcc():
-    changed = (flashinfer(), vllm(stamps={"flashinfer-from": "7, 5", "knows-fallback": "yes"}))
+    changed = (flashinfer(), vllm(build_info={"flashinfer-from": "7, 5", "knows-fallback": "yes"}))
     assert audit(*changed, on="sm75").cells[0].backend == "flashinfer"
     report = audit(*changed, on="sm75", image=True)
     assert (report.cells[0].backend, report.findings) == ("triton", ())
 
 
 def test_the_sampler_needs_nvcc_unless_it_is_turned_off():
-    changed = (flashinfer(), vllm(stamps={"flashinfer-sampler": "True"}))
+    changed = (flashinfer(), vllm(build_info={"flashinfer-sampler": "True"}))
     assert [finding.rule for finding in audit(*changed).findings] == ["toolchain"]
     assert found(*changed, env={"VLLM_USE_FLASHINFER_SAMPLER": "0"}) == []
 
 
 @pytest.mark.parametrize(
-    ("stamps", "on", "env", "fails"),
+    ("build_info", "on", "env", "fails"),
     [
         ({"ptxas": "12.8"}, "sm100", {}, False),
         ({"ptxas": "12.8"}, "sm103", {}, True),
@@ -178,8 +178,8 @@ def test_the_sampler_needs_nvcc_unless_it_is_turned_off():
         ({"ptxas": "13.0"}, "sm70", {}, True),
     ],
 )
-def test_the_ptxas_that_triton_takes_must_know_the_target(stamps, on, env, fails):
-    report = audit(triton(stamps), on=on, env=env)
+def test_the_ptxas_that_triton_takes_must_know_the_target(build_info, on, env, fails):
+    report = audit(triton(build_info), on=on, env=env)
     of_triton = [(f.rule, f.severity) for f in report.findings if f.package == "triton"]
     assert of_triton == [("toolchain", "error")] * fails
 
@@ -211,13 +211,13 @@ def test_the_audit_expects_what_the_entrypoint_does(tmp_path, monkeypatch, switc
     env = {"SMOKEHOUSE_FALLBACK": switch}
     monkeypatch.setenv("SMOKEHOUSE_FALLBACK", switch)
     (tmp_path / "cuda.py").write_text(platform)
-    stamps = facts_of(
+    build_info = facts_of(
         make_wheel(tmp_path, "vllm", "1", {"vllm/platforms/cuda.py": platform}), "vllm"
-    ).stamps
+    ).build_info
     imposed = fallback_backend(
         fallback_rule(["flashinfer-python"], None, [], {}), 100, False, tmp_path / "cuda.py"
     )
-    report = audit(flashinfer(), vllm(stamps=stamps), on="sm100", image=True, env=env)
+    report = audit(flashinfer(), vllm(build_info=build_info), on="sm100", image=True, env=env)
     assert report.cells[0].backend == ("triton" if imposed else "flashinfer")
 
 

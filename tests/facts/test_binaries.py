@@ -143,4 +143,4 @@ def test_the_release_of_each_ptxas_is_read_from_among_its_machine_code(tmp_path)
         )
         for name, release in releases.items()
     }
-    assert facts_of(make_wheel(tmp_path, "triton", "3", files), "triton").stamps == releases
+    assert facts_of(make_wheel(tmp_path, "triton", "3", files), "triton").build_info == releases

@@ -8,7 +8,7 @@ import pytest
 
 from smokehouse.files import cache_folder
 from smokehouse.lock.lockfile import current_lock
-from smokehouse.probes import baked
+from smokehouse.portable import baked
 from smokehouse.release.sbom import sbom_of
 from smokehouse.results.builds import builds_of
 

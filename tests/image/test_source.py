@@ -6,7 +6,7 @@ import os
 import pytest
 
 from smokehouse.image.request import apt_source
-from smokehouse.probes import machine
+from smokehouse.portable import machine
 
 from fixtures import cpu_stack
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from smokehouse.probes.edits import edited
+from smokehouse.portable.edits import edited
 
 from fixtures import small_stack
 from fixtures.patches import diff_of

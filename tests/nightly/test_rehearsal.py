@@ -9,7 +9,7 @@ import pytest
 import requests
 import yaml
 
-from smokehouse.probes import machine
+from smokehouse.portable import machine
 
 from fixtures import cpu_stack
 from fixtures.actions import Rehearsal

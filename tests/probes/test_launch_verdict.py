@@ -3,8 +3,8 @@
 import time
 
 import pytest
-
 from smokehouse.probes.launch.verdict import with_card_log
+
 from smokehouse.virtual_gpu.log import Log
 
 HUNG = {"outcome": "fail", "detail": "hung while generating with llama", "log": ""}

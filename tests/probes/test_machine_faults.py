@@ -6,10 +6,10 @@ from smokehouse.engines.vllm.probes.forward.model import is_refusal
 from smokehouse.hardware.systems import System
 from smokehouse.hardware.targets import Target
 from smokehouse.lock.lockfile import current_lock
-from smokehouse.probes import machine
+from smokehouse.portable import machine
 from smokehouse.probes.forward import hardware
 from smokehouse.probes.outcome import NotRun
-from smokehouse.smoke.plan import Environment, plan_for
+from smokehouse.run.plan import Environment, plan_for
 
 from fixtures.evidence import stack_of
 

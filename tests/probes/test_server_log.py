@@ -4,8 +4,8 @@ import subprocess
 import sys
 
 import pytest
-
 from smokehouse.engines.vllm.probes.forward.server_log import ServerLog
+
 from smokehouse.probes.outcome import Raised, diagnose
 
 PRINTED = "\x1b[1;36m(APIServer pid=7)\x1b[0;0m "

@@ -5,9 +5,9 @@ import subprocess
 import time
 
 import pytest
+from smokehouse.probes.launch.verdict import with_card_log
 
 from smokehouse.probes import watch
-from smokehouse.probes.launch.verdict import with_card_log
 from smokehouse.probes.outcome import explain
 from smokehouse.virtual_gpu.log import Log
 

@@ -17,9 +17,10 @@ SOURCES = {
 }
 # A module may import from its own line, and from the lines above it. The longest prefix counts.
 LAYERS = [
-    "probes virtual_gpu",
+    "portable virtual_gpu run.protocol run.__init__",
+    "probes",
     "engines.vllm.runtime engines.vllm.probes",
-    "credentials errors files parallel progress reference stored verbose watchdog cache actions",
+    "credentials errors files parallel progress reference stored verbose watchdog pythons cache actions",
     "hardware virtual_gpu.cards",
     "engines",
     "matrix",
@@ -30,6 +31,7 @@ LAYERS = [
     "engines.vllm.rules engines.vllm.audit engines.vllm.start",
     "results",
     "image",
+    "run",
     "smoke",
     "release",
     "nightly adhoc",
@@ -92,11 +94,17 @@ def test_each_layer_imports_only_those_above_it():
     assert {name: imports for name, imports in wrong.items() if imports} == {}
 
 
+def test_nothing_on_the_host_imports_a_probe():
+    for name, path in SOURCES.items():
+        if ".probes." not in f".{name}":
+            assert not [i for i in imports_of(name, path.read_text()) if ".probes." in i], name
+
+
 def test_what_runs_in_the_stack_needs_none_of_our_dependencies():
     beside_the_entrypoint = {
         path.stem for path in SOURCES.values() if path.parent.name == "runtime"
     }
-    beside_the_entrypoint |= {"baked", "compat", "machine"}  # copied there from probes/
+    beside_the_entrypoint |= {"baked", "compat", "machine"}  # copied there from portable/
     allowed = {*sys.stdlib_module_names, "smokehouse", "numpy", *beside_the_entrypoint}
     for name, path in SOURCES.items():
         if rank_of(name) <= IN_THE_STACK:

@@ -4,15 +4,15 @@ import contextlib
 from dataclasses import replace
 
 import pytest
+from smokehouse.smoke.answers import read_answers
+from smokehouse.smoke.container import run_in_containers
 
 from smokehouse.hardware.systems import System
 from smokehouse.hardware.targets import Target
 from smokehouse.lock.lockfile import current_lock
 from smokehouse.matrix.read import read_matrix
 from smokehouse.progress import Progress
-from smokehouse.smoke.answers import read_answers
-from smokehouse.smoke.container import run_in_containers
-from smokehouse.smoke.plan import Environment, plan_for
+from smokehouse.run.plan import Environment, plan_for
 
 from fixtures.shipped import (
     NEWEST,

@@ -11,7 +11,7 @@ import requests
 import yaml
 
 from smokehouse.cli.main import main
-from smokehouse.probes import machine
+from smokehouse.portable import machine
 from smokehouse.tools import program
 
 from fixtures.actions import Rehearsal

@@ -7,7 +7,7 @@ import json
 
 import pytest
 
-from smokehouse.probes import machine
+from smokehouse.portable import machine
 
 from fixtures import small_stack
 from fixtures.images import differences

@@ -3,7 +3,7 @@
 import pytest
 
 from smokehouse.hardware.targets import Target
-from smokehouse.probes.model_files import checksum, checksum_without_weights
+from smokehouse.portable.model_files import checksum, checksum_without_weights
 from smokehouse.results.cells import Hardware, ImageUnderTest, rungs_needed
 
 from fixtures.evidence import add_build, add_result, stack_of

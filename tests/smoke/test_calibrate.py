@@ -1,9 +1,9 @@
 """A card beside its virtual twin. The "real" card is a stand-in driver that runs no kernel."""
 
 import pytest
+from smokehouse.smoke.answers import Probed
 
 from smokehouse.results.cells import Check
-from smokehouse.smoke.answers import Probed
 from smokehouse.smoke.calibrate import compare
 
 from fixtures import small_stack

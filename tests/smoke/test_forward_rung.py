@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from smokehouse.probes import machine
-from smokehouse.probes.model_files import checksum
+from smokehouse.portable import machine
+from smokehouse.portable.model_files import checksum
 
 from fixtures import cpu_stack
 

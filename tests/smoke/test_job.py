@@ -6,7 +6,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from smokehouse.probes import machine
+from smokehouse.portable import machine
 
 IMAGE = "registry.example.com/team/vllm@sha256:" + "1" * 64
 

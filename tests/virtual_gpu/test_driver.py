@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from smokehouse.hardware.targets import TARGETS, Target, find_target
-from smokehouse.probes import elf
+from smokehouse.portable import elf
 from smokehouse.virtual_gpu.build import SOURCE
 from smokehouse.virtual_gpu.cards import CARDS, card_for
 from smokehouse.virtual_gpu.description import driver_functions, rows_of

@@ -5,8 +5,8 @@ import re
 import subprocess
 
 import pytest
-
 from smokehouse.probes.cuda_errors import fix_for_rule
+
 from smokehouse.virtual_gpu.program import build_program
 
 from fixtures.cuda import TOOLS

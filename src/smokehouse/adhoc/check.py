@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from packaging.specifiers import SpecifierSet
 
-from smokehouse.adhoc.guesses import with_guesses_audited
+from smokehouse.adhoc.guesses import with_guesses_audited, with_pins_of_release_day
 from smokehouse.adhoc.pinned import from_pins
 from smokehouse.adhoc.request import Request
 from smokehouse.adhoc.subject import Subject
@@ -22,42 +22,44 @@ from smokehouse.matrix.pins import Pin
 from smokehouse.progress import Progress
 
 if TYPE_CHECKING:  # What a run imports would add a quarter to the time of an audit.
-    from smokehouse.adhoc.run.serving import Serving
-    from smokehouse.adhoc.run.sites import Site
+    from smokehouse.adhoc.run.question import Question
+    from smokehouse.run.runners import Runner
 
 
-def check(request: Request, progress: Progress, serving: Serving | None = None) -> Report:
-    return judge_subject(request, from_pins(request, progress), progress, serving)
+def check(request: Request, progress: Progress, question: Question | None = None) -> Report:
+    return judge_subject(request, from_pins(request, progress), progress, question)
 
 
 def judge_subject(
-    request: Request, subject: Subject, progress: Progress, serving: Serving | None
+    request: Request, subject: Subject, progress: Progress, question: Question | None
 ) -> Report:
     installation = subject.installation
     report = judge(installation, request.targets, today())
     if subject.wheels and not subject.doubted_indexes:
         report = with_guesses_audited(report, request, subject, progress)
-    if serving:
+    if question:
         from smokehouse.adhoc.run.answer import with_runs
 
-        site = subject.site if "vllm" in installation.packages else _nothing_to_serve
-        site = site if installation.stack.arch == X86 else _no_virtual_card
-        report = with_runs(report, installation, site, serving, request.target_names, progress)
+        runner = subject.runner if "vllm" in installation.packages else _nothing_to_serve
+        runner = runner if installation.stack.arch == X86 else _no_virtual_card
+        report = with_runs(report, installation, runner, question, request.target_names, progress)
+    if request.as_of == "none" and subject.wheels and not subject.doubted_indexes:
+        report = with_pins_of_release_day(report, request, subject, progress)
     if subject.doubted_indexes:
         report = _in_doubt(report, subject.doubted_indexes)
     packages = (
         Installed(name, package.version, name in installation.named)
         for name, package in sorted(installation.packages.items())
     )
-    understood = _understood(request, subject, serving)
+    understood = _understood(request, subject, question)
     return replace(report, understood=understood, packages=tuple(packages))
 
 
-def _nothing_to_serve() -> Site:
+def _nothing_to_serve() -> Runner:
     raise Unavailable("vLLM is not among the packages.", "add it, or leave out the run.")
 
 
-def _no_virtual_card() -> Site:
+def _no_virtual_card() -> Runner:
     raise Unavailable("the virtual card is for x86-64 stacks alone.", "leave out the run.")
 
 
@@ -77,7 +79,7 @@ def _in_doubt(report: Report, indexes: Sequence[str]) -> Report:
     return replace(report, findings=(doubt, *findings), cells=cells)
 
 
-def _understood(request: Request, subject: Subject, serving: Serving | None) -> dict[str, str]:
+def _understood(request: Request, subject: Subject, question: Question | None) -> dict[str, str]:
     installation, own = subject.installation, subject.understood
     of_conda = [each for each in request.of_conda if _has(installation, each.pin)]
     unused = [each for each in request.of_conda if each not in of_conda]
@@ -93,7 +95,7 @@ def _understood(request: Request, subject: Subject, serving: Serving | None) -> 
         "backend": ", ".join(request.backends),
         "dtype": request.dtype,
         "as-of": own.get("as-of"),
-        "model": serving and (serving.model or "built in"),
+        "model": question and (question.model or "built in"),
         "read from the index in place of conda's": first_few([m.name for m in of_conda], 10),
         "passed over": first_few(passed_over, 10),
     }

@@ -11,7 +11,7 @@ from smokehouse.matrix.stack import Stack
 def entry_of(stack: Stack, packages: Mapping[str, Package], own: dict[str, Any]) -> dict[str, Any]:
     """`own` has the settings that are not of the fleet. Those that are empty are left out."""
     torch = packages.get("torch")
-    built_for = torch.stamp("cuda") if torch else None
+    built_for = torch.build_info("cuda") if torch else None
     settings = {
         "python": stack.python,
         "arch": None if stack.arch == X86 else stack.arch,

@@ -36,7 +36,34 @@ def with_guesses_audited(
             is_gone = _fault(finding) not in map(_fault, after.findings)
             if finding.guess == guess and is_gone:
                 fix = f"pin {pin}{guess.reason}. With it {outcome}."
-                findings[number] = replace(finding, fix=fix, guess=None)
+                findings[number] = replace(finding, fix=fix, guess=None, is_mended=True)
+    return replace(report, findings=tuple(findings))
+
+
+def with_pins_of_release_day(
+    report: Report, request: Request, subject: Subject, progress: Progress
+) -> Report:
+    """What is broken today may have worked when the pins came out. Offer what has moved since."""
+    errors = [finding for finding in _errors(report) if not finding.is_mended]
+    now = subject.installation
+    suspects = {name for each in errors for name in (each.package, *each.involved)} - now.named
+    if not suspects:
+        return report
+    with progress.step("Resolving as of the pins' own day"):
+        then = from_pins(
+            replace(request, python=now.stack.python, as_of="auto"), Progress()
+        ).installation
+    moved = {
+        n: v for n, v in then.versions.items() if now.versions.get(n) != v and n not in then.unread
+    }
+    after = judge(then, request.targets, today())
+    findings = list(report.findings)
+    for finding in errors:
+        pins = [f"{n}=={moved[n]}" for n in finding.involved or [finding.package] if n in moved]
+        if pins and _fault(finding) not in _faults(after):
+            fix = f"pin {' '.join(pins)}, as on the pins' own day. That is a guess; "
+            fix += f"`--as-of release` checks all of that day's versions.\nOr {finding.fix}"
+            findings[findings.index(finding)] = replace(finding, fix=fix)
     return replace(report, findings=tuple(findings))
 
 

@@ -6,13 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from smokehouse.adhoc.request import Request
-from smokehouse.adhoc.run.sites import (
-    EnvironmentSite,
-    ImageSite,
-    Inventory,
-    inventory_of,
-    toolkit_of_this_machine,
-)
 from smokehouse.adhoc.subject import Subject, stack_for
 from smokehouse.audit.installation import Installation
 from smokehouse.audit.package import Package, Unread
@@ -22,10 +15,18 @@ from smokehouse.facts.installed import Found, read_installed, state_of
 from smokehouse.files import scratch_folder
 from smokehouse.hardware.systems import COMMON_LIBRARIES, System
 from smokehouse.hardware.targets import X86
+from smokehouse.image import contents
 from smokehouse.matrix.pins import Pin
-from smokehouse.oci.engine import Engine
+from smokehouse.oci.engine import Container, Engine
 from smokehouse.progress import Progress
+from smokehouse.run.inventory import SCRIPT, Inventory, read_inventory
+from smokehouse.run.runners.container import ContainerRunner
+from smokehouse.run.runners.host import HostRunner
+from smokehouse.run.shipping import FOLDER
+from smokehouse.run.toolkit import toolkit_for_check
 from smokehouse.watchdog import if_killed
+from smokehouse.wheels.index import Catalog
+from smokehouse.wheels.sources import read_sources
 
 
 def _installation(
@@ -43,7 +44,8 @@ def _installation(
     needed = {"vllm", *(need.name for each in packages.values() for need in each.requires)}
     unread = {}
     for each in found:
-        if each.trouble and each.name in needed:
+        # A run loads a plugin, and so needs no reading of it.
+        if each.trouble and (each.name in needed or (each.is_plugin and not request.will_run)):
             why = f"{each.name} {each.version} was not read: {each.trouble}."
             unread[each.name] = Unread(why, "install it from a wheel.")
     pins = tuple(Pin(each.name, f"=={each.version}") for each in found)
@@ -59,19 +61,25 @@ def in_environment(request: Request, folder: Path, progress: Progress) -> Subjec
     if not (folder / "bin/python").exists():
         fix = "name the top folder of a virtual or conda environment."
         raise BadInput(f"there is no {folder / 'bin/python'}.", fix)
-    toolkit = toolkit_of_this_machine()
-    inventory = inventory_of(folder, toolkit)
+    inventory = HostRunner(folder).inventory
     folders = [Path(each) for each in inventory.folders]
     state = state_of(folders)
     found = read_installed(state, lambda: folders, reading_of, progress)
     # It may be meant for another machine, so what this one lacks is not held against it.
     system = System(request.glibc, libraries=COMMON_LIBRARIES.union(inventory.libraries))
     installation = _installation(request, str(folder), inventory, found, system)
-    site = EnvironmentSite(folder, state, inventory, toolkit, is_ours=False)
-    return Subject(installation, lambda: site, {"environment": str(folder)})
+
+    def runner() -> HostRunner:
+        stack, versions = installation.stack, installation.versions
+        catalog = Catalog(stack, read_sources(Path()))
+        toolkit = toolkit_for_check(folder, False, versions, stack, catalog, progress)
+        identity = state + state_of(list(map(Path, inventory.sources)))
+        return HostRunner(folder, identity, toolkit, is_ours=False)
+
+    return Subject(installation, runner, {"environment": str(folder)})
 
 
-def _copy_out(site: ImageSite, folders: Sequence[str], work: Path) -> list[Path]:
+def _copy_out(engine: Engine, image_id: str, folders: Sequence[str], work: Path) -> list[Path]:
     def keep(member: tarfile.TarInfo, place: str) -> tarfile.TarInfo | None:
         try:
             return None if "__pycache__" in member.name else tarfile.data_filter(member, place)
@@ -80,7 +88,7 @@ def _copy_out(site: ImageSite, folders: Sequence[str], work: Path) -> list[Path]
 
     copies = []
     for number, folder in enumerate(folders):
-        with site.engine.files_of(site.key, f"{folder}/.") as archive:
+        with engine.files_of(image_id, f"{folder}/.") as archive:
             archive.extractall(work / str(number), filter=keep)
         copies.append(work / str(number))
     return copies
@@ -91,13 +99,16 @@ def in_image(request: Request, reference: str, progress: Progress) -> Subject:
     if not (image_id := engine.image_id(reference)):
         with progress.step(f"Pulling {reference}"):
             image_id = engine.pull(reference)
-    site = ImageSite(engine, image_id)
-    inventory = site.inventory(reference)
+    # Our entrypoint takes a model first, as `vllm serve` does. What another takes is not known.
+    is_ours = engine.entrypoint(image_id) == list(contents.ENTRYPOINT)
+    container = Container(image_id, ["sh", "-c", 'python3 "$@"', "sh", *SCRIPT], (FOLDER,))
+    fix = "name an image that has vLLM's Python on its PATH as python3."
+    inventory = read_inventory(b"".join(engine.run(container, {}, 120)), reference, fix)
     with scratch_folder() as work, if_killed("rm", "-rf", work):
 
         def copied() -> list[Path]:
             with progress.step(f"Copying the packages out of {reference}"):
-                return _copy_out(site, inventory.folders, work)
+                return _copy_out(engine, image_id, inventory.folders, work)
 
         found = read_installed(image_id, copied, reading_of, progress)
     system = System(
@@ -108,5 +119,7 @@ def in_image(request: Request, reference: str, progress: Progress) -> Subject:
     )
     installation = _installation(request, reference, inventory, found, system)
     stack = replace(installation.stack, env=engine.variables_of(image_id), base=reference)
-    installation = replace(installation, stack=stack, is_image=bool(site.entrypoint))
-    return Subject(installation, lambda: site, {"image": reference})
+    installation = replace(installation, stack=stack, is_image=is_ours)
+    return Subject(
+        installation, lambda: ContainerRunner(engine, image_id, is_ours), {"image": reference}
+    )

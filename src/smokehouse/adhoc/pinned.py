@@ -25,7 +25,7 @@ from smokehouse.wheels.sources import Sources, read_sources
 from smokehouse.wheels.wheel import Wheel
 
 if TYPE_CHECKING:  # What a run imports would add a quarter to the time of an audit.
-    from smokehouse.adhoc.run.sites import Site
+    from smokehouse.run.runners import Runner
 
 _NAME_ITS_WHEEL = "name its wheel by path or URL, or its index in UV_INDEX."
 
@@ -110,22 +110,26 @@ def from_pins(request: Request, progress: Progress) -> Subject:
         is_whole=request.is_whole,
     )
 
-    def install() -> Site:
-        from smokehouse.adhoc.run.install import environment_with
+    def runner() -> Runner:
+        from smokehouse.run.install import install
+        from smokehouse.run.runners.host import HostRunner
+        from smokehouse.run.toolkit import toolkit_for_check
 
         if read.unread:
             why, fix = next(iter(read.unread.values()))
             raise Unavailable(f"the stack cannot be installed as it is. {why}", fix)
-        return environment_with(read.wheels, stack, catalog, progress)
+        venv = install(sorted(read.wheels, key=lambda w: w.name), stack.python, catalog, progress)
+        toolkit = toolkit_for_check(venv, True, installation.versions, stack, catalog, progress)
+        return HostRunner(venv, toolkit=toolkit)
 
     names = [*map(str, request.pins), *(mention.name for mention in request.unreadable)]
     understood = {"packages": ", ".join(names), "as-of": read.as_of}
     doubted = _unconfigured(request.indexes, sources)
-    return Subject(installation, install, understood, doubted, read.wheels)
+    return Subject(installation, runner, understood, doubted, read.wheels)
 
 
 def _findable(pin: Pin, python: str, catalog: Catalog) -> Pin | None:
-    """The default index may have torch 2.3.0+cu121 as 2.3.0. The wheel's stamp will tell."""
+    """The default index may have torch 2.3.0+cu121 as 2.3.0. The wheel itself will tell."""
     if pin.file or offers_for(pin, python, catalog):
         return pin
     public = replace(pin, specifier=pin.specifier.partition("+")[0])
@@ -172,7 +176,9 @@ def _read(request: Request, resolution: Resolution, catalog: Catalog, progress: 
     hashes = {wheel.name: wheel.sha256 for wheel in wheels}
     for pin in request.pins:
         findable, package = _findable(pin, stack.python, catalog), packages.get(pin.name)
-        is_another_build = findable != pin and package and package.stamp("version") != pin.version
+        is_another_build = (
+            findable != pin and package and package.build_info("version") != pin.version
+        )
         locked = request.hashes.get(pin.name)
         if not findable or is_another_build:
             why = f"The index has no wheel of {pin} for Python {stack.python} on {stack.arch}."

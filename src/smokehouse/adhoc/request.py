@@ -52,6 +52,7 @@ class Request:
     hashes: Mapping[str, frozenset[str]] = field(default_factory=dict)  # a lock's, by package
     of_conda: tuple[Mention, ...] = ()
     compat: bool = False
+    will_run: bool = False
 
 
 def shaped(key: str, value: object) -> str | None:
@@ -97,12 +98,13 @@ def _dtype(value: str | None) -> str | None:
 
 
 def _as_of(value: object) -> date | Literal["auto", "none"]:
-    if value is None:
-        return "auto"
+    if (word := str(value).lower()) in ("release", "today", "none"):
+        return "auto" if word == "release" else "none"
     try:
-        return "none" if str(value).lower() == "none" else date.fromisoformat(str(value))
+        return date.fromisoformat(word)
     except ValueError:
-        raise BadInput(f"`{value}` is not a date.", "write year-month-day, or `none`.") from None
+        fix = "write year-month-day, `today` or `release`."
+        raise BadInput(f"`{value}` is not a date.", fix) from None
 
 
 def _pin(text: str) -> Pin:
@@ -205,7 +207,8 @@ def make_request(
         target_names=tuple(target or pasted.gpus),
         backends=named_backends(backend),
         dtype=_dtype(dtype),
-        as_of=_as_of(as_of),
+        # A report tells of an installation that was made earlier. Pins would be installed today.
+        as_of=_as_of(as_of or ("release" if pasted.is_listing else "today")),
         unreadable=tuple(unreadable.values()),
         passed_over=tuple(pasted.passed_over),
         indexes=tuple(pasted.indexes),

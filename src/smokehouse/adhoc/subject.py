@@ -14,13 +14,13 @@ from smokehouse.matrix.stack import Stack
 from smokehouse.wheels.wheel import Wheel
 
 if TYPE_CHECKING:  # What a run imports would add a quarter to the time of an audit.
-    from smokehouse.adhoc.run.sites import Site
+    from smokehouse.run.runners import Runner
 
 
 @dataclass(frozen=True)
 class Subject:
     installation: Installation
-    site: Callable[[], Site]  # For pins, calling it installs them.
+    runner: Callable[[], Runner]  # For pins, calling it installs them.
     understood: Mapping[str, str]  # how it was come by
     doubted_indexes: Sequence[str] = ()
     wheels: Sequence[Wheel] = ()  # if it was resolved from pins

@@ -10,7 +10,7 @@ from smokehouse.adhoc.entry import entry_of
 from smokehouse.adhoc.lenient import Resolution, offers_for, resolve_leniently
 from smokehouse.adhoc.pinned import fitting_pythons
 from smokehouse.adhoc.request import Request
-from smokehouse.adhoc.run.serving import Serving
+from smokehouse.adhoc.run.question import Question
 from smokehouse.adhoc.screening import Screen, against_cuda
 from smokehouse.adhoc.subject import stack_for
 from smokehouse.audit.findings import UNREAD, Finding, Report, Verdict, verdict_after
@@ -42,12 +42,12 @@ class Candidate:
 
 
 def candidates(
-    request: Request, serving: Serving | None, progress: Progress
+    request: Request, question: Question | None, progress: Progress
 ) -> Iterator[Candidate]:
     """Releases from the newest down, ending with the first that is not passed over."""
     if len({target.is_gpu for target in request.targets}) > 1:
         raise BadInput("a stack is for GPUs or for CPUs.", "ask for each kind by itself.")
-    if serving and not request.targets[0].is_gpu:
+    if question and not request.targets[0].is_gpu:
         raise BadInput("a model is run on virtual GPUs alone.", "leave out --model.")
     catalog = Catalog(stack_for(request, "vllm", PYTHONS[0]), read_sources(Path()))
     screen, runs = Screen(catalog, progress), 0
@@ -68,10 +68,10 @@ def candidates(
             # Without the file's name, releases with one reason share a line.
             reason = error.message.replace(f"vllm-{version}{SDIST_SUFFIX}", "Its sdist")
             candidate = Candidate(version, verdict_after(error), reason.partition("\n")[0])
-        if serving and candidate.entry:
+        if question and candidate.entry:
             runs += 1
             needs_compat = any(entry.get("compat") for entry in candidate.entry.values())
-            candidate = _run(candidate, replace(own, compat=needs_compat), serving, progress)
+            candidate = _run(candidate, replace(own, compat=needs_compat), question, progress)
         progress.note(f"vllm {version}: {candidate.reason or candidate.verdict}")
         yield candidate
         if candidate.entry or runs == _MOST_RUNS:
@@ -141,9 +141,11 @@ def _audited(version: str, stacks: list[Stack], catalog: Catalog, progress: Prog
     return Candidate(version, "clear", "", entry, report)
 
 
-def _run(candidate: Candidate, request: Request, serving: Serving, progress: Progress) -> Candidate:
+def _run(
+    candidate: Candidate, request: Request, question: Question, progress: Progress
+) -> Candidate:
     """What a virtual card cannot run, it could not with an older release either."""
-    report = check(request, progress, serving)
+    report = check(request, progress, question)
     if report.verdict == "broken":
         return replace(_passed_over(candidate.version, report), report=report)
     return replace(candidate, verdict=report.verdict, report=report)

@@ -124,7 +124,7 @@ class Deployment:
         for binary in binaries:
             families[binary.family].append(binary)
         torch = self.packages.get("torch")
-        torch_cuda = (torch and torch.stamp("cuda")) or ""
+        torch_cuda = (torch and torch.build_info("cuda")) or ""
         chosen = []
         for family in families.values():
             fitting = builds.for_cuda(family, torch_cuda) or family
@@ -136,12 +136,8 @@ class Deployment:
         return chosen
 
     def _without_optional_bindings(self, binaries: list[Binary]) -> list[Binary]:
-        """Where most of a package's libraries link, the few that do not are for other systems."""
-        linked = [binary for binary in binaries if not self._is_for_another_system(binary)]
-        unlinked_count = len(binaries) - len(linked)
-        if unlinked_count < len(linked):
-            return linked
-        return binaries
+        """Where some of a package's libraries link, those that do not are for other systems."""
+        return [each for each in binaries if not self._is_for_another_system(each)] or binaries
 
     def _is_for_another_system(self, binary: Binary) -> bool:
         """In a package that is meant to be used, one for another CUDA is a fault and no option."""
@@ -183,6 +179,9 @@ class Deployment:
     def loadable(self) -> dict[Binary, bool]:
         """Each library that some feature loads, and whether it is required."""
         optional = [binary for binaries in self.main_binaries.values() for binary in binaries]
+        for name in sorted(self.installation.meant & self.linkage.of_package.keys()):
+            if name not in POLICY["main-libraries"] and self.installation.is_used_whole(name):
+                optional += self._one_build_of_each(self.entry_points(name), is_needed=False)
         if self.engine:
             optional += self.linkage.of_package.get(self.engine.name, [])
         loadable = dict.fromkeys(self.required, True)

@@ -12,6 +12,7 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 UNREAD, RUN = "unread", "run"
 # The rules whose warnings say that something could not be established.
 _RULES_OF_DOUBT = (UNREAD, RUN, "layout", "base")
+_KEYS_OF_A_FINDING = ("rule", "severity", "package", "message", "fix", "targets")
 
 
 class Guess(NamedTuple):
@@ -34,6 +35,8 @@ class Finding:
     fix: str
     targets: tuple[str, ...] = ()
     guess: Guess | None = None
+    is_mended: bool = False  # whether its fix was tried, and worked
+    involved: tuple[str, ...] = ()  # the packages whose code a failed run was in
 
     @classmethod
     def guessing(
@@ -43,7 +46,7 @@ class Finding:
         return cls(rule, severity, package, message, str(fix), guess=guess)
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "guess"}
+        return {key: getattr(self, key) for key in _KEYS_OF_A_FINDING}
 
     @property
     def prevents_clear(self) -> bool:

@@ -1,5 +1,6 @@
 """What is audited: a stack's packages on a system. All here is the same for every target."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -58,6 +59,17 @@ class Installation:
     def meant(self) -> frozenset[str]:
         """The packages that are named because they are to be used."""
         return frozenset(pin.name for pin in self.stack.pins) - self.listed
+
+    @cached_property
+    def kernel_wheels(self) -> set[str]:
+        """The dependencies that hold a named package's own kernels, as sgl-kernel does sglang's."""
+        found = set()
+        for package in (self.packages[name] for name in self.meant & self.packages.keys()):
+            for declared in package.requires:
+                stem = re.fullmatch(POLICY["kernel-wheel"], declared.name)
+                if stem and package.name.startswith(stem[1]):
+                    found.add(declared.name)
+        return found
 
     def is_used_whole(self, name: str) -> bool:
         """A package that another requires may have been named for its version alone.

@@ -176,7 +176,7 @@ class Linkage:
             return None
         for need in binary.library.needed:
             for provider in self.providers(need, binary):
-                if provider.library.exports.count(f"\n{prefix[0]}") >= 10:
+                if f"\n{prefix[0]}" in f"\n{provider.library.exports}":
                     return provider.package
         return None
 

@@ -71,8 +71,8 @@ class Package:
             fix = "get the wheel again; if it is still damaged, try another build."
             raise Unavailable(f"{path} of {self} is damaged: {damage}.", fix) from None
 
-    def stamp(self, name: str) -> str | None:
-        return self.facts.stamps.get(name) if self.facts else None
+    def build_info(self, name: str) -> str | None:
+        return self.facts.build_info.get(name) if self.facts else None
 
     @cached_property
     def requires(self) -> list[Requirement]:
@@ -82,4 +82,4 @@ class Package:
     def is_cuda_build(self) -> bool:
         needs = (need for library in self.libraries for need in library.needed)
         linked = any(need.startswith(("libcuda", "libtorch_cuda")) for need in needs)
-        return linked or bool(self.stamp("cuda"))
+        return linked or bool(self.build_info("cuda"))

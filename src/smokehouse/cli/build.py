@@ -12,7 +12,7 @@ from smokehouse.cli.terminal import MARKS, Terminal, worst
 from smokehouse.errors import SmokehouseError
 from smokehouse.image.build import NotClear, build_if_clear, local_name, staging_tag
 from smokehouse.image.context import current_context
-from smokehouse.image.request import Builder, Options, Order
+from smokehouse.image.request import Builder, BuildJob, Options
 from smokehouse.lock.lockfile import current_lock
 from smokehouse.matrix.stack import Matrix, Stack
 from smokehouse.oci.engine import Engine
@@ -95,7 +95,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     exit_codes = []
     terminal.answer["images"] = []
     for stack, lock in locked:
-        order = Order(stack, lock, Catalog(stack, sources), engine, settings)
+        order = BuildJob(stack, lock, Catalog(stack, sources), engine, settings)
         try:
             _show(stack, build_if_clear(order, bake_target, terminal), settings, terminal)
         except SmokehouseError as error:

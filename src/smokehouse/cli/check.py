@@ -28,7 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compat", action="store_true", help=text)
     parser.add_argument("--glibc", help="the system's, such as 2.35")
     parser.add_argument("--dtype", help="float16, bfloat16 or float32")
-    parser.add_argument("--as-of", metavar="DATE", help="default: the day after the newest pin")
+    text = "or `release`, the day after the newest pin; default: today, or that for a report"
+    parser.add_argument("--as-of", metavar="DATE", help=text)
     in_place_of_pins = parser.add_mutually_exclusive_group()
     in_place_of_pins.add_argument(
         "--env", type=Path, metavar="DIR", help="an installed environment"

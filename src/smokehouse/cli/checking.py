@@ -1,27 +1,30 @@
 """From the arguments of `check` to its report."""
 
 import argparse
+from dataclasses import replace
 
 from smokehouse.adhoc.check import judge_subject
 from smokehouse.adhoc.pinned import from_pins
 from smokehouse.adhoc.request import Request, make_request
-from smokehouse.adhoc.run.serving import Serving, make_serving
+from smokehouse.adhoc.run.question import Question, make_question
 from smokehouse.adhoc.subject import Subject
 from smokehouse.audit.findings import Report
 from smokehouse.cli.terminal import Terminal
-from smokehouse.engines.vllm.serve_arguments import parse_serve_arguments
+from smokehouse.engines.vllm.serve_arguments import ServeArguments, parse_serve_arguments
 from smokehouse.errors import BadInput
 
 
-def _serving(options: argparse.Namespace, request: Request, terminal: Terminal) -> Serving | None:
+def _question(
+    options: argparse.Namespace, request: Request, arguments: ServeArguments, terminal: Terminal
+) -> Question | None:
     implying = (options.model, options.serve_args, options.gpus)
     if not options.run and all(each is None for each in implying):
         return None
     if len(request.backends) > 1:
         raise BadInput("a run has one backend.", "give --backend once, and check again for each.")
-    return make_serving(
+    return make_question(
         options.model,
-        options.serve_args or "",
+        arguments,
         options.gpus,
         request.dtype,
         next(iter(request.backends), None),
@@ -44,18 +47,18 @@ def checked(
     """With the size of its wheels, if the report rests on nothing but what indexes hold."""
     keys = ("target", "backend", "dtype", "as_of", "python", "driver", "glibc", "arch", "compat")
     settings = {key: getattr(options, key) for key in keys}
-    settings["dtype"] = (
-        parse_serve_arguments(options.serve_args or "").get("--dtype") or options.dtype
-    )
+    arguments = parse_serve_arguments(options.serve_args or "")
+    settings["dtype"] = arguments.get("--dtype") or options.dtype
     is_installed = bool(options.env or options.image)
     request = make_request(
         options.pins, text, options.source, is_installed=is_installed, **settings
     )
-    serving = _serving(options, request, terminal)
+    question = _question(options, request, arguments, terminal)
+    request = replace(request, will_run=bool(question))
     subject = (
         _installed(options, request, terminal) if is_installed else from_pins(request, terminal)
     )
-    report = judge_subject(request, subject, terminal, serving)
-    if serving or any(pin.file for pin in request.pins):
+    report = judge_subject(request, subject, terminal, question)
+    if question or any(pin.file for pin in request.pins):
         return report, 0
     return report, sum(wheel.size for wheel in subject.wheels)

@@ -27,7 +27,9 @@ def _adopted(options: argparse.Namespace, terminal: Terminal) -> str:
 
     fleet = {key: getattr(options, key) for key in _FLEET}
     text = read_source(options.source)
-    request = make_request([], text, options.source, default_target=_USUAL_FLEET, **fleet)
+    request = make_request(
+        [], text, options.source, default_target=_USUAL_FLEET, as_of="release", **fleet
+    )
     if request.target_names == _USUAL_FLEET and not options.target:
         terminal.note(
             f"It names no GPU, so `targets` is {', '.join(_USUAL_FLEET)}. Write your own."

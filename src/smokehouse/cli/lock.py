@@ -6,7 +6,7 @@ from smokehouse.cli.terminal import Terminal, worst
 from smokehouse.errors import SmokehouseError
 from smokehouse.image.context import context_of
 from smokehouse.image.request import Options
-from smokehouse.image.workshop import ContainerWorkshop
+from smokehouse.image.sdist_builder import ContainerSdistBuilder
 from smokehouse.lock.changes import changes, remarks
 from smokehouse.lock.lockfile import Lock, read_lock
 from smokehouse.lock.update import Upgrade, updated_lock, upgrades_for
@@ -38,13 +38,13 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     asked = Upgrade(options.upgrade, frozenset(options.upgrade_package), options.upgrade_system)
     upgrades = upgrades_for(old_locks, asked)
     system = Options(options.base, options.apt_mirror, options.network)
-    workshop = ContainerWorkshop(system, terminal)
+    sdist_builder = ContainerSdistBuilder(system, terminal)
     exit_codes = []
     terminal.answer["locks"] = []
     for stack, old, upgrade in zip(stacks, old_locks, upgrades, strict=True):
         try:
             with terminal.step(f"Locking {stack.name}"):
-                new = updated_lock(stack, Catalog(stack, sources), old, upgrade, workshop)
+                new = updated_lock(stack, Catalog(stack, sources), old, upgrade, sdist_builder)
             context_of(stack, new).write()
         except SmokehouseError as error:
             exit_codes.append(terminal.error(error))

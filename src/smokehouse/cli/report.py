@@ -43,16 +43,17 @@ def _show_grid(grid: Grid, terminal: Terminal) -> None:
         columns = (f"{grid.card_of(t)[: width - len(t) - 2]} {t}".ljust(width) for t in targets)
         terminal.say(" " * first, ("".join(columns).rstrip(), "bold"))
         for row in grid.rows:
-            squares = [row.squares.get(target) for target in targets]
-            if not any(squares):
+            cells = [row.cells.get(target) for target in targets]
+            if not any(cells):
                 continue
             labels = (
                 (f"{s.climb} {s.label}".ljust(width), MARKS[s.outcome][1]) if s else " " * width
-                for s in squares
+                for s in cells
             )
             terminal.say((row.stack.ljust(first), "bold"), *labels)
             facts = [
-                [*formats.facts_of(square), "", ""] if square else ["", ""] for square in squares
+                [*formats.facts_of(grid_cell), "", ""] if grid_cell else ["", ""]
+                for grid_cell in cells
             ]
             for line, title in enumerate(((row.digest or "")[7:19], formats.status_of(row))):
                 if text := (

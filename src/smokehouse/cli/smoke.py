@@ -19,9 +19,9 @@ from smokehouse.matrix.stack import Matrix, Stack
 from smokehouse.results import results_folder
 from smokehouse.results.cells import RUNGS, Cell, rungs_up_to
 from smokehouse.results.signatures import check_signing
+from smokehouse.run.runners.kubernetes import Nodes
 from smokehouse.smoke import cluster
-from smokehouse.smoke.climb import Climber, choose_engine
-from smokehouse.smoke.job import Nodes
+from smokehouse.smoke.stack_test import StackTest, choose_engine
 from smokehouse.wheels.sources import read_sources
 
 Smoked = Iterator[tuple[Stack, Sequence[Cell]]]
@@ -39,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--runner", choices=("container", "venv"), help="default: a container if an engine answers")
     add("--image", type=image_name, metavar="REF", help="probe this; build nothing")
     add("--require", choices=RUNGS, default="import", help="exit 3 unless this rung was run")
-    add("--up-to", choices=RUNGS[1:], default="forward", help="climb no higher")
+    add("--up-to", choices=RUNGS[1:], default="forward", help="run no higher rung")
     add("--deadline", type=seconds, metavar="SECONDS", help="for a probe that makes no progress")
     add("--gpu", type=cards, default=[], metavar="CARDS", help="such as 1 or 2,3; default: all")
     add_build_options(parser)
@@ -74,7 +74,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     exit_codes: list[int] = []
     terminal.answer["cells"] = []
     hidden: Any = {"format": True, "checks": {"__all__": {"log"}}}
-    smoked = _collect if options.collect else _climb
+    smoked = _collect if options.collect else _run_here
     for stack, cells in smoked(options, matrix, selection, terminal):
         terminal.answer["cells"] += [cell.model_dump(mode="json", exclude=hidden) for cell in cells]
         codes = [EXIT_CODES[cell.outcome(options.require)] for cell in cells]
@@ -87,11 +87,11 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     return worst(exit_codes)
 
 
-def _climb(
+def _run_here(
     options: argparse.Namespace, matrix: Matrix, selection: Selection, terminal: Terminal
 ) -> Smoked:
     flag = next((f"--{name}" for name in ("image", "gpu") if getattr(options, name)), None)
-    climber = Climber(
+    test = StackTest(
         engine=choose_engine(options.runner, flag, terminal),
         sources=read_sources(matrix.file.parent),
         options=build_options(options, matrix),
@@ -101,7 +101,7 @@ def _climb(
         gpus=options.gpu,
         rungs=rungs_up_to(options.up_to),
     )
-    return climber.climb_all(selection)
+    return test.run_all(selection)
 
 
 def _collect(

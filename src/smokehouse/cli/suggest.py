@@ -5,11 +5,12 @@ from dataclasses import replace
 import yaml
 
 from smokehouse.adhoc.request import make_request
-from smokehouse.adhoc.run.serving import make_serving
+from smokehouse.adhoc.run.question import make_question
 from smokehouse.adhoc.suggest import candidates, none_is_clear
 from smokehouse.cli.findings import EXIT_CODES
 from smokehouse.cli.options import add_fleet, add_model
 from smokehouse.cli.terminal import Terminal
+from smokehouse.engines.vllm.serve_arguments import parse_serve_arguments
 from smokehouse.hardware.targets import X86
 
 
@@ -23,14 +24,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
     """The output is YAML, with the reasons as comments."""
     keys = ("target", "backend", "python", "driver", "arch")
-    request = make_request(["vllm"], **{key: getattr(options, key) for key in keys})
+    request = make_request(
+        ["vllm"], as_of="release", **{key: getattr(options, key) for key in keys}
+    )
     may_need_compat = bool(request.driver) and request.arch == X86
     request = replace(request, compat=may_need_compat and not options.no_compat)
-    serving = None
+    question = None
     if options.model or options.serve_args or options.gpus:
-        arguments = options.serve_args or ""
-        serving = make_serving(options.model, arguments, options.gpus, None, None, 0, terminal)
-    tried = list(candidates(request, serving, terminal))
+        arguments = parse_serve_arguments(options.serve_args or "")
+        question = make_question(options.model, arguments, options.gpus, None, None, 0, terminal)
+    tried = list(candidates(request, question, terminal))
     passed_over = [candidate for candidate in tried if not candidate.entry]
     terminal.answer["passed_over"] = [
         {"vllm": c.version, "verdict": c.verdict, "reason": c.reason} for c in passed_over

@@ -186,7 +186,11 @@ def read_library(
     tables = Tables(symbols, strings, versions, needs, needed, soname)
     library = library_from(path, tables)
     if with_ops and registers_ops(library) and (constants := by_name.get(".rodata")):
-        body["words"] = "\n".join(sorted({w[1].decode() for w in _matches(_WORD, file, constants)}))
+        words = set()
+        for found in _matches(_WORD, file, constants):
+            name = found[1].decode()
+            words |= {name} if found[0].endswith(b"\0") else {name, f"{name}("}
+        body["words"] = "\n".join(sorted(words))
     if with_isa and ".nv_fatbin" not in by_name and (code := by_name.get(".text")):
         body["avx512_moves"] = sum(1 for _ in _matches(_AVX512_MOVE, file, code, overlap=0))
     return library.model_copy(update=body)

@@ -11,21 +11,22 @@ from typing import Any
 from smokehouse.facts import elf
 from smokehouse.facts.archive import MAX_PYTHON_BYTES
 from smokehouse.facts.members import Member, members_in
-from smokehouse.facts.model import Damaged, Facts, Library, Module, Reading, Stamp
+from smokehouse.facts.model import BuildInfoPattern, Damaged, Facts, Library, Module, Reading
 from smokehouse.facts.op_calls import ops_in
-from smokehouse.probes.installed import module_name
+from smokehouse.portable.paths import module_name
 
-READER = ("facts/*.py", "facts/*.toml", "probes/installed.py")  # the files that shape facts
+READER = ("facts/*.py", "facts/*.toml", "portable/paths.py")  # the files that shape facts
 _READING = tomllib.loads((files("smokehouse.facts") / "reading.toml").read_text(encoding="utf-8"))
-_STAMPS = tuple(
-    Stamp(name, rule["file"], pattern)
-    for rule in _READING["stamps"]
+_PATTERNS = tuple(
+    BuildInfoPattern(name, rule["file"], pattern)
+    for rule in _READING["build-info"]
     for name, pattern in rule.items()
     if name != "file"
 )
 _LIBRARY = re.compile(r"\.so(\.\d\w*)*$")
 _NEVER_IMPORTED = re.compile(_READING["never-imported"])
 _METADATA = re.compile(r"[^/]+\.dist-info/METADATA")
+_ENTRY_POINTS = re.compile(r"[^/]+\.dist-info/entry_points\.txt")
 _ASSEMBLER = re.compile(r"triton/.+/(ptxas[^/]*)")
 _CUDA_RELEASE = re.compile(rb"Cuda compilation tools, release (\d+\.\d+),")
 _OTHER_PLATFORM = re.compile(
@@ -56,21 +57,24 @@ def facts_of(
     requires: Sequence[str],
     verified: bool,
 ) -> Facts:
-    wanted_stamps = (*_STAMPS, *reading.stamps)
-    stamped = re.compile("|".join(f"(?:{stamp.file})" for stamp in wanted_stamps))
+    patterns = (*_PATTERNS, *reading.patterns)
+    files_with_info = re.compile("|".join(f"(?:{each.file})" for each in patterns))
     libraries: list[Library] = []
     modules: dict[str, Module] = {}
-    stamps: dict[str, str] = {}
+    build_info: dict[str, str] = {}
     python: dict[str, bytes] = {}
+    plugins: list[str] = []
     for member in members:
         path = installed_path(member.name)
         if _LIBRARY.search(path):
             libraries += filter(None, [_library(package, reading, path, member)])
+        elif _ENTRY_POINTS.fullmatch(path):
+            plugins += _plugins(member.text(), reading.plugin_groups)
         elif assembler := _ASSEMBLER.fullmatch(path):
-            stamps[assembler[1]] = _cuda_release(member)
+            build_info[assembler[1]] = _cuda_release(member)
         else:
-            if stamped.fullmatch(path):
-                stamps |= _stamps(wanted_stamps, path, member.text())
+            if files_with_info.fullmatch(path):
+                build_info |= _build_info(patterns, path, member.text())
             if _is_python(path) and member.size <= MAX_PYTHON_BYTES:
                 python[path] = member.deflated()
             if reading.op_calls and path.endswith(".py"):
@@ -82,7 +86,8 @@ def facts_of(
         files={installed_path(member.name): member.checksum for member in installed},
         libraries=_without_other_platforms(libraries),
         modules=modules,
-        stamps=stamps,
+        build_info=build_info,
+        plugins=tuple(plugins),
         python=python,
     )
 
@@ -90,17 +95,25 @@ def facts_of(
 def with_files(package: str, reading: Reading, facts: Facts, members: Sequence[Member]) -> Facts:
     """With some of its Python files replaced."""
     new = facts_of(package, reading, members, (), facts.verified)
-    wanted = (*_STAMPS, *reading.stamps)
+    wanted = (*_PATTERNS, *reading.patterns)
     stale = {each.name for each in wanted for path in new.files if re.fullmatch(each.file, path)}
-    stamps = {name: value for name, value in facts.stamps.items() if name not in stale}
+    build_info = {name: value for name, value in facts.build_info.items() if name not in stale}
     return facts.model_copy(
         update={
             "files": facts.files | new.files,
             "modules": facts.modules | new.modules,
             "python": facts.python | new.python,
-            "stamps": stamps | new.stamps,
+            "build_info": build_info | new.build_info,
         }
     )
+
+
+def _plugins(text: str, groups: tuple[str, ...]) -> list[str]:
+    found = []
+    for group, entries in re.findall(r"(?m)^\[(.+?)\]((?:.*\n(?!\[))*.*)", text):
+        if group.startswith(groups):
+            found += re.findall(r"(?m)^[^#=\n]+= *([\w.:]+)", entries)
+    return found
 
 
 def _is_python(path: str) -> bool:
@@ -112,12 +125,12 @@ def _module(reading: Reading, text: str) -> Module:
     return Module(label=found[1] if found else "", ops=ops_in(text))
 
 
-def _stamps(wanted: tuple[Stamp, ...], path: str, text: str) -> dict[str, str]:
-    stamps = {}
+def _build_info(wanted: tuple[BuildInfoPattern, ...], path: str, text: str) -> dict[str, str]:
+    build_info = {}
     for name, file, pattern in wanted:
         if re.fullmatch(file, path) and (found := re.search(pattern, text)):
-            stamps[name] = found[1]
-    return stamps
+            build_info[name] = found[1]
+    return build_info
 
 
 def _cuda_release(program: Member) -> str:

@@ -24,13 +24,14 @@ class Found(NamedTuple):
     version: str
     facts: Facts | None = None
     trouble: str = ""  # why there are none
+    is_plugin: bool = False  # known only where there are none
 
 
 def state_of(folders: Sequence[Path]) -> str:
     """It changes with any file. The time of the last change of status cannot be set back."""
     stamps = []
     for path in sorted(path for folder in folders for path in folder.rglob("*")):
-        if "__pycache__" not in path.parts and path.is_file():
+        if not {"__pycache__", ".git"}.intersection(path.parts) and path.is_file():
             status = path.stat()
             stamps.append((str(path), status.st_size, status.st_ctime_ns))
     return checksum_of(stamps)
@@ -62,6 +63,7 @@ def _rows_by_top_level(distribution: importlib.metadata.Distribution) -> list[li
 
 def _read(folders: Sequence[Path], reading_of: Callable[[str], Reading]) -> list[Found]:
     found: dict[str, Found] = {}
+    plugins = reading_of("").plugin_groups
     for distribution in importlib.metadata.distributions(path=list(map(str, folders))):
         name = canonicalize_name(distribution.name or "")
         if not name or name in found:  # An earlier folder hides it.
@@ -71,7 +73,8 @@ def _read(folders: Sequence[Path], reading_of: Callable[[str], Reading]) -> list
             facts = facts_of(name, reading_of(name), members, requires, verified=False)
             found[name] = Found(name=name, version=distribution.version, facts=facts)
         except (Damaged, OSError, ValueError) as error:
-            found[name] = Found(name=name, version=distribution.version, trouble=str(error))
+            is_plugin = any(each.group.startswith(plugins) for each in distribution.entry_points)
+            found[name] = Found(name, distribution.version, None, str(error), is_plugin)
     return sorted(found.values(), key=lambda each: each.name)
 
 
@@ -87,12 +90,12 @@ def read_installed(
     if entry.exists():
         cache_hit("the facts of the installed packages")
         return [
-            Found(name, version, facts and Facts.from_bytes(facts), trouble)
-            for name, version, facts, trouble in marshal.loads(entry.read_bytes())
+            Found(name, version, facts and Facts.from_bytes(facts), *rest)
+            for name, version, facts, *rest in marshal.loads(entry.read_bytes())
         ]
     at_hand = folders()
     with progress.step("Reading the installed packages"):
         packages = _read(at_hand, reading_of)
-    rows = [(p.name, p.version, p.facts and p.facts.to_bytes(), p.trouble) for p in packages]
+    rows = [(p.name, p.version, p.facts and p.facts.to_bytes(), *p[3:]) for p in packages]
     write_bytes(entry, marshal.dumps(rows))
     return packages

@@ -12,7 +12,7 @@ class Damaged(Exception):
     """The bytes are not what their format says, or are past our limits."""
 
 
-class Stamp(NamedTuple):
+class BuildInfoPattern(NamedTuple):
     """A fact that is the first group of the first match in a file. Both are patterns."""
 
     name: str
@@ -24,9 +24,10 @@ class Reading(NamedTuple):
     """What is read of one package beyond what is read of any."""
 
     op_calls: bool = False  # whether each of its modules is searched for torch ops and a label
-    stamps: tuple[Stamp, ...] = ()
+    patterns: tuple[BuildInfoPattern, ...] = ()
     label: str = ""  # a pattern
     isa_of: tuple[str, ...] = ()  # the extension modules whose instruction set is told
+    plugin_groups: tuple[str, ...] = ()  # how the groups of entry points begin that are loaded
     processor: str = "x86_64"  # the one that its libraries must be built for
 
 
@@ -60,7 +61,8 @@ class Library(Frozen):
     units: tuple[Units, ...] = ()
     defect: str = ""  # why no loader would take it, such as "is empty"
     avx512_moves: int = 0  # counted only where the reading asks for it
-    words: str = ""  # one a line: the names among its strings, if it registers torch ops
+    # One a line: the names among its strings, if it registers torch ops. `name(` begins a schema.
+    words: str = ""
 
     @property
     def file(self) -> str:
@@ -81,7 +83,8 @@ class Facts(Frozen):
     files: dict[str, int]  # where it is installed: CRC-32
     libraries: tuple[Library, ...]
     modules: dict[str, Module]  # if the reading asks for op calls
-    stamps: dict[str, str]
+    build_info: dict[str, str]
+    plugins: tuple[str, ...] = ()  # its entry points in those groups, as module:name
     # Its Python by path, still deflated: an audit opens a fifth of the files.
     python: dict[str, bytes] = Field(default_factory=dict, exclude=True, repr=False)
 

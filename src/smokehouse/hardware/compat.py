@@ -5,7 +5,7 @@ from typing import Any
 
 from smokehouse.hardware import cuda, table
 from smokehouse.hardware.systems import numbers
-from smokehouse.probes import compat
+from smokehouse.portable import compat
 
 FOLDER = "/opt/compat/cuda-compat"
 _BRANCHES: dict[str, list[int]] = table("cuda")["compat"]

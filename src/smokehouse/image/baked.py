@@ -18,11 +18,11 @@ from smokehouse.errors import Unavailable
 from smokehouse.files import checksum_of, link_or_copy, scratch_folder, sha256_of
 from smokehouse.hardware.targets import Target
 from smokehouse.image.context import BAKED
-from smokehouse.image.request import Order
+from smokehouse.image.request import BuildJob
 from smokehouse.models.local import files_of_model
 from smokehouse.oci.layer import Layer, LayerWriter, Piece
 from smokehouse.oci.registry import Repository
-from smokehouse.probes.baked import FOLDER
+from smokehouse.portable.baked import FOLDER
 from smokehouse.progress import Progress
 from smokehouse.reference import parse_reference
 from smokehouse.results.builds import Baked
@@ -45,7 +45,7 @@ class Started(NamedTuple):
 
 
 # Starts the stack's models in an image, on a virtual card. Its last argument names the bake.
-Baker = Callable[[Order, str, Target, str, Progress], Started]
+Baker = Callable[[BuildJob, str, Target, str, Progress], Started]
 
 
 class BakedLock(Stored):
@@ -56,7 +56,7 @@ def layer_file(baked: Baked) -> Path:
     return stored_file(baked.digest.removeprefix("sha256:"), "baked.tar.gz")
 
 
-def locked_layers(order: Order) -> dict[str, Baked]:
+def locked_layers(order: BuildJob) -> dict[str, Baked]:
     """Those of baked.json that are still of this stack."""
     path = order.stack.folder / BAKED
     if not (order.stack.bake and path.exists()):
@@ -69,7 +69,7 @@ def locked_layers(order: Order) -> dict[str, Baked]:
     }
 
 
-def _inputs(order: Order, target: Target) -> str:
+def _inputs(order: BuildJob, target: Target) -> str:
     """vLLM's patches are left out: they change only Triton's kernels, which go by hash."""
     stack, lock = order.stack, order.lock
     wheels = [(w.sha256, w.name != "vllm" and w.patched) for w in lock.wheels]
@@ -86,7 +86,7 @@ def _inputs(order: Order, target: Target) -> str:
 
 
 def baked_layers(
-    order: Order, unbaked: Callable[[], str], baker: Baker, progress: Progress
+    order: BuildJob, unbaked: Callable[[], str], baker: Baker, progress: Progress
 ) -> dict[str, Baked]:
     """`unbaked` loads the image so far into the engine, and gives its id."""
     layers = locked_layers(order)
@@ -103,7 +103,7 @@ def baked_layers(
     return {target.name: layers[target.name] for target in order.stack.targets}
 
 
-def _fetch(baked: Baked, order: Order, target: Target) -> None:
+def _fetch(baked: Baked, order: BuildJob, target: Target) -> None:
     path = layer_file(baked)
     if path.is_file() and sha256_of(path) == path.parent.name:
         os.utime(path.parent)  # `cache prune` goes by the last use

@@ -17,7 +17,7 @@ from smokehouse.hardware.targets import Target
 from smokehouse.image.baked import Baker, baked_layers, layer_file, locked_layers
 from smokehouse.image.disk import check_disk_for_dockerfile, check_disk_for_splice
 from smokehouse.image.inventory import base_python, system_packages, wheel_licenses
-from smokehouse.image.request import Builder, Options, Order, request_for
+from smokehouse.image.request import Builder, BuildJob, Options, request_for
 from smokehouse.image.source import built_wheel
 from smokehouse.image.splice.assemble import Splice, obstacle
 from smokehouse.image.splice.layers import missing_of
@@ -61,11 +61,11 @@ class NotClear(SmokehouseError):
         super().__init__(message, "mend or waive the findings.")
 
 
-def audit_order(order: Order, targets: Sequence[Target], progress: Progress) -> Report:
+def audit_order(order: BuildJob, targets: Sequence[Target], progress: Progress) -> Report:
     return audit_image(order.stack, order.lock, order.built, targets, order.catalog, progress)
 
 
-def build_if_clear(order: Order, baker: Baker, progress: Progress) -> Build:
+def build_if_clear(order: BuildJob, baker: Baker, progress: Progress) -> Build:
     """The image is one for all targets, so all are audited, whichever were selected."""
     order = replace(order, built=built_wheel(order, progress))
     report = audit_order(order, order.stack.targets, progress)
@@ -76,7 +76,7 @@ def build_if_clear(order: Order, baker: Baker, progress: Progress) -> Build:
     return build_image(order, report, baker, progress)
 
 
-def verified_audit(order: Order, report: Report, progress: Progress) -> Report:
+def verified_audit(order: BuildJob, report: Report, progress: Progress) -> Report:
     """A quick audit reads parts of wheels, which no hash covers. A release needs the whole."""
     if report.verified:
         return report
@@ -85,7 +85,7 @@ def verified_audit(order: Order, report: Report, progress: Progress) -> Report:
     return audit_order(order, [Target(cell.target) for cell in report.cells], progress)
 
 
-def build_image(order: Order, report: Report, baker: Baker, progress: Progress) -> Build:
+def build_image(order: BuildJob, report: Report, baker: Baker, progress: Progress) -> Build:
     stack, lock, options = order.stack, order.lock, order.options
     builder = _builder(stack, lock, options, progress)
     rendered = order.context.checksum()
@@ -145,7 +145,7 @@ def build_image(order: Order, report: Report, baker: Baker, progress: Progress) 
 
 
 def _with_baked_layers(
-    image: Image, order: Order, baker: Baker, work: Path, progress: Progress
+    image: Image, order: BuildJob, baker: Baker, work: Path, progress: Progress
 ) -> tuple[Image, dict[str, Baked]]:
     """They go on top of either builder's image."""
 
@@ -159,7 +159,7 @@ def _with_baked_layers(
     return with_layers(image, image.config(), steps, work / "baked"), baked
 
 
-def _still_in_engine(order: Order, inputs: str) -> Build | None:
+def _still_in_engine(order: BuildJob, inputs: str) -> Build | None:
     """An earlier build of the same inputs. It gets the stack's local name back."""
     if not order.options.loads or order.options.no_cache:
         return None
@@ -182,7 +182,7 @@ def _builder(stack: Stack, lock: Lock, options: Options, progress: Progress) -> 
     return "dockerfile"
 
 
-def _check_disk(order: Order, builder: Builder) -> None:
+def _check_disk(order: BuildJob, builder: Builder) -> None:
     options = order.options
     if not options.check_disk:
         return
@@ -195,7 +195,7 @@ def _check_disk(order: Order, builder: Builder) -> None:
     check_disk_for_splice(order.lock, uncached, order.engine.data_folder, loads)
 
 
-def _by_dockerfile(order: Order, work: Path, progress: Progress) -> Image:
+def _by_dockerfile(order: BuildJob, work: Path, progress: Progress) -> Image:
     lock = order.lock
     buildkit.check_builder(order.engine)
     wheels = list(dict.fromkeys(filter(None, (*lock.wheels, lock.installer, order.built))))

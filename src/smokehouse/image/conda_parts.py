@@ -1,18 +1,18 @@
-"""A lock's packages of conda-forge, unpacked once and kept."""
+"""Packages of conda-forge, unpacked once and kept."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from smokehouse.files import link_or_copy, scratch_folder, sha256_of, write_text
 from smokehouse.image.splice import cache
-from smokehouse.lock.lockfile import Lock
 from smokehouse.wheels import conda
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.store import fetch
+from smokehouse.wheels.wheel import CondaPackage
 
 
-def unpacked_parts(lock: Lock, catalog: Catalog) -> Path:
+def unpacked_parts(packages: Sequence[CondaPackage], catalog: Catalog) -> Path:
     """A folder with one folder for each part."""
-    packages = lock.conda or ()
     listing = conda.listing(packages)
 
     def make(folder: Path) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from smokehouse.engines.vllm.backends import PREBUILT_FLASHINFER
-from smokehouse.hardware.cuda import NVCC
+from smokehouse.hardware.cuda import NVCC, runtime_major
 from smokehouse.lock.lockfile import Entry, Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.wheels.wheel import Wheel
@@ -58,15 +58,19 @@ def interpreter(lock: Lock) -> str:
     return f"{folder}python{lock.python}"
 
 
-def toolkit(lock: Lock, prefix: str = PREFIX, conda: str = CONDA) -> Toolkit | None:
-    if not lock.toolkit:
-        return toolkit_in(lock.versions, lock.python, prefix)
-    major = lock.toolkit.partition(".")[0]
-    nvidia = f"{prefix}/lib/python{lock.python}/site-packages/nvidia"
+def toolkit(lock: Lock) -> Toolkit | None:
+    if lock.toolkit:
+        return conda_toolkit(lock.versions, lock.python, PREFIX, CONDA)
+    return toolkit_in(lock.versions, lock.python, PREFIX)
+
+
+def conda_toolkit(versions: Mapping[str, str], python: str, prefix: str, conda: str) -> Toolkit:
+    major = runtime_major(versions)
+    nvidia = f"{prefix}/lib/python{python}/site-packages/nvidia"
     libraries, includes = [], []
     for wheel, (old_folder, names) in _OF_WHEELS.items():
-        if wheel in lock.names or f"{wheel}-cu{major}" in lock.names:
-            folder = f"{nvidia}/cu{major}" if wheel in lock.names else f"{nvidia}/{old_folder}"
+        if wheel in versions or f"{wheel}-cu{major}" in versions:
+            folder = f"{nvidia}/cu{major}" if wheel in versions else f"{nvidia}/{old_folder}"
             libraries += [f"{folder}/lib/{name.format(major)}" for name in names]
             includes.append(f"{folder}/include")
     # The runtime's headers are the toolkit's own.

@@ -22,7 +22,7 @@ from smokehouse.image.dockerfile import render_dockerfile
 from smokehouse.lock.lockfile import Lock, patches_of
 from smokehouse.lock.resolve import KNOWN
 from smokehouse.matrix.stack import Matrix, Stack
-from smokehouse.probes import edits
+from smokehouse.portable import edits
 from smokehouse.watchdog import if_killed
 from smokehouse.wheels import conda
 from smokehouse.wheels.store import stored_path

@@ -37,10 +37,6 @@ def check_disk_for_pull(lock: Lock, engine_folder: Path | None) -> None:
     _check(lock, (), 0, engine_folder, LAYOUT + INSTALLED)
 
 
-def check_disk_for_venv(lock: Lock) -> None:
-    _check(lock, lock.wheels, INSTALLED, None, 0)
-
-
 def check_disk_for_environment(wheels: Sequence[Wheel]) -> None:
     """A wheel that is in the store has most likely been unpacked for another environment."""
     needed = (1 + INSTALLED) * missing_bytes(wheels)

@@ -55,7 +55,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildJob:
     """What a builder is given."""
 
     stack: Stack
@@ -84,7 +84,7 @@ def apt_source(mirror: str) -> str:
     return "mirror-" + hashlib.sha256(mirror.encode()).hexdigest()[:12]
 
 
-def request_for(work: Path, order: Order, **stages: Iterable[Download]) -> buildkit.Request:
+def request_for(work: Path, order: BuildJob, **stages: Iterable[Download]) -> buildkit.Request:
     """Each of `stages` is replaced by a folder of those files from the store."""
     for name, path in order.context.own_files().items():
         (work / "context" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -121,7 +121,7 @@ def request_of(
         secret_files["ca"] = catalog.sources.authorities
     folders = {stage: work / stage for stage in stages}
     if lock.conda:
-        folders["conda"] = unpacked_parts(lock, catalog)
+        folders["conda"] = unpacked_parts(lock.conda, catalog)
     return buildkit.Request(
         folder, folders, arguments, secret_files, options.network, options.no_cache
     )

@@ -3,19 +3,19 @@
 from filelock import FileLock
 
 from smokehouse.files import checksum_of, link_or_copy, scratch_folder, sha256_of, write_text
-from smokehouse.image.request import Order, request_for
+from smokehouse.image.request import BuildJob, request_for
+from smokehouse.image.sdist_builder import ContainerSdistBuilder
 from smokehouse.image.source_records import recorded, records_of
-from smokehouse.image.workshop import ContainerWorkshop
 from smokehouse.oci import buildkit
 from smokehouse.progress import Progress
 from smokehouse.wheels.store import fetch_all, stored_path
 from smokehouse.wheels.wheel import Wheel
 
 
-def built_wheel(order: Order, progress: Progress) -> Wheel | None:
+def built_wheel(order: BuildJob, progress: Progress) -> Wheel | None:
     """Also brings the wheels of built dependencies into the store."""
     lock, options = order.lock, order.options
-    ContainerWorkshop(options, progress).restore_all(order.stack, lock, order.catalog)
+    ContainerSdistBuilder(options, progress).restore_all(order.stack, lock, order.catalog)
     if not (source := lock.source):
         return None
     system = checksum_of(order.base_identity(), options.overrides.get("apt-mirror"))[:32]

@@ -51,7 +51,7 @@ class Job:
         return _check_out(pin.git, folder)
 
 
-class Workshop(Protocol):
+class SdistBuilder(Protocol):
     """What runs a package's build backend, in a container."""
 
     def requirements(self, job: Job) -> list[str]:
@@ -108,7 +108,7 @@ class DependencyBuilder:
     stack: Stack
     draft: Lock  # the new lock's system
     catalog: Catalog
-    workshop: Workshop
+    sdist_builder: SdistBuilder
 
     def resolve(
         self, wanted: ResolverInput, held: Sequence[Entry], is_same_compiler: bool
@@ -183,7 +183,7 @@ class DependencyBuilder:
         was = old and old.built_from
         is_same_source = was and (was.sdist, was.commit) == (origin.sdist, origin.commit)
         if old and is_same_source and is_same_compiler:
-            self.workshop.restore(old, self.stack, self.draft, self.catalog)
+            self.sdist_builder.restore(old, self.stack, self.draft, self.catalog)
             return old.model_copy(update={"patched": None})
         locked, offered = was and was.sdist, origin.sdist
         if locked and offered and locked.file == offered.file and not is_same_source:
@@ -192,9 +192,9 @@ class DependencyBuilder:
         job = Job(name, origin, self.stack, self.draft, self.catalog)
         declared = _declared_requirements(job)
         job = self._with_requirements(job, declared, wanted)
-        if more := self.workshop.requirements(job):
+        if more := self.sdist_builder.requirements(job):
             job = self._with_requirements(job, declared + more, wanted)
-        return self.workshop.build(job)
+        return self.sdist_builder.build(job)
 
     def _with_requirements(self, job: Job, texts: list[str], wanted: ResolverInput) -> Job:
         try:

@@ -18,7 +18,7 @@ from smokehouse.facts.members import Zipped, members_in
 from smokehouse.facts.model import Damaged
 from smokehouse.lock.lockfile import Entry, Patch, read_patches
 from smokehouse.matrix.stack import Stack
-from smokehouse.probes.edits import edited, lines_of
+from smokehouse.portable.edits import edited, lines_of
 from smokehouse.wheels import wheel as locked
 from smokehouse.wheels.index import Catalog
 

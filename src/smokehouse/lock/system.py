@@ -78,6 +78,10 @@ def toolkit_for(
         raise BadInput(message, "remove it, or pin a torch for CUDA.", stack.where("toolkit"))
     if held and held.toolkit == release:
         return held.conda_part("toolkit")
+    return solve_toolkit(release, glibc)
+
+
+def solve_toolkit(release: str, glibc: str) -> list[CondaPackage]:
     names = KNOWN["conda"]["toolkit"]
     found = conda.solve("toolkit", [f"{name} {release}.*" for name in names], glibc)
     return [package for package in found if package.name in names]

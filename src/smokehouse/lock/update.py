@@ -11,7 +11,7 @@ from smokehouse.hardware.systems import first_snapshot, glibc_of
 from smokehouse.hardware.targets import X86
 from smokehouse.lock import system
 from smokehouse.lock.dates import day_after_newest_pin, today, uploaded_after
-from smokehouse.lock.dependencies import DependencyBuilder, Workshop
+from smokehouse.lock.dependencies import DependencyBuilder, SdistBuilder
 from smokehouse.lock.explain import explain
 from smokehouse.lock.lockfile import Entry, Lock, inputs_of
 from smokehouse.lock.patches import with_patches
@@ -46,7 +46,7 @@ def upgrades_for(locks: Sequence[Lock | None], asked: Upgrade) -> list[Upgrade]:
 
 
 def updated_lock(
-    stack: Stack, catalog: Catalog, old: Lock | None, upgrade: Upgrade, workshop: Workshop
+    stack: Stack, catalog: Catalog, old: Lock | None, upgrade: Upgrade, sdist_builder: SdistBuilder
 ) -> Lock:
     inputs = inputs_of(stack)
     before = old.inputs if old else {}
@@ -86,7 +86,7 @@ def updated_lock(
     if old and not (changed - _NOT_OF_PACKAGES or upgrade.everything or upgrade.packages):
         packages, past_date = old.packages, old.past_date
     else:
-        builder = DependencyBuilder(stack, draft, catalog, workshop)
+        builder = DependencyBuilder(stack, draft, catalog, sdist_builder)
         packages, past_date = _packages(wanted, builder, old, changed - _NOT_OF_PACKAGES, upgrade)
     if "patches" in changed or (stack.patches and not (old and packages == old.packages)):
         packages = with_patches(packages, stack, catalog)

@@ -8,7 +8,7 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 
 from smokehouse import __version__
-from smokehouse.probes.edits import record_digest
+from smokehouse.portable.edits import record_digest
 
 FILE = f"smokehouse-{__version__}-py3-none-any.whl"
 _INFO = f"smokehouse-{__version__}.dist-info"

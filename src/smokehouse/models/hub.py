@@ -2,10 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from smokehouse.errors import BadInput, SmokehouseError, Unavailable
-from smokehouse.probes.model_files import CODE, CONFIG, DESCRIPTION
+from smokehouse.portable.model_files import (
+    CONFIG,
+    DESCRIPTION,
+    NOT_FOR_CODE,
+    description_in,
+    names_code,
+)
 
 _LOG_IN = "set HF_TOKEN, or run `hf auth login`; or save its config.json, and name that."
 
@@ -53,9 +60,9 @@ def download_description(name: str, revision: str) -> Path:
     """A folder in the hub's own cache. No pattern matches weights."""
     from huggingface_hub import snapshot_download
 
+    download = partial(snapshot_download, name.partition("@")[0], revision=revision)
     with _asking_for(name):
-        patterns = [*DESCRIPTION, CODE]
-        folder = snapshot_download(
-            name.partition("@")[0], revision=revision, allow_patterns=patterns
-        )
-    return Path(folder)
+        folder = Path(str(download(allow_patterns=list(DESCRIPTION))))
+        if names_code(description_in(folder).values()):
+            download(ignore_patterns=list(NOT_FOR_CODE))
+    return folder

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from smokehouse.errors import BadInput
-from smokehouse.probes.model_files import CONFIG, description_in
+from smokehouse.portable.model_files import CONFIG, description_in
 
 MAX_CONFIG_BYTES = 32 * 2**20  # A quantized model may list each of its layers.
 MAX_BYTES = 256 * 2**20

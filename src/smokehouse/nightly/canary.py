@@ -16,8 +16,8 @@ from smokehouse.lock.dates import today
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.pins import PIN_KEYS, Pin
 from smokehouse.matrix.stack import Stack
-from smokehouse.nightly.bench import Bench, Search
 from smokehouse.nightly.bisect import Culprit, culprits
+from smokehouse.nightly.trials import Search, Trials
 from smokehouse.progress import Progress
 from smokehouse.release.grouping import once
 from smokehouse.results.cells import Cell, combined
@@ -129,10 +129,10 @@ def forecast(
         trial = _in_folder(stack, lock, folder, day or today())
         try:
             trial = _unpinned(trial, sources) if is_newest else trial
-            bench = Bench(trial, folder, sources, options, progress)
+            tried = Trials(trial, folder, sources, options, progress)
             with progress.step(f"Resolving {stack.name}"):
-                new = bench.resolve()
-            cells = bench.climb(new)
+                new = tried.resolve()
+            cells = tried.run(new)
         except (Broken, Unavailable) as error:
             return Forecast(stack.name, None, is_newest, verdict_after(error), [], [error.message])
         moved = changes(lock, lock.model_copy(update={"packages": new.packages}))
@@ -141,9 +141,9 @@ def forecast(
         )
         if found.verdict != "broken" or not moved or is_newest:
             return found
-        search = Search(bench, lock, new, bench.first_fault(cells), progress)
+        search = Search(tried, lock, new, tried.first_fault(cells), progress)
         try:
-            found = _with_culprits(found, bench.releases_between(lock, new), search)
+            found = _with_culprits(found, tried.releases_between(lock, new), search)
         except Unavailable as error:
             found = replace(found, remark=f"The search for its cause stopped: {error.message}")
         return replace(found, trials=len(search.outcomes))

@@ -3,7 +3,7 @@
 from smokehouse.errors import BadInput
 from smokehouse.image.context import context_of
 from smokehouse.image.request import Options
-from smokehouse.image.workshop import ContainerWorkshop
+from smokehouse.image.sdist_builder import ContainerSdistBuilder
 from smokehouse.lock.lockfile import lock_path, read_lock
 from smokehouse.lock.update import Upgrade, updated_lock
 from smokehouse.matrix.stack import Matrix, Stack
@@ -44,5 +44,5 @@ def lock_if_it_never_was(stack: Stack, progress: Progress) -> None:
         return
     catalog = Catalog(stack, read_sources(stack.matrix_file.parent))
     with progress.step(f"Locking {stack.name} for this job, since no lock of it is committed"):
-        workshop = ContainerWorkshop(Options(), progress)
-        context_of(stack, updated_lock(stack, catalog, None, Upgrade(), workshop)).write()
+        sdist_builder = ContainerSdistBuilder(Options(), progress)
+        context_of(stack, updated_lock(stack, catalog, None, Upgrade(), sdist_builder)).write()

@@ -4,56 +4,47 @@ from __future__ import annotations
 
 import faulthandler
 import importlib
-import json
 import os
-import re
+import pickle
 import signal
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
 
-from .outcome import Failed, NotRun, Seen, explain, root_cause, was_per_target
+from smokehouse.probes.outcome import FOLDER, CannotTell, Mismatch
+from smokehouse.run.protocol import Account, Ending, Known, Probe
 
-# Faults of the machine, by what the stack says of them.
-_NOT_THE_IMAGES = {
-    r"No space left": "the disk is full",
-    r"Killed signal terminated|died due to signal 9|\bKilled\n": "a compiler ran out of memory",
-    r"Failed to (download|get checksums|load cubin)|Invalid checksums\.txt": (
-        "NVIDIA's kernel store is out of reach"
-    ),
-}
-_OF_A_REAL_CARD = {r"CUDA.{0,20}out of memory|Free memory on device": "the card is full"}
+from . import witness
 
 
-def answer_for(job: dict[str, Any]) -> dict[str, Any]:
+def note_cause(error: BaseException | None) -> None:
+    """The stack's own error, if one lies behind ours."""
+    while isinstance(error, Mismatch):
+        error = error.__cause__
+    if error:
+        witness.note_error(error, "fatal")
+
+
+def _run(probe: Probe, known: Known) -> tuple[Ending, Account]:
+    expected = () if probe.expect is None else (probe.expect,)
     try:
-        seen = importlib.import_module(job["module"]).run(job["expect"])
-        return {"outcome": "pass", **(Seen(seen) if isinstance(seen, str) else seen)._asdict()}
-    except NotRun as reason:
-        return {"outcome": "not-run", "detail": str(reason)}
+        said = importlib.import_module(probe.module).run(known, *expected)
+        return "finished", Account(said) if isinstance(said, str) else said
+    except CannotTell as reason:
+        return "cannot-tell", Account(str(reason))
     except (Exception, SystemExit) as error:  # noqa: BLE001 - the stack's code may raise anything
+        note_cause(error)
         traceback.print_exc()
-        failure = error if isinstance(error, Failed) else explain(error, "the stack", "vllm")
-        shared = {} if job["expect"].get("on_virtual_card") else _OF_A_REAL_CARD
-        for pattern, cause in (_NOT_THE_IMAGES | shared).items():
-            if re.search(pattern, f"{failure} {root_cause(error)}"):
-                return {"outcome": "not-run", "detail": f"{cause}: {failure}"}
-        return {
-            "outcome": "fail",
-            "detail": str(failure),
-            "fix": failure.fix,
-            "found": failure.found,
-        }
+        return "mismatch", error.account if isinstance(error, Mismatch) else Account()
 
 
 def main(folder: Path) -> None:
+    os.environ.update({FOLDER: str(folder), witness.EVENTS: str(folder / "events")})
+    witness.note("outlived")  # which opens the file while that can be done
     faulthandler.enable()
-    with (folder / "stack").open("w") as stack:
+    with (folder / "stack").open("w") as stack, (folder / "answer").open("wb") as answer:
         faulthandler.register(signal.SIGUSR1, stack)
-        result = answer_for(json.loads((folder / "job").read_text(encoding="utf-8")))
-    text = json.dumps({**result, "per_target": was_per_target()})
-    (folder / "answer").write_text(text, encoding="utf-8")
+        pickle.dump(_run(*pickle.loads((folder / "job").read_bytes())), answer)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # Threads that the stack started must not turn an answer into a hang.

@@ -12,18 +12,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from . import elf
-from .outcome import Failed, doing, explain
+from smokehouse.portable import elf
+from smokehouse.portable.paths import module_name
+from smokehouse.probes.outcome import Mismatch, doing
 
 REBUILD = "build the image again from its lock, with no step that removes or replaces files."
 
 
-def require(module: str, package: str) -> ModuleType:
+def require(module: str) -> ModuleType:
     doing(f"importing {module}")
     try:
         return importlib.import_module(module)
     except Exception as error:
-        raise explain(error, f"importing {module}", package) from error
+        raise Mismatch(f"{module} cannot be imported.") from error
 
 
 def first_module(*names: str, package: str) -> ModuleType | None:
@@ -33,7 +34,7 @@ def first_module(*names: str, package: str) -> ModuleType | None:
     for name in names if root else ():
         path = Path(str(root), *name.split("."))
         if path.with_suffix(".py").is_file() or (path / "__init__.py").is_file():
-            return require(name, package)
+            return require(name)
     return None
 
 
@@ -43,7 +44,7 @@ def files_of(package: str) -> dict[str, Path]:
         distribution = importlib.metadata.distribution(package)
     except importlib.metadata.PackageNotFoundError:
         fix = f"pin {package} in the stack, and take it out of `omit`; then lock and build again."
-        raise Failed(f"{package} is not installed.", fix) from None
+        raise Mismatch(f"{package} is not installed.", fix) from None
     rows = csv.reader((distribution.read_text("RECORD") or "").splitlines())
     return {row[0]: Path(str(distribution.locate_file(row[0]))) for row in rows if row}
 
@@ -52,13 +53,6 @@ def sources_mentioning(package: str, word: str) -> Iterator[tuple[str, bytes]]:
     for name, path in files_of(package).items():
         if name.endswith(".py") and path.is_file() and word.encode() in (text := path.read_bytes()):
             yield name, text
-
-
-def module_name(file: str) -> str:
-    """From a path in a wheel, of a source file or of an extension."""
-    folder, _, leaf = file.rpartition("/")
-    dotted = f"{folder}/{leaf.partition('.')[0]}".strip("/").replace("/", ".")
-    return dotted.removesuffix(".__init__")
 
 
 def libraries_of(package: str) -> dict[str, Path]:
@@ -81,16 +75,16 @@ def _is_for_this_python(file: str) -> bool:
 
 def load_library(package: str, file: str, path: Path) -> None:
     """Load one library directly, past any package `__init__` that would swallow its error."""
-    torch = require("torch", "torch")
+    torch = require("torch")
     doing(f"loading {file}")
     if not path.is_file():
-        raise Failed(f"{file} is in the {package} wheel, but not in the image.", REBUILD)
+        raise Mismatch(f"{file} is in the {package} wheel, but not in the image.", REBUILD)
     name = module_name(file)
     is_module = f"PyInit_{name.rpartition('.')[2]}" in elf.symbols(path, defined=True)
     if is_module and not _is_for_this_python(file):
         python = "{}.{}".format(*sys.version_info)
         fix = f"pin a {package} wheel that was built for Python {python}."
-        raise Failed(f"{file} is not built for Python {python}, which will not find it.", fix)
+        raise Mismatch(f"{file} is not built for Python {python}, which will not find it.", fix)
     try:
         if is_module:
             loader = importlib.machinery.ExtensionFileLoader(name, str(path))
@@ -99,9 +93,9 @@ def load_library(package: str, file: str, path: Path) -> None:
         else:
             torch.ops.load_library(str(path))
     except Exception as error:
-        raise explain(error, file, package) from error
+        raise Mismatch(f"{file} does not load.") from error
 
 
 def has_cuda_kernel(op: str) -> bool:
-    torch = require("torch", "torch")
+    torch = require("torch")
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op, "CUDA"))

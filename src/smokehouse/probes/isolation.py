@@ -10,7 +10,8 @@ import os
 import socket
 import struct
 from pathlib import Path
-from typing import Any
+
+from smokehouse.run.protocol import Isolation
 
 _NEW_USERS, _NEW_NETWORK, _NEW_MOUNTS = 0x10000000, 0x40000000, 0x20000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE = 0x1, 0x20, 0x1000, 0x4000
@@ -38,21 +39,21 @@ def _protect(folder: str) -> None:
     _call("mount", None, place, None, _BIND | _REMOUNT | _READ_ONLY | inherited, None)
 
 
-def _enter_namespaces(wanted: dict[str, Any]) -> None:
+def _enter_namespaces(wanted: Isolation) -> None:
     outside = {"uid_map": os.getuid(), "gid_map": os.getgid()}
     _call("unshare", _NEW_USERS | _NEW_NETWORK | _NEW_MOUNTS)
     Path("/proc/self/setgroups").write_text("deny")
     for name, number in outside.items():
-        Path("/proc/self", name).write_text(f"{wanted['uid']} {number} 1")
+        Path("/proc/self", name).write_text(f"{wanted.uid} {number} 1")
     with socket.socket() as control:
         fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    for folder in wanted.get("read_only", ()):
+    for folder in wanted.read_only:
         _protect(folder)
-    for path in [*wanted.get("hidden", ()), *_TOOLKIT * wanted["hides_toolkit"]]:
+    for path in (*wanted.hidden, *_TOOLKIT):
         _hide(path)
 
 
-def isolate(wanted: dict[str, Any]) -> str | None:
+def isolate(wanted: Isolation) -> str | None:
     """Returns why it cannot be done. A child tries first, since half of it cannot be undone."""
     if not (pid := os.fork()):
         try:

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from smokehouse.portable import baked, compat, machine
+from smokehouse.run.protocol import Known, Probe, Serving
 
-from . import baked, compat, machine
 
-
-def uses_compat(expect: dict[str, Any], driver: machine.Driver) -> bool:
-    rule = expect.get("compat")
-    if not (rule and driver.gpus and compat.is_needed(rule, driver.cuda, expect["capability"])):
+def uses_compat(known: Known, driver: machine.Driver) -> bool:
+    rule = known.compat
+    if not (rule and driver.gpus and compat.is_needed(rule, driver.cuda, known.capability)):
         return False
-    own = [gpu for gpu in driver.gpus if gpu.capability == expect["capability"]]
+    own = [gpu for gpu in driver.gpus if gpu.capability == known.capability]
     return not any(compat.obstacle(rule, machine.host_driver(), gpu.name) for gpu in own)
 
 
-def as_started(environment: dict[str, str], expect: dict[str, Any]) -> dict[str, str]:
-    if expect.get("entrypoint"):  # It must do all this by itself.
+def as_started(environment: dict[str, str], probe: Probe, known: Known) -> dict[str, str]:
+    if isinstance(probe.expect, Serving) and probe.expect.entrypoint:  # It does all this by itself.
         return environment
-    if expect.get("uses_compat"):
-        environment = compat.with_libraries(expect["compat"], environment)
-    return baked.with_baked([expect["capability"]], environment)
+    if known.compat and known.uses_compat:
+        environment = compat.with_libraries(known.compat, environment)
+    return baked.with_baked([known.capability], environment)

@@ -1,24 +1,24 @@
-"""One probe's process: started, watched, and turned into a result however it ends."""
+"""One probe's process: started, watched, and turned into an observation however it ends."""
 
 from __future__ import annotations
 
-import json
+import os
+import pickle
 import re
-import signal
+import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from . import machine
-from .outcome import DOING, death
-from .watch import LONGEST, Hung, Process, TooLong, wait_for
+from smokehouse.portable import inventory, machine
+from smokehouse.run.protocol import LONGEST, Account, Ending, Known, Machine, Observation, Probe
 
-LOG_BYTES = 16_000
-_FRAMES_SHOWN = 4
+from .events import with_events
+from .watch import Hung, Process, TooLong, wait_for
 
+_FULL_DISK = 2**24  # free bytes. A writer that fails removes its file, and so leaves some.
 Starter = Callable[[Path], Process]  # It starts the probe whose folder it is given.
 
 
@@ -27,7 +27,7 @@ def fresh_process(environment: dict[str, str]) -> Starter:
         with (folder / "log").open("ab") as output:
             return subprocess.Popen(
                 [sys.executable, "-m", f"{__package__}.child", folder],
-                env={**environment, DOING: str(folder / "doing")},
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -37,73 +37,62 @@ def fresh_process(environment: dict[str, str]) -> Starter:
     return start
 
 
-def _innermost(stack: str) -> str:
-    """faulthandler lists the main thread last."""
-    main = re.split(r"(?m)^(?:Current t|T)hread 0x.*\n", stack)[-1]
-    frames = re.findall(r'File "(?:.*/site-packages/)?(.*)", line (\d+) in (.*)', main)
-    return "".join(f"\n  {f}:{line} in {name}" for f, line, name in frames[:_FRAMES_SHOWN])
-
-
-def lacking_for(target: str) -> str | None:
-    """What this machine's CPU lacks that a CPU target's hosts have."""
-    has = machine.cpu_target()
-    if target == "cpu-avx512" and has != target:
-        return "AVX-512"
-    return "AVX2" if target == "cpu-avx2" and not has else None
-
-
-def unanswered(status: int, activity: str, target: str) -> dict[str, str]:
-    if status == -signal.SIGKILL:
-        detail = f"killed from outside while {activity}, most likely for lack of memory."
-        return {"outcome": "not-run", "detail": detail}
-    fix = "pin another build of the package that was being loaded."
-    if status == -signal.SIGILL:
-        if lacking := lacking_for(target):
-            return {"outcome": "not-run", "detail": f"{activity} needs a CPU with {lacking}."}
-        fix = "use a build for this machine's CPU; this one has instructions that it lacks."
-    detail = f"{death(status)}{'' if status < 0 else ' and no result'} while {activity}."
-    return {"outcome": "fail", "detail": detail, "fix": fix}
-
-
-def _tail(path: Path, size: int = LOG_BYTES) -> str:
+def _tail(path: Path, size: int = 16_000) -> str:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - size))
         return file.read().decode(errors="replace")
 
 
-def _outcome(
-    process: Process, deadline: float, folder: Path, job: dict[str, Any]
-) -> dict[str, Any]:
-    longest = job.get("longest") or LONGEST * deadline
-    activity = folder / "doing"
+def _oom_kills() -> int:
+    """The kernel's count since it started. A compiler's death is seen in no other way."""
+    path = Path("/proc/vmstat")
+    found = path.exists() and re.search(r"oom_kill (\d+)", path.read_text())
+    return int(found[1]) if found else 0
+
+
+def _machine(known: Known, folder: Path, kills_before: int) -> Machine:
+    written = (place for place in (folder, Path.home()) if place.is_dir())
+    writable = (place for place in written if not os.statvfs(place).f_flag & os.ST_RDONLY)
+    return Machine(
+        is_disk_full=any(shutil.disk_usage(place).free < _FULL_DISK for place in writable),
+        oom_kills=_oom_kills() - kills_before,
+        cpu_target=None if known.capability else machine.cpu_target(),
+        lacks=tuple(sorted({"gcc", "g++", "Python.h", "nvcc"} - inventory.compilers().keys())),
+    )
+
+
+def _ending(process: Process, probe: Probe, folder: Path) -> tuple[Ending, Account]:
+    longest = probe.longest or LONGEST * probe.deadline
     try:
-        status = wait_for(process, deadline, activity, longest)
+        status = wait_for(process, probe.deadline, folder / "doing", longest)
     except TooLong:
-        detail = f"it was still {_tail(activity)} after {longest:g} s. Raise --deadline."
-        return {"outcome": "not-run", "detail": detail}
+        return "too-long", Account()
     except Hung:
-        detail = (
-            f"hung while {_tail(activity)}, and was killed after {deadline:g} s of no progress."
-        )
-        return {
-            "outcome": "fail",
-            "detail": detail + _innermost(_tail(folder / "stack")),
-            "fix": "read its whole stack in the log. On a slow machine, raise --deadline.",
-        }
-    if status == 0 and (folder / "answer").exists():
-        return dict(json.loads((folder / "answer").read_bytes()))
-    return unanswered(status, _tail(activity), job["expect"]["target"])
+        return "hung", Account()
+    if status == 0 and (answer := (folder / "answer").read_bytes()):
+        ending, account = pickle.loads(answer)
+        return ending, account
+    return "died", Account(exit_status=status)
 
 
-def run_probe(job: dict[str, Any], deadline: float, start: Starter, folder: Path) -> dict[str, Any]:
-    (folder / "job").write_text(json.dumps(job), encoding="utf-8")
+def run_probe(probe: Probe, known: Known, start: Starter, folder: Path) -> Observation:
+    (folder / "job").write_bytes(pickle.dumps((probe, known)))
     (folder / "doing").write_text("starting", encoding="utf-8")
-    (folder / "stack").touch()
-    started = time.monotonic()
-    result = _outcome(start(folder), deadline, folder, job)
-    log = _tail(folder / "log", job.get("log_bytes", LOG_BYTES))
-    if frames := _tail(folder / "stack"):
-        log += f"\nThe probe's stack at its deadline:\n{frames}"
-    if "per_target" not in result:  # A death says nothing of other targets, if one was looked at.
-        result["per_target"] = (folder / "asked").exists() or result["outcome"] == "not-run"
-    return {**result, "log": log, "seconds": round(time.monotonic() - started, 2)}
+    for name in ("stack", "answer"):
+        (folder / name).touch()
+    started, kills = time.monotonic(), _oom_kills()
+    ending, account = _ending(start(folder), probe, folder)
+    log, stack = _tail(folder / "log", probe.log_bytes), _tail(folder / "stack")
+    seen = Observation(
+        probe.name,
+        ending,
+        account,
+        # A probe that never asked which GPU it is on has answered for all of them.
+        targets=(known.target,) if (folder / "asked").exists() else (),
+        activity=_tail(folder / "doing"),
+        stack=stack,
+        machine=Machine() if ending == "finished" else _machine(known, folder, kills),
+        seconds=round(time.monotonic() - started, 2),
+        log=f"{log}\nThe probe's stack at its deadline:\n{stack}" if stack else log,
+    )
+    return with_events(seen, folder / "events")

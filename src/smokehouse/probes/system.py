@@ -7,9 +7,9 @@ import os
 import re
 import shutil
 from pathlib import Path
-from typing import Any
 
-from .outcome import Failed
+from smokehouse.probes.outcome import Mismatch
+from smokehouse.run.protocol import AssumedSystem, Known
 
 
 def _numbers(version: str) -> list[int]:
@@ -31,17 +31,17 @@ def _glibcxx() -> str:
     return max((version.decode() for version in versions), key=_numbers, default="0")
 
 
-def run(expect: dict[str, Any]) -> str:
+def run(_: Known, assumed: AssumedSystem) -> str:
     have = {"glibc": (os.confstr("CS_GNU_LIBC_VERSION") or "0").split()[-1], "glibcxx": _glibcxx()}
     problems = [
-        f"{name} is {version}, not {expect[name]}"
-        for name, version in have.items()
-        if expect[name] and _numbers(version) < _numbers(expect[name])
+        f"{name} is {have[name]}, not {wanted}"
+        for name, wanted in (("glibc", assumed.glibc), ("glibcxx", assumed.glibcxx))
+        if wanted and _numbers(have[name]) < _numbers(wanted)
     ]
-    problems += [f"{name} is missing" for name in expect["libraries"] if not _loads(name)]
+    problems += [f"{name} is missing" for name in assumed.libraries if not _loads(name)]
     problems += [f"{name} is missing" for name in ("gcc", "g++") if not shutil.which(name)]
     if problems:
-        raise Failed(
+        raise Mismatch(
             f"the audit assumed another system: {'; '.join(problems)}.",
             "build on the base that the matrix names, or name this one there.",
         )

@@ -7,10 +7,10 @@ import json
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
-from .installed import REBUILD
-from .outcome import Failed
+from smokehouse.probes.installed import REBUILD
+from smokehouse.probes.outcome import Mismatch
+from smokehouse.run.protocol import Known, Locked
 
 
 def installed_versions() -> dict[str, list[str]]:
@@ -43,32 +43,32 @@ def differences(locked: dict[str, str], installed: dict[str, list[str]]) -> list
     return found
 
 
-def _other_wheels(lock_file: Path, expect: dict[str, Any]) -> list[str]:
+def _other_wheels(lock_file: Path, locked: Locked) -> list[str]:
     """Forks share version numbers, so the image's own copy of its lock is compared too."""
     if not lock_file.is_file():
         return [f"the image has no {lock_file}, so its wheels are unknown"]
     carried = json.loads(lock_file.read_text(encoding="utf-8"))
     found = []
-    if [package["sha256"] for package in carried.get("conda", ())] != expect.get("conda", []):
+    if tuple(package["sha256"] for package in carried.get("conda", ())) != locked.conda:
         found.append("its Python, toolkit or compat libraries are not the locked ones")
     for entry in carried["packages"]:
         name = entry["name"]
-        is_other_build = entry.get("kind") == "source" and entry != expect["source"]
-        if expect["hashes"].get(name, entry["sha256"]) != entry["sha256"] or is_other_build:
+        is_other_build = entry.get("kind") == "source" and entry != locked.source
+        if locked.hashes.get(name, entry["sha256"]) != entry["sha256"] or is_other_build:
             found.append(f"{name} was installed from another wheel than the locked one")
-        elif dict(entry.get("patched", {}).get("patches", ())) != expect["patches"].get(name, {}):
+        elif dict(entry.get("patched", {}).get("patches", ())) != locked.patches.get(name, {}):
             found.append(f"{name} has other patches than the locked ones")
     return found
 
 
-def run(expect: dict[str, Any]) -> str:
-    problems = differences(expect["versions"], installed_versions())
+def run(_: Known, locked: Locked) -> str:
+    problems = differences(dict(locked.versions), installed_versions())
     python = "{}.{}".format(*sys.version_info)
-    if python != expect["python"]:
-        problems.insert(0, f"Python is {python}, not {expect['python']}")
-    if expect["lock_file"] and not problems:
-        problems = _other_wheels(Path(expect["lock_file"]), expect)
+    if python != locked.python:
+        problems.insert(0, f"Python is {python}, not {locked.python}")
+    if locked.lock_file and not problems:
+        problems = _other_wheels(Path(locked.lock_file), locked)
     if problems:
         more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
-        raise Failed("; ".join(problems[:8]) + more + ".", REBUILD)
-    return f"Python {python} and all {len(expect['versions'])} packages equal the lock."
+        raise Mismatch("; ".join(problems[:8]) + more + ".", REBUILD)
+    return f"Python {python} and all {len(locked.versions)} packages equal the lock."

@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-LONGEST = 8  # deadlines, after which even a probe that makes progress is given up
 _COMPILERS = ("cc1", "cicc", "cudafe", "ptxas", "nvlink", "tileiras")
 _LOOK_EVERY = 0.5
 

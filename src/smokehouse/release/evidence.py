@@ -5,15 +5,14 @@ only if each check that today's matrix asks for has passed in the image, as toda
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from smokehouse.hardware.cuda import is_older
 from smokehouse.hardware.systems import System
 from smokehouse.hardware.targets import Target
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
-from smokehouse.probes.protocol import is_wanted
 from smokehouse.release.models import CurrentModel
 from smokehouse.results.builds import Audited, Build
 from smokehouse.results.cells import (
@@ -28,8 +27,9 @@ from smokehouse.results.cells import (
     rungs_of,
 )
 from smokehouse.results.expectations import expectations_checksum
-from smokehouse.smoke.plan import ON_VIRTUAL_CARD, Environment, plan_for
-from smokehouse.smoke.revisions import is_outdated
+from smokehouse.results.revisions import ON_VIRTUAL_CARD, is_outdated
+from smokehouse.run.plan import Conditions, plan_for
+from smokehouse.run.protocol import Device, Learned
 from smokehouse.virtual_gpu.cards import CARDS, card_for
 
 _UNVERIFIED = (
@@ -47,6 +47,12 @@ class CheckRun(NamedTuple):
     @property
     def blocks(self) -> bool:
         return not (self.waived or self.disputed_by)
+
+    @property
+    def says_what_it_needs(self) -> bool:
+        """As against having crashed, or having passed in a way that does not count."""
+        is_in_doubt = self.is_discounted or self.check.unfinished or is_outdated(self.check)
+        return bool(self.cell) and not is_in_doubt
 
     def as_not_run(self, detail: str) -> "CheckRun":
         update = {"outcome": "not-run", "detail": detail, "log": None, "fix": None, "limit": None}
@@ -102,7 +108,7 @@ class TargetEvidence:
             return False
         asked = (r for r in self.checks if r.check.rung != "forward" or r.check.name == "hardware")
         unproven = (run for run in asked if run.check.outcome != "pass")
-        is_known = all(run.cell and not run.is_discounted for run in unproven)
+        is_known = all(run.says_what_it_needs for run in unproven)
         return not self.missing or (is_known and self.outcome_of("audit") == "pass")
 
     def ran_on(self, rung: Rung) -> Hardware | None:
@@ -143,10 +149,9 @@ def evidence_on(
     if not known and (counted or audits):
         known = counted[-1] if counted else audits[-1]
     backend = known.backend if known else None
-    found: dict[str, Any] = {
-        "backend": backend if target.is_gpu else "cpu",
-        "also_uses": selected_in.also_uses if selected_in else (),
-    }
+    found = Learned(
+        backend if target.is_gpu else "cpu", also_uses=selected_in.also_uses if selected_in else ()
+    )
     checks = [
         _as_counted(best.get(name), rung, name)
         for rung, name in _asked_for(stack, lock, target, found)
@@ -246,9 +251,10 @@ def _doubt(run: CheckRun, wheels_verified: bool, models: dict[str, CurrentModel]
 
 
 def _best_of_each(runs: Sequence[CheckRun]) -> dict[str, CheckRun]:
-    """By name: the last pass, or else the last run."""
+    """By name: the last pass, or else the last run that was unfinished, or else the last run."""
+    unfinished = {run.check.name: run for run in runs if run.check.unfinished}
     passes = {run.check.name: run for run in runs if run.check.outcome == "pass"}
-    best = {run.check.name: run for run in runs} | passes
+    best = {run.check.name: run for run in runs} | unfinished | passes
     # An audit that was not clear has no check `audit`, only one for each of its findings.
     findings = (run for run in reversed(runs) if run.check.rung == "audit")
     if "audit" not in best and (last := next(findings, None)):
@@ -268,14 +274,16 @@ def _as_counted(run: CheckRun | None, rung: Rung, name: str) -> CheckRun:
 
 
 def _asked_for(
-    stack: Stack, lock: Lock, target: Target, found: dict[str, Any]
+    stack: Stack, lock: Lock, target: Target, found: Learned
 ) -> Iterator[tuple[Rung, str]]:
     yield "audit", "audit"
-    plan = plan_for(stack, lock, [target], Environment(System()))
-    for probe in plan["probes"]:
-        had = {probe.get("needs"): True}  # A card that was absent does not excuse its checks.
-        if is_wanted(probe, plan["targets"][target.name] | found | had):
-            yield probe["rung"], probe["name"]
+    plan = plan_for(stack, lock, [target], Conditions(System()))
+    known = plan.targets[target.name].after(found)
+    any_card = Device("")  # A card that was absent does not excuse its checks.
+    for probe in plan.probes:
+        hardware = any_card if probe.rung == "forward" else None
+        if probe.is_wanted(replace(known, hardware=hardware, virtual_card=any_card)):
+            yield probe.rung, probe.name
 
 
 def failures_of(

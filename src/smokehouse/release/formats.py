@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from smokehouse.progress import SYMBOLS
-from smokehouse.release.grid import Grid, Row, Square
+from smokehouse.release.grid import Grid, GridCell, Row
 from smokehouse.release.grouping import by_targets
 from smokehouse.results import now
 
@@ -32,19 +32,19 @@ def with_code(text: str) -> Markup:
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(plain(text))))
 
 
-def facts_of(square: Square) -> list[str]:
-    driver = square.oldest_driver and f"driver {square.oldest_driver.partition('.')[0]}+"
-    return [text for text in (square.backend, driver) if text]
+def facts_of(grid_cell: GridCell) -> list[str]:
+    driver = grid_cell.oldest_driver and f"driver {grid_cell.oldest_driver.partition('.')[0]}+"
+    return [text for text in (grid_cell.backend, driver) if text]
 
 
 def remarks_of(row: Row) -> list[str]:
     """All that stands against a release, and what else its cells show, each said once."""
     said = (
-        (square.target, text)
-        for square in row.squares.values()
-        for text in (*square.causes, *filter(None, [square.aside]))
+        (grid_cell.target, text)
+        for grid_cell in row.cells.values()
+        for text in (*grid_cell.causes, *filter(None, [grid_cell.aside]))
         if not (row.digest is None and text.startswith("no image"))
-        if square.outcome == "pass" or not row.digest or text == square.aside
+        if grid_cell.outcome == "pass" or not row.digest or text == grid_cell.aside
     )
     return [*row.reasons, *by_targets(said)]
 
@@ -60,11 +60,11 @@ def status_of(row: Row) -> str:
 
 
 def as_json(grid: Grid) -> list[dict[str, Any]]:
-    names = [each.name for each in fields(Square) if each.name not in ("checks", "steps")]
+    names = [each.name for each in fields(GridCell) if each.name not in ("checks", "steps")]
 
-    def cell(square: Square) -> dict[str, Any]:
-        steps = [step._asdict() for step in square.steps]
-        return {name: getattr(square, name) for name in names} | {"steps": steps}
+    def cell(grid_cell: GridCell) -> dict[str, Any]:
+        steps = [step._asdict() for step in grid_cell.steps]
+        return {name: getattr(grid_cell, name) for name in names} | {"steps": steps}
 
     return [
         {
@@ -76,7 +76,7 @@ def as_json(grid: Grid) -> list[dict[str, Any]]:
             "reasons": row.reasons,
             "models": row.models,
             "changes": row.changes,
-            "cells": list(map(cell, row.squares.values())),
+            "cells": list(map(cell, row.cells.values())),
         }
         for row in grid.rows
     ]
@@ -89,12 +89,12 @@ def markdown_text(text: str) -> str:
 
 
 def as_markdown(grid: Grid) -> str:
-    def cell(square: Square | None) -> str:
-        if not square:
+    def cell(grid_cell: GridCell | None) -> str:
+        if not grid_cell:
             return ""
         lines = [
-            f"{square.climb} **{square.label}**",
-            *map(markdown_text, facts_of(square)),
+            f"{grid_cell.climb} **{grid_cell.label}**",
+            *map(markdown_text, facts_of(grid_cell)),
         ]
         return "<br>".join(lines)
 
@@ -110,7 +110,7 @@ def as_markdown(grid: Grid) -> str:
     lines += ["", f"| stack | {' | '.join(columns)} |", "| --- " * (len(grid.targets) + 1) + "|"]
     for row in grid.rows:
         title = "<br>".join(filter(None, (f"**{markdown_text(row.stack)}**", status_of(row))))
-        lines.append(f"| {title} | {' | '.join(cell(row.squares.get(t)) for t in grid.targets)} |")
+        lines.append(f"| {title} | {' | '.join(cell(row.cells.get(t)) for t in grid.targets)} |")
     lines += ["", LEGEND]
     data = "\n".join(lines).encode()
     if len(data) > SUMMARY_BYTES:
@@ -123,7 +123,7 @@ def as_junit(grid: Grid) -> str:
     root = ElementTree.Element("testsuites", name="smokehouse")
     for row in grid.rows:
         cases = [("release", "fail", row.alarms)] if row.alarms else []
-        cases += [(s.target, s.outcome, s.causes) for s in row.squares.values()]
+        cases += [(s.target, s.outcome, s.causes) for s in row.cells.values()]
         outcomes = [outcome for _, outcome, _ in cases]
         counts = {
             "tests": len(cases),

@@ -1,4 +1,4 @@
-"""The report as data: a row for each stack, and a square for each of its targets."""
+"""The report as data: a row for each stack, and a cell for each of its targets."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from smokehouse.release.gate import (
 from smokehouse.release.sbom import sbom_of, versions_in
 from smokehouse.results.cells import Cell, Outcome, Rung, rungs_needed, rungs_of
 from smokehouse.results.releases import Release, last_release
-from smokehouse.smoke.plan import ON_VIRTUAL_CARD
+from smokehouse.results.revisions import ON_VIRTUAL_CARD
 
 Standing = Literal["released", "ready", "candidate", "unproven", "blocked", "unknown"]
 _HEADLINES: dict[Standing, str] = {
@@ -45,7 +45,7 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Square:
+class GridCell:
     target: str
     card: str
     outcome: Outcome  # against the rung that is required
@@ -75,7 +75,7 @@ class Row:
     digest: str | None = None
     release: Release | None = None
     alarms: list[str] = field(default_factory=list)
-    squares: dict[str, Square] = field(default_factory=dict)
+    cells: dict[str, GridCell] = field(default_factory=dict)
     standing: Standing = "unknown"
     reasons: list[str] = field(default_factory=list)  # against a release, each once
     models: dict[str, str] = field(default_factory=dict)  # how far each has been run
@@ -93,7 +93,7 @@ class Grid:
 
     def card_of(self, target: str) -> str:
         """All that its column stands for."""
-        cards = (row.squares[target].card for row in self.rows if target in row.squares)
+        cards = (row.cells[target].card for row in self.rows if target in row.cells)
         return ", ".join(dict.fromkeys(cards))
 
     @property
@@ -103,7 +103,7 @@ class Grid:
 
     @property
     def is_broken(self) -> bool:
-        failed = (s.outcome == "fail" for row in self.rows for s in row.squares.values())
+        failed = (s.outcome == "fail" for row in self.rows for s in row.cells.values())
         return any(failed) or any(row.alarms for row in self.rows)
 
 
@@ -120,11 +120,11 @@ def _row(stack: Stack, targets: Sequence[Target]) -> Row:
     digest = candidate.build.digest if candidate.build else None
     alarms = list(_alarms(candidate, release)) if release else []
     selected = [evidence for evidence in candidate.targets if evidence.target in targets]
-    squares = {evidence.target.name: _square(candidate, evidence) for evidence in selected}
+    cells = {evidence.target.name: _grid_cell(candidate, evidence) for evidence in selected}
     standing, reasons = _standing(candidate, release)
     models = _models(candidate)
     changes = _changes(candidate, release)
-    return Row(stack.name, digest, release, alarms, squares, standing, reasons, models, changes)
+    return Row(stack.name, digest, release, alarms, cells, standing, reasons, models, changes)
 
 
 def _standing(candidate: Candidate, release: Release | None) -> tuple[Standing, list[str]]:
@@ -220,7 +220,7 @@ def _last_without_image(candidate: Candidate, evidence: TargetEvidence) -> Cell 
     return own[-1] if own and not own[-1].image else None
 
 
-def _square(candidate: Candidate, evidence: TargetEvidence) -> Square:
+def _grid_cell(candidate: Candidate, evidence: TargetEvidence) -> GridCell:
     outcome, failures, aside = evidence.outcome, evidence.failures, None
     failed = {failure.check.name for failure in evidence.blocking}
     checks = [run for run in evidence.checks if run.check.name not in failed]
@@ -239,7 +239,7 @@ def _square(candidate: Candidate, evidence: TargetEvidence) -> Square:
         no_image = "no image is built from today's matrix."
         causes = [describe_missing(evidence) if candidate.build else no_image]
     causes += describe_disputes(evidence)
-    return Square(
+    return GridCell(
         target=evidence.target.name,
         card=_card(candidate.stack, evidence.target),
         steps=_steps(evidence),

@@ -7,7 +7,7 @@ from smokehouse.errors import BadInput
 from smokehouse.files import cache_folder, checksum_of, code_version, write_text
 from smokehouse.matrix.stack import Stack
 from smokehouse.models.local import files_of_model
-from smokehouse.probes.model_files import checksum, checksum_of_files, files_in
+from smokehouse.portable.model_files import checksum, checksum_of_files, files_in
 from smokehouse.results.cells import Check, ModelFiles
 from smokehouse.verbose import cache_hit
 
@@ -20,7 +20,7 @@ def _contents(folder: Path) -> str | None:
             return None
         # The time of the last change of status cannot be set back, as that of the content can.
         stamps = [(path, state.st_size, state.st_ctime_ns, state.st_ino) for path, state in states]
-        key = checksum_of(code_version("probes/model_files.py"), stamps)
+        key = checksum_of(code_version("portable/model_files.py"), stamps)
         entry = cache_folder() / "models" / key
         if entry.exists():
             cache_hit(f"the checksum of {folder}")

@@ -5,7 +5,7 @@ from urllib.parse import quote, urlencode
 
 from smokehouse import __version__
 from smokehouse.lock.lockfile import Entry, Lock
-from smokehouse.probes.baked import FOLDER
+from smokehouse.portable.baked import FOLDER
 from smokehouse.results.builds import Baked, Build
 from smokehouse.wheels.wheel import CondaPackage
 

@@ -10,10 +10,10 @@ from smokehouse.hardware.targets import Target
 from smokehouse.matrix.stack import Stack
 from smokehouse.results import now, results_folder, unique_name
 from smokehouse.results.signatures import is_trusted, sign_result
+from smokehouse.run.protocol import Rung as Rung
 from smokehouse.stored import Frozen, Stored
 
 Outcome = Literal["pass", "fail", "not-run"]
-Rung = Literal["audit", "import", "compile", "launch", "forward"]
 Runner = Literal["container", "venv"]
 RUNGS: tuple[Rung, ...] = get_args(Rung)
 
@@ -61,6 +61,7 @@ class Check(Frozen):
     backend: str | None = None  # the one that really ran
     launches: int | None = None  # how many kernels the virtual card accepted
     kernels: tuple[str, ...] | None = None  # their names, each once
+    unfinished: bool | None = None  # It crashed or hung, perhaps by no fault of the image's.
 
 
 class ImageUnderTest(Frozen):

@@ -1,1 +1,1 @@
-"""Runners and rungs, on the host."""
+"""The callers of `run/` that have a matrix: smoke, bake and calibrate."""

@@ -7,46 +7,46 @@ from smokehouse.engines.vllm.audit import audit_image
 from smokehouse.errors import Broken, Unavailable
 from smokehouse.hardware.targets import Target
 from smokehouse.image.baked import Started
-from smokehouse.image.request import Order
+from smokehouse.image.request import BuildJob
 from smokehouse.progress import Progress
 from smokehouse.results.cells import Check
-from smokehouse.smoke.answers import read_answers
-from smokehouse.smoke.compiled import compiled_entry
-from smokehouse.smoke.container import MODELS_HINT, run_on_virtual_card
-from smokehouse.smoke.own_models import own_model_files
-from smokehouse.smoke.plan import ON_VIRTUAL_CARD, Plan, environment_in_image, plan_for
+from smokehouse.run.plan import conditions_in_image, plan_for
+from smokehouse.run.protocol import Plan, Serving
+from smokehouse.run.runners import compiled_entry, observe, probed
+from smokehouse.run.runners.container import MODELS_HINT, ContainerRunner
+from smokehouse.run.serving import own_model_files
 
 
-def plan_of_starts(order: Order, image_id: str, target: Target, progress: Progress) -> Plan:
+def plan_of_starts(order: BuildJob, image_id: str, target: Target, progress: Progress) -> Plan:
     """The card, and then the stack's own models or else the built-in one."""
     stack, lock = order.stack, order.lock
     report = audit_image(stack, lock, order.built, [target], order.catalog, progress)
-    environment = replace(
-        environment_in_image(stack, lock, report, None),
+    conditions = replace(
+        conditions_in_image(stack, lock, report),
         entrypoint=order.engine.entrypoint(image_id),
         models_hint=MODELS_HINT,
         model_files=own_model_files(stack, lock, progress),
         rungs=("launch",),
     )
-    plan = plan_for(stack, lock, [target], environment)
-    card, *others = plan["probes"]
-    own = [probe for probe in others if "model" in probe["expect"]]
-    built_in = [probe for probe in others if probe["name"] == f"{ON_VIRTUAL_CARD}serving"]
-    return plan | {"probes": [card, *(own or built_in)]}
+    plan = plan_for(stack, lock, [target], conditions)
+    built_in, *own = (probe for probe in plan.probes if isinstance(probe.expect, Serving))
+    return replace(plan, probes=(plan.probes[0], *(own or [built_in])))
 
 
-def start_models(order: Order, image_id: str, plan: Plan, cache: Path) -> list[Check]:
+def start_models(order: BuildJob, image_id: str, plan: Plan, cache: Path) -> list[Check]:
     """`cache` fills /cache if it exists, and takes its files afterwards."""
-    output = run_on_virtual_card(order.engine, image_id, plan, cache)
-    (probed,) = read_answers(plan, output).values()
-    return probed.checks
+    seen = observe(ContainerRunner(order.engine, image_id, cache=cache), plan)
+    (target,) = probed(plan, seen).values()
+    return target.checks
 
 
 def bake_target(
-    order: Order, image_id: str, target: Target, inputs: str, progress: Progress
+    order: BuildJob, image_id: str, target: Target, inputs: str, progress: Progress
 ) -> Started:
     plan = plan_of_starts(order, image_id, target, progress)
-    cache = compiled_entry(inputs, None)  # A bake that failed goes on from there.
+    cache = compiled_entry(inputs, None).with_suffix(
+        ".tar"
+    )  # A bake that failed goes on from there.
     with progress.step(f"Baking {order.stack.name} on a virtual {target}"):
         card, *starts = start_models(order, image_id, plan, cache)
     for check in starts:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from smokehouse.engines.vllm.audit import audit_image
 from smokehouse.errors import Unavailable
@@ -13,13 +12,23 @@ from smokehouse.matrix.stack import Stack
 from smokehouse.oci.engine import Engine
 from smokehouse.progress import Progress
 from smokehouse.results.cells import Check
-from smokehouse.smoke.answers import Probed, read_answers
-from smokehouse.smoke.container import run_in_containers
-from smokehouse.smoke.plan import ON_VIRTUAL_CARD, Plan, environment_in_image, part_of, plan_for
+from smokehouse.results.revisions import ON_VIRTUAL_CARD
+from smokehouse.run.plan import conditions_in_image, plan_for
+from smokehouse.run.protocol import Device, Plan, Probe
+from smokehouse.run.runners import Probed, run_plan
+from smokehouse.run.runners.container import ContainerRunner
 from smokehouse.virtual_gpu.cards import CARDS, card_for, describe
+from smokehouse.virtual_gpu.description import Card
 from smokehouse.wheels.index import Catalog
 
-_PROGRAM = {"module": "smokehouse.probes.launch.program", "revision": 1, "deadline": 900}
+_PROGRAM = Probe("forward", "program", "smokehouse.probes.launch.program", needs="hardware")
+_VIRTUAL_PROGRAM = replace(
+    _PROGRAM,
+    rung="launch",
+    name=f"{ON_VIRTUAL_CARD}program",
+    needs="virtual_card",
+    provokes_refusals=True,
+)
 
 
 @dataclass(frozen=True)
@@ -53,23 +62,18 @@ def calibrate(
     catalog: Catalog,
     progress: Progress,
 ) -> Calibration:
-    plan = _with_program(built_in_plan(engine, image_id, stack, target, catalog, progress))
-
-    def run(part: Plan) -> Probed:
-        output = run_in_containers(engine, image_id, stack, part, gpus, progress)
-        return read_answers(part, output)[target.name]
-
-    real = run(part_of(plan, ("compile", "forward"), plan["targets"]))
-    if "hardware" not in real.found:
+    plan = built_in_plan(engine, image_id, stack, target, catalog, progress)
+    plan = replace(plan, probes=(*plan.probes, _PROGRAM, _VIRTUAL_PROGRAM))
+    runner = ContainerRunner(engine, image_id, gpus=gpus)
+    real = run_plan(runner, plan.part("compile", "forward"), stack.name, progress)[target.name]
+    if not (hardware := real.known.hardware):
         absence = next(check.detail for check in real.checks if check.name == "hardware")
         raise Unavailable(f"calibration {absence}", "run it on a machine that has the card.")
-    hardware = real.found["hardware"]
     card = _twin_of(hardware, target, stack)
-    of_the_machine = ("hardware", "cards", "answers")
-    known = {key: value for key, value in real.found.items() if key not in of_the_machine}
-    virtual = run(part_of(plan, ("launch",), {target.name: known | {"card": card}}))
-    comparisons = list(compare(real, virtual))
-    return Calibration(hardware["name"], card["name"], card["driver"], comparisons)
+    known = replace(real.known, card=card, hardware=None, visible_cards=(), answers={})
+    launches = replace(plan.part("launch"), targets={target.name: known})
+    virtual = run_plan(runner, launches, stack.name, progress)[target.name]
+    return Calibration(hardware.name, card.name, card.driver.version, list(compare(real, virtual)))
 
 
 def built_in_plan(
@@ -83,26 +87,19 @@ def built_in_plan(
     """Every probe of one cell, less the stack's own models."""
     lock = current_lock(stack)
     report = audit_image(stack, lock, None, [target], catalog, progress)
-    environment = environment_in_image(stack, lock, report, None)
-    environment = replace(environment, entrypoint=engine.entrypoint(image_id))
-    return plan_for(replace(stack, models={}), lock, [target], environment)
+    conditions = conditions_in_image(stack, lock, report)
+    conditions = replace(conditions, entrypoint=engine.entrypoint(image_id))
+    return plan_for(replace(stack, models={}), lock, [target], conditions)
 
 
-def _with_program(plan: Plan) -> Plan:
-    real = {"rung": "forward", "name": "program", "needs": "hardware", "expect": {}}
-    virtual = {"rung": "launch", "name": f"{ON_VIRTUAL_CARD}program", "needs": "virtual_card"}
-    virtual_program = _PROGRAM | virtual | {"expect": {"means_to_be_refused": True}}
-    return plan | {"probes": [*plan["probes"], _PROGRAM | real, virtual_program]}
-
-
-def _twin_of(hardware: dict[str, Any], target: Target, stack: Stack) -> dict[str, Any]:
+def _twin_of(hardware: Device, target: Target, stack: Stack) -> Card:
     rule = current_lock(stack).compat_rule(stack.cuda, compat.FOLDER)
-    same_name = [product for product, card in CARDS.items() if card["name"] == hardware["name"]]
+    same_name = [product for product, card in CARDS.items() if card["name"] == hardware.name]
     product = card_for(target, [*same_name, *stack.target_names])
     by_toolkit = dict(cuda.PTX_TOOLKITS.values())
-    driver = hardware["driver"] or by_toolkit.get(hardware["cuda"])
+    driver = hardware.driver or by_toolkit.get(hardware.cuda or "")
     if not (product and driver):
-        message = f"there is no virtual {target} with a driver for CUDA {hardware['cuda']}."
+        message = f"there is no virtual {target} with a driver for CUDA {hardware.cuda}."
         raise Unavailable(message, "calibrate on another card or driver.")
     return describe(product, driver, 1, rule)
 
@@ -112,7 +109,7 @@ def _outcome_of(check: Check | None) -> str | None:
 
 
 def compare(real: Probed, virtual: Probed) -> Iterator[Comparison]:
-    answers = [side.found.get("answers", {}) for side in (real, virtual)]
+    answers = [dict(side.known.answers) for side in (real, virtual)]
     for case in answers[0] | answers[1]:
         yield Comparison(case, answers[0].get(case), answers[1].get(case))
     twins = {check.name.removeprefix(ON_VIRTUAL_CARD): check for check in virtual.checks}

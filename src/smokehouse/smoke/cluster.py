@@ -1,10 +1,9 @@
 """Smoke tests in a cluster: emit a Job for each cell, and collect its log into a result."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-
-from pydantic import ValidationError
 
 from smokehouse.engines.vllm.audit import audit_image
 from smokehouse.errors import BadInput, suggest
@@ -14,15 +13,15 @@ from smokehouse.lock.lockfile import Lock, current_lock
 from smokehouse.matrix.select import Selection
 from smokehouse.matrix.stack import Matrix, Stack
 from smokehouse.oci.registry import Repository
-from smokehouse.probes.protocol import HEADER
 from smokehouse.progress import Progress
 from smokehouse.reference import parse_reference
 from smokehouse.results.builds import builds_of
 from smokehouse.results.cells import Cell, Rung, rungs_up_to
 from smokehouse.results.expectations import expectations_checksum
-from smokehouse.smoke.answers import marked, read_answers
-from smokehouse.smoke.job import MODELS_HINT, Header, Nodes, job_for
-from smokehouse.smoke.plan import environment_in_image, plan_for
+from smokehouse.run.plan import conditions_in_image, plan_for
+from smokehouse.run.protocol import HEADER
+from smokehouse.run.runners import observations_in, probed
+from smokehouse.run.runners.kubernetes import MODELS_HINT, Header, Nodes, job_for
 from smokehouse.smoke.record import Recorder, image_under_test
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import Sources
@@ -67,17 +66,22 @@ class JobWriter:
         reference = parse_reference(image)
         built, catalog = wheel_in(stack, reference.digest), Catalog(stack, self.sources)
         report = audit_image(stack, lock, built, targets, catalog, self.progress)
-        environment = environment_in_image(stack, lock, report, self.deadline)
-        environment = replace(environment, models_hint=MODELS_HINT, rungs=rungs_up_to(self.up_to))
+        conditions = conditions_in_image(stack, lock, report)
+        conditions = replace(
+            conditions,
+            deadline=self.deadline,
+            models_hint=MODELS_HINT,
+            rungs=rungs_up_to(self.up_to),
+        )
         if stack.template:  # which may have changed the entrypoint
             config = Repository(reference).config_of(str(reference.digest))["config"]
-            environment = replace(environment, entrypoint=config.get("Entrypoint") or [])
+            conditions = replace(conditions, entrypoint=config.get("Entrypoint") or [])
         for target in targets:
             asked = expectations_checksum(stack, lock, target)
             header = Header(
                 stack=stack.name, target=target.name, image=image, asked=asked, up_to=self.up_to
             )
-            plan = plan_for(stack, lock, [target], environment)
+            plan = plan_for(stack, lock, [target], conditions)
             yield job_for(header, stack, plan, self.nodes, self.models_claim)
 
 
@@ -90,9 +94,9 @@ def _runs(log: str, place: str) -> Iterator[tuple[Header, str]]:
         raise BadInput(f"this is not a log of Smokehouse's probes: {cause}.", fix, place)
     for run in runs:
         try:
-            header = Header.model_validate(marked(HEADER + run.partition("\n")[0], HEADER)[0][0])
+            header = Header.model_validate(json.JSONDecoder().raw_decode(run)[0])
             parse_reference(header.image)
-        except (IndexError, ValidationError, ValueError):
+        except (ValueError, RecursionError):
             raise BadInput("a Job's first line is damaged.", fix, place) from None
         yield header, run
 
@@ -118,10 +122,11 @@ def collect(
         built = wheel_in(stack, digest)
         report = audit_image(stack, lock, built, [target], Catalog(stack, sources), progress)
         rungs = rungs_up_to(header.up_to)
-        environment = replace(environment_in_image(stack, lock, report, None), rungs=rungs)
-        plan = plan_for(stack, lock, [target], environment)
+        conditions = replace(conditions_in_image(stack, lock, report), rungs=rungs)
+        plan = plan_for(stack, lock, [target], conditions)
         image = image_under_test(stack, header.image, digest)
         recorder = Recorder(
             stack, lock, report, "container", image, built, in_job=True, rungs=rungs
         )
-        yield stack, recorder.save([target], read_answers(plan, output))[0]
+        seen = observations_in(output.split("\n"), plan)
+        yield stack, recorder.save([target], probed(plan, seen))[0]

@@ -26,7 +26,7 @@ from smokehouse.results.cells import (
     rungs_of,
     save_cell,
 )
-from smokehouse.smoke.answers import Probed
+from smokehouse.run.runners import Probed
 from smokehouse.wheels.wheel import Wheel
 
 
@@ -93,9 +93,7 @@ class Recorder:
         checks = [*audited.checks, *probed.checks]
         by_rung = {rung: self._checks_of(rung, checks, probed) for rung in rungs_of(target)}
         machine = os.environ.get("RUNNER_NAME") or socket.gethostname()
-        hardware = None
-        if "hardware" in probed.found:
-            hardware = Hardware(**probed.found["hardware"], library=probed.found.get("library"))
+        known = probed.known
         return Cell(
             stack=self.stack.name,
             target=target.name,
@@ -108,10 +106,10 @@ class Recorder:
             image=self.image,
             wheels_verified=audited.wheels_verified,
             oldest_driver=audited.oldest_driver,
-            backend=probed.found.get("backend") or audited.backend,
-            also_uses=probed.found.get("also_uses", ()),
-            hardware=hardware,
-            virtual_card=probed.found.get("virtual_card"),
+            backend=known.backend or audited.backend,
+            also_uses=known.also_uses,
+            hardware=known.hardware and Hardware(**vars(known.hardware), library=known.cpu_library),
+            virtual_card=known.virtual_card and Hardware(**vars(known.virtual_card)),
             rungs={rung: combined(c.outcome for c in checks) for rung, checks in by_rung.items()},
             checks=tuple(check for checks in by_rung.values() for check in checks),
         )
@@ -121,7 +119,7 @@ class Recorder:
             return own
         if rung not in self.rungs:
             detail = "it was not asked for."
-        elif rung == "launch" and "hardware" in probed.found:
+        elif rung == "launch" and probed.known.hardware:
             detail = "not needed: the forward rung ran on a real card."
         else:
             detail = "needs the image, and none was run."

@@ -13,16 +13,18 @@ import re
 import subprocess
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..probes import elf
-from .description import driver_functions, header_for, rows_of
+from ..portable import elf
+from .description import Card, driver_functions, header_for, rows_of
 
 SOURCE = Path(__file__).with_name("c")
 CORE = "libvirtualgpu.so"
 _TORCH_REPORTS_BLOCKS = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"  # see card/torch.c
 _VERSIONED = ("libcudart", "libcublas", "libcudnn")  # Their symbols' version is their own name.
 _PER_THREAD = ("_ptsz", "_ptds")  # the same call, for a program with a default stream per thread
+_ASSEMBLY = '.section .note.GNU-stack,"",@progbits\n.text'
+_STUB_LIBRARY = 34  # CUDA's error
 
 
 class CannotBuild(Exception):
@@ -74,7 +76,7 @@ def _version_of(path: Path) -> int:
 def _fallbacks(names: Collection[str], in_core: Collection[str], error: int) -> Iterator[str]:
     """Assembly, in which each symbol is weak, so that a definition in C takes its place."""
     harmless = {name for row in rows_of("harmless.txt") for name in row}
-    yield '.section .note.GNU-stack,"",@progbits\n.text'
+    yield _ASSEMBLY
     for name in sorted(names):
         yield f".weak {name}\n.type {name},@function\n{name}:"
         if name.endswith(_PER_THREAD) and name[:-5] in names:
@@ -100,7 +102,7 @@ class _Builder:
             environment = os.environ | {"TMPDIR": str(self.folder)}  # The root may be read-only.
             done = subprocess.run(command, env=environment, capture_output=True, errors="replace")
         except OSError as error:
-            raise CannotBuild(f"it takes gcc: {error.strerror}") from None
+            raise CannotBuild(f"gcc is required: {error.strerror}") from None
         if done.returncode:
             raise CannotBuild(f"gcc fails: {done.stderr[-1500:].strip()}")
 
@@ -119,9 +121,22 @@ class _Builder:
         self.link(output, [*sources, assembly, *linking, *extra])
 
     def driver(self, folder: Path, cuda: int) -> None:
-        names = {name + end for name in driver_functions(cuda) for end in ("", *_PER_THREAD)}
-        self.library(folder / "libcuda.so.1", _DRIVER, names)
+        self.library(folder / "libcuda.so.1", _DRIVER, _driver_names(cuda))
         (folder / "libcuda.so").symlink_to("libcuda.so.1")
+
+
+def _driver_names(cuda: int) -> list[str]:
+    return sorted(name + end for name in driver_functions(cuda) for end in ("", *_PER_THREAD))
+
+
+def build_driver_without_card(folder: Path) -> None:
+    """For the rungs that launch nothing. Libraries link to it, and every call answers an error."""
+    folder.mkdir(exist_ok=True)
+    labels = (f".globl {name}\n.type {name},@function\n{name}:" for name in _driver_names(2**31))
+    source = [_ASSEMBLY, *labels, f"mov ${_STUB_LIBRARY},%eax\nret\n"]
+    (folder / "driver.s").write_text("\n".join(source), encoding="utf-8")
+    _Builder(folder, ()).link(folder / "libcuda.so.1", [folder / "driver.s"])
+    (folder / "libcuda.so").symlink_to("libcuda.so.1")
 
 
 def _check_torch(packages: Path) -> None:
@@ -130,9 +145,7 @@ def _check_torch(packages: Path) -> None:
         raise CannotBuild("it cannot see this torch's allocations, and so cannot clear them")
 
 
-def build_card(
-    card: dict[str, Any], packages: Path, folder: Path, flags: Sequence[str] = ()
-) -> None:
+def build_card(card: Card, packages: Path, folder: Path, flags: Sequence[str] = ()) -> None:
     _check_torch(packages)
     folder.mkdir(parents=True)
     (folder / "description.h").write_text(header_for(card), encoding="utf-8")
@@ -140,11 +153,11 @@ def build_card(
     builder.link(folder / CORE, [*sorted(SOURCE.glob("card/*.c")), "-Wl,-Bsymbolic", "-ldl"])
 
     redirected = {}
-    builder.driver(folder / "driver", card["cuda"])
-    if compat := card.get("compat"):
-        builder.driver(folder / "compat", compat["cuda"])
+    builder.driver(folder / "driver", card.driver.cuda)
+    if card.compat:
+        builder.driver(folder / "compat", card.compat.cuda)
         for name in ("libcuda.so.1", "libcuda.so"):
-            redirected[f"{compat['folder']}/{name}"] = folder / "compat" / name
+            redirected[f"{card.compat_folder}/{name}"] = folder / "compat" / name
     nvml = {name for (name,) in rows_of("nvml.txt")}
     builder.library(folder / "driver/libnvidia-ml.so.1", _NVML, nvml)
 

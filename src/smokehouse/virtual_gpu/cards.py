@@ -1,13 +1,15 @@
-"""The virtual cards, each described as JSON for build.py."""
+"""The virtual cards, each described for build.py."""
 
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from importlib.resources import files
 from typing import Any
 
 from smokehouse.hardware import cuda
 from smokehouse.hardware.targets import Target, find_product, fold_spelling
-from smokehouse.probes import compat
+from smokehouse.portable import compat
+from smokehouse.virtual_gpu.description import Card, Driver
 
 _TABLE = tomllib.loads((files(__package__) / "cards.toml").read_text(encoding="utf-8"))
 CARDS: dict[str, dict[str, Any]] = _TABLE["cards"]
@@ -39,37 +41,37 @@ def names_of_cards(target: Target, names: Iterable[str]) -> list[str]:
     return cards
 
 
-def _driver(version: str) -> dict[str, Any]:
+def _driver(version: str) -> Driver:
     toolkit = cuda.toolkit_of_driver(version)
     compiled = [int(isa) for isa, (first, _) in cuda.PTX_TOOLKITS.items() if first == toolkit]
-    number = cuda.number_of_driver(version)
-    return {"driver": version, "cuda": number, "ptx": max(compiled, default=0)}
+    return Driver(version, cuda.number_of_driver(version), max(compiled, default=0))
 
 
 def describe(
-    product: str, driver: str, count: int = 1, compat_rule: dict[str, Any] | None = None
-) -> dict[str, Any]:
+    product: str, driver: str, count: int = 1, compat_rule: Mapping[str, Any] | None = None
+) -> Card:
     """A machine's cards, under a driver that may be a whole branch such as `580`."""
-    card = CARDS[product]
-    described = {
-        "product": product,
-        "name": card["name"],
-        "capability": Target(card["target"]).capability,
-        "count": count,
-        "nvlink": card.get("nvlink", False),
-        "memory": round(card["memory"] * 1024) * 2**20,
-        "attributes": _attributes(card),
-        **_driver(driver),
-    }
-    if compat_rule:
-        described["compat"] = _driver(compat_rule["version"]) | {
-            "folder": compat_rule["folder"],
-            "status": _status_with_compat(compat_rule, driver, card["name"]),
-        }
-    return described
+    row = CARDS[product]
+    card = Card(
+        name=row["name"],
+        capability=Target(row["target"]).capability,
+        memory=round(row["memory"] * 1024) * 2**20,
+        has_nvlink=row.get("nvlink", False),
+        attributes=_attributes(row),
+        driver=_driver(driver),
+        count=count,
+    )
+    if not compat_rule:
+        return card
+    return replace(
+        card,
+        compat=_driver(compat_rule["version"]),
+        compat_folder=compat_rule["folder"],
+        compat_status=_status_with_compat(compat_rule, driver, card.name),
+    )
 
 
-def _status_with_compat(rule: dict[str, Any], driver: str, card: str) -> str:
+def _status_with_compat(rule: Mapping[str, Any], driver: str, card: str) -> str:
     """Source: CUDA Compatibility, "Check for Compatibility Support"."""
     if not compat.is_of_a_data_centre(card):
         return "COMPAT_NOT_SUPPORTED_ON_DEVICE"

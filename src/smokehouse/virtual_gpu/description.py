@@ -4,11 +4,32 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 _API = Path(__file__).with_name("api")
+
+
+@dataclass(frozen=True)
+class Driver:
+    version: str
+    cuda: int  # the newest that it runs, 13000 for 13.0
+    ptx: int  # the newest that it compiles, 90 for 9.0
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: int
+    memory: int
+    has_nvlink: bool
+    attributes: Mapping[str, int]
+    driver: Driver
+    count: int = 1
+    compat: Driver | None = None  # the forward-compatible libraries
+    compat_folder: str = ""
+    compat_status: str = "SUCCESS"  # what they answer on this card and driver
 
 
 def rows_of(name: str) -> list[list[str]]:
@@ -31,28 +52,29 @@ def _attribute_lines() -> Iterator[str]:
         yield f"#define DRIVER_KNOWS_{kind}_ATTRIBUTE(number) ({since} <= DRIVER_CUDA)"
 
 
-def header_for(card: dict[str, Any]) -> str:
-    attributes = (f"[DEVICE_{name}] = {{true, {n}}}" for name, n in card["attributes"].items())
-    compat = card.get("compat") or {**card, "folder": "", "status": "SUCCESS"}
+def header_for(card: Card) -> str:
+    attributes = (f"[DEVICE_{name}] = {{true, {n}}}" for name, n in card.attributes.items())
+    compat = card.compat or card.driver
     functions = []
-    for variant, since in driver_functions(max(card["cuda"], compat["cuda"])).items():
+    for variant, since in driver_functions(max(card.driver.cuda, compat.cuda)).items():
         name = re.sub(r"_v\d$", "", variant)
         functions.append(f'{{"{name}", "{variant}", {since}}}')
 
     def in_use(key: str) -> str:
-        return f"(vg_uses_compat ? {json.dumps(compat[key])} : {json.dumps(card[key])})"
+        values = (json.dumps(getattr(each, key)) for each in (compat, card.driver))
+        return "(vg_uses_compat ? {} : {})".format(*values)
 
     constants = {
-        "CARD_NAME": json.dumps(card["name"]),
-        "CARD_CAPABILITY": card["capability"],
-        "CARD_MEMORY": f"{card['memory']}UL",
-        "CARD_COUNT": card["count"],
-        "CARD_HAS_NVLINK": int(card["nvlink"]),
+        "CARD_NAME": json.dumps(card.name),
+        "CARD_CAPABILITY": card.capability,
+        "CARD_MEMORY": f"{card.memory}UL",
+        "CARD_COUNT": card.count,
+        "CARD_HAS_NVLINK": int(card.has_nvlink),
         "CARD_ATTRIBUTES": ", ".join(attributes),
-        "HOST_DRIVER_NAME": json.dumps(card["driver"]),
-        "COMPAT_FOLDER": json.dumps(compat["folder"]),
-        "COMPAT_STATUS": compat["status"],
-        "DRIVER_NAME": in_use("driver"),
+        "HOST_DRIVER_NAME": json.dumps(card.driver.version),
+        "COMPAT_FOLDER": json.dumps(card.compat_folder),
+        "COMPAT_STATUS": card.compat_status,
+        "DRIVER_NAME": in_use("version"),
         "DRIVER_CUDA": in_use("cuda"),
         "DRIVER_PTX": in_use("ptx"),
         "DRIVER_FUNCTIONS": ", ".join(functions),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,11 +33,12 @@ class Gap(NamedTuple):
 
 class Log(NamedTuple):
     launches: int
-    last_launch: int  # a Unix time
+    idle_seconds: int  # since the last launch
     launches_at_reading: int  # when the host last read the card's memory; 0 if it never did
     kernels: list[Kernel]
     refusals: list[Refusal]  # those before the first gap
     gaps: list[Gap]
+    invented: list[str]  # the kernels whose result the card made up
 
 
 def start_log(folder: Path) -> None:
@@ -47,7 +49,7 @@ def start_log(folder: Path) -> None:
 
 def read_log(folder: Path) -> Log:
     launches, last_launch, at_reading = _COUNTERS.unpack((folder / "launches").read_bytes())
-    log = Log(launches, last_launch, at_reading, [], [], [])
+    log = Log(launches, int(time.time()) - last_launch, at_reading, [], [], [], [])
     lines = (folder / "events").read_text(encoding="utf-8", errors="replace").splitlines()
     for line in dict.fromkeys(lines):
         event, *fields = line.split("\t")
@@ -55,6 +57,8 @@ def read_log(folder: Path) -> Log:
             log.kernels.append(Kernel(*fields))
         elif event == "unimplemented":
             log.gaps.append(Gap(*fields))
+        elif event == "invented":
+            log.invented.extend(fields)
         elif not log.gaps:
             what, rule, library, name, error, reason = fields
             kernel = Kernel(library, name)

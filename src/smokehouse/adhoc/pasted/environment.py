@@ -13,7 +13,6 @@ from smokehouse.adhoc.pasted.reports import Reports
 from smokehouse.errors import BadInput
 
 MAX_TEXT = 2**20
-_FEWEST_OF_A_FREEZE = 20  # Nobody types so many exact pins.
 _ONE_ENVIRONMENT = "keep one environment."
 
 
@@ -54,11 +53,9 @@ def read_pasted(text: str, source: str) -> Pasted:
     if not packages.found:
         fix = "give the output of `vllm collect-env`, `pip freeze` or `conda list`, or a lock."
         raise BadInput("no package and version was found.", fix, source)
-    exact = [mention for mention in packages.found.values() if mention.pin.version]
     has_header = any(line.kind is Kind.HEADER for line in lines)
     return Pasted(
-        is_listing=bool(reported or has_header or conda.is_listing)
-        or len(exact) >= _FEWEST_OF_A_FREEZE,
+        is_listing=bool(reported or has_header or conda.is_listing),
         packages=list(packages.found.values()),
         of_conda=conda.builds,
         passed_over=packages.passed_over,

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from smokehouse.adhoc.run.card_run import CardRun, doubt
-from smokehouse.adhoc.run.serving import Serving
-from smokehouse.adhoc.run.sites import Site
+from smokehouse.adhoc.run.question import Question
 from smokehouse.audit.deployment import Deployment
 from smokehouse.audit.findings import Cell, Finding, Report, Run, verdict_of
 from smokehouse.audit.installation import Installation
@@ -13,10 +12,10 @@ from smokehouse.errors import Broken, SmokehouseError, Unavailable
 from smokehouse.files import scratch_folder
 from smokehouse.hardware import cuda
 from smokehouse.hardware.targets import Target, find_product, fold_spelling
-from smokehouse.probes.cuda_errors import LACK_OF_MEMORY
 from smokehouse.progress import Progress
-from smokehouse.smoke.plan import driver_for
-from smokehouse.virtual_gpu.cards import card_for, card_named
+from smokehouse.run.plan import driver_for
+from smokehouse.run.runners import Runner
+from smokehouse.virtual_gpu.cards import card_for, card_named, describe
 
 _WARNING = (
     "The run executes the packages' code, with no network and none of your variables or tokens."
@@ -43,9 +42,9 @@ def _without_a_run(cell: Cell, error: SmokehouseError) -> tuple[Cell, list[Findi
 def _runs_of(
     cell: Cell,
     names: Sequence[str],
-    site: Site,
+    runner: Runner,
     installation: Installation,
-    serving: Serving,
+    question: Question,
     progress: Progress,
 ) -> Iterator[tuple[Cell, list[Finding]]]:
     target = Target(cell.target)
@@ -57,25 +56,21 @@ def _runs_of(
         yield _without_a_run(cell, error)
         return
     for product, stands_in_for in cards.items():
-        run, findings = CardRun(site, installation, serving, product, driver, progress).answer()
-        if stands_in_for and serving.model:
-            findings = list(_with_memory_in_doubt(findings, stands_in_for, product))
+        card, is_memory_known = describe(product, driver), not (stands_in_for and question.model)
+        run, findings = CardRun(
+            runner, installation, question, card, is_memory_known, progress
+        ).answer()
+        if not is_memory_known:
+            message = f"No virtual {stands_in_for} is described, and its memory may differ."
+            findings.append(doubt(message, f"name {product}, if the two have the same memory."))
         yield replace(cell, run=run), findings
-
-
-def _with_memory_in_doubt(findings: list[Finding], name: str, product: str) -> Iterator[Finding]:
-    for finding in findings:
-        is_of_memory = LACK_OF_MEMORY.search(finding.message)
-        yield replace(finding, severity="warning") if is_of_memory else finding
-    message = f"No virtual {name} is described, and its memory may differ."
-    yield doubt(message, f"name {product}, if the two have the same memory.")
 
 
 def with_runs(
     report: Report,
     installation: Installation,
-    make_site: Callable[[], Site],
-    serving: Serving,
+    make_runner: Callable[[], Runner],
+    question: Question,
     names: Sequence[str],
     progress: Progress,
 ) -> Report:
@@ -84,10 +79,10 @@ def with_runs(
     answers: list[tuple[Cell, list[Finding]]] = []
     with scratch_folder():  # While one is in use, nothing prunes the cache.
         try:
-            site = make_site()
+            runner = make_runner()
             for cell in report.cells:
                 own = [name for name in names if _target_of(name) == cell.target]
-                answers += _runs_of(cell, own, site, installation, serving, progress)
+                answers += _runs_of(cell, own, runner, installation, question, progress)
         except (Broken, Unavailable) as error:
             done = {cell.target for cell, _ in answers}
             answers += [_without_a_run(c, error) for c in report.cells if c.target not in done]

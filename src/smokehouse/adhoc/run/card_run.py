@@ -1,120 +1,170 @@
 """The user's model on one kind of card: its figures, its findings and the fixes that were tried."""
 
 import re
+import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-from smokehouse.adhoc.run.fixes import Tried, try_fixes
-from smokehouse.adhoc.run.memory import longest_context, warnings_of
-from smokehouse.adhoc.run.plan import known_of_card
-from smokehouse.adhoc.run.serving import Serving
-from smokehouse.adhoc.run.sites import Site
+from smokehouse.adhoc.run.question import Question
 from smokehouse.adhoc.run.trial import Trial, try_serving
-from smokehouse.audit.findings import RUN, Finding, Fix, Run
+from smokehouse.audit.findings import RUN, Finding, Fix, Run, error_if
 from smokehouse.audit.installation import Installation
 from smokehouse.engines.vllm.backends import BACKENDS
-from smokehouse.engines.vllm.remedies import BAD_INPUT, Setup, remedy_for
+from smokehouse.engines.vllm.memory import GIB, OUTSIDE_THE_SHARE, margin, sure_tokens
+from smokehouse.engines.vllm.remedies import CHANGES, Failure, Setup
 from smokehouse.errors import BadInput
 from smokehouse.models.local import read_config
-from smokehouse.probes.model_files import CONFIG
+from smokehouse.portable.model_files import CONFIG
 from smokehouse.progress import Progress
-from smokehouse.virtual_gpu.cards import CARDS, describe
+from smokehouse.run.protocol import Known
+from smokehouse.run.runners import Runner
+from smokehouse.run.runners.host import HostRunner
+from smokehouse.virtual_gpu.description import Card
+
+_MOST_TRIES = 6
+_SHARE = "--gpu-memory-utilization"
 
 
-def doubt(message: str, fix: str, package: str = "vllm") -> Finding:
-    return Finding(RUN, "warning", package, message, fix)
+def doubt(message: str, fix: str) -> Finding:
+    return Finding(RUN, "warning", "vllm", message, fix)
+
+
+def _changes_after(trial: Trial) -> list[Setup]:
+    failure = Failure(trial.setup, trial.startup, trial.backend)
+    return [changed for name in trial.verdict.tries for changed in CHANGES[name](failure)]
 
 
 @dataclass(frozen=True)
 class CardRun:
-    site: Site
+    runner: Runner
     installation: Installation
-    serving: Serving
-    product: str
-    driver: str
+    question: Question
+    card: Card
+    is_memory_known: bool  # If not, the card only stands in for the one that was named.
     progress: Progress
 
-    @property
-    def config(self) -> dict[str, Any]:
-        return read_config(self.serving.files[CONFIG]) if self.serving.files else {}
-
     def _cards(self, gpus: int) -> str:
-        name = CARDS[self.product]["name"]
+        name = self.card.name
         return f"a virtual {name}" if gpus == 1 else f"{gpus} virtual {name} cards"
 
     def _try(self, setup: Setup, seconds: float | None = None) -> Trial:
-        known = known_of_card(describe(self.product, self.driver))
+        host = self.runner if isinstance(self.runner, HostRunner) else None
+        known = Known(
+            target=f"sm{self.card.capability}",
+            capability=self.card.capability,
+            card=self.card,
+            on_host=bool(host),
+            has_toolkit=bool(host and host.toolkit),
+            borrows_toolkit=bool(host and (not host.toolkit or host.toolkit.is_borrowed)),
+        )
         title = "Serving" if seconds is None else f"Trying `{self._command(setup)}`"
         with self.progress.step(f"{title} on {self._cards(setup.gpus)}"):
-            return try_serving(self.site, known, self.serving.files, setup, seconds)
+            return try_serving(self.runner, known, self.question.files, setup, seconds)
 
     def _command(self, setup: Setup) -> str:
         spelling = setup.backend and BACKENDS[setup.backend].spellings[0]
-        has_flag = bool(self.installation.packages["vllm"].stamp("backend-flag"))
-        return setup.command(self.serving.model or "MODEL", spelling, has_flag)
+        has_flag = bool(self.installation.packages["vllm"].build_info("backend-flag"))
+        return setup.command(self.question.model or "MODEL", spelling, has_flag)
+
+    def _try_fixes(self, first: Trial) -> Iterator[Fix]:
+        """A change that ends in another fault is built on: more cards, then a shorter context."""
+        end = time.monotonic() + self.question.fix_seconds
+        waiting, tried = _changes_after(first), {first.setup}
+        while waiting and len(tried) <= _MOST_TRIES and (left := end - time.monotonic()) > 0:
+            if (setup := waiting.pop(0)) in tried:
+                continue
+            tried.add(setup)
+            trial = self._try(setup, left)
+            yield Fix(self._command(setup), setup.gpus, trial.verdict.outcome)
+            if trial.verdict.outcome == "pass":
+                return
+            waiting = [*_changes_after(trial), *waiting]
 
     def answer(self) -> tuple[Run, list[Finding]]:
-        setup = self.serving.setup
+        setup, model = self.question.setup, self.question.model
         trial = self._try(setup)
-        check, startup, fixes = trial.check, trial.startup, []
-        subject = f"{self.serving.model or 'The built-in model'} on {self._cards(setup.gpus)}"
-        where = f"\nThe server's log is {trial.log}"
-        if check.outcome == "pass":
-            memory = describe(self.product, self.driver)["memory"]
-            findings = list(warnings_of(trial, setup, memory))
-        elif check.outcome == "not-run":
-            message = f"{subject} could not be run: {check.detail}{where}"
-            findings = [doubt(message, "supply what is lacking, or try it on a real card.")]
-        elif (setup.arguments.words or self.serving.model) and BAD_INPUT.search(check.detail):
+        verdict, startup, fixes = trial.verdict, trial.startup, []
+        subject = f"{model or 'The built-in model'} on {self._cards(setup.gpus)}"
+        detail = f"{verdict.detail}\nThe server's log is {trial.log}"
+        if verdict.outcome == "pass":
+            findings = list(self._warnings(trial))
+        elif verdict.outcome == "not-run":
+            fix = "supply what is lacking, or try it on a real card."
+            findings = [doubt(f"{subject} could not be run: {detail}", fix)]
+        elif verdict.cause == "input" and (setup.arguments.words or model):
             fix = "correct --serve-args, or the model's configuration."
-            raise BadInput(f"vLLM refuses its input: {check.detail}{where}", fix)
+            raise BadInput(f"vLLM refuses its input: {detail}", fix)
         else:
-            tried = try_fixes(Tried(setup, trial), self.serving.fix_seconds, self._try)
-            fixes = [Fix(self._command(s), s.gpus, each.check.outcome) for s, each in tried]
-            package = self._package_at_fault(trial)
-            message = f"{subject} fails: {check.detail}{where}"
-            findings = [Finding(RUN, "error", package, message, _fix(trial, package, fixes))]
+            fixes, involved = list(self._try_fixes(trial)), self._packages_involved(trial)
+            severity = error_if(self.is_memory_known or verdict.cause != "memory")
+            message, fix = f"{subject} fails: {detail}", _fix(trial, fixes)
+            finding = Finding(RUN, severity, involved[0], message, fix, involved=involved)
+            findings = [replace(finding, is_mended=any(f.outcome == "pass" for f in fixes))]
         run = Run(
-            outcome=check.outcome,
-            card=CARDS[self.product]["name"],
+            outcome=verdict.outcome,
+            card=self.card.name,
             gpus=setup.gpus,
-            driver=self.driver,
+            driver=self.card.driver.version,
             backend=trial.backend,
             dtype=startup.dtype,
-            launches=check.launches,
+            launches=trial.seen.card and trial.seen.card.launches,
             weights_bytes=startup.weights,
             kv_cache_bytes=startup.cache and max(startup.cache, 0),
-            margin_bytes=startup.margin(setup.gpus),
-            max_model_len=longest_context(startup, setup.gpus, self.config),
-            seconds=check.seconds,
+            margin_bytes=margin(startup, setup.gpus),
+            max_model_len=self._longest_context(trial),
+            seconds=trial.seen.seconds,
             log=str(trial.log),
             remarks=tuple(self._remarks(trial)),
             fixes=tuple(fixes),
         )
         return run, findings
 
+    def _longest_context(self, trial: Trial) -> int | None:
+        """That the cache holds, less the margin, and that the model has positions for."""
+        config = read_config(self.question.files[CONFIG]) if self.question.files else {}
+        positions = (config.get("text_config") or config).get("max_position_embeddings")
+        fitting = sure_tokens(trial.startup, trial.setup.gpus)
+        limit = max(trial.startup.context or 0, positions or 0)
+        return min(fitting, limit) if fitting and limit else fitting
+
+    def _warnings(self, trial: Trial) -> Iterator[Finding]:
+        if trial.verdict.limit:
+            message, fix = trial.verdict.limit, "lower --max-model-len, or add cards."
+            yield Finding("memory", "warning", "vllm", f"It is a narrow fit: {message}", fix)
+        spare = self.card.memory * (1 - float(trial.setup.arguments.get(_SHARE) or 0))
+        if spare < OUTSIDE_THE_SHARE and not trial.startup.takes_all:
+            message = (
+                f"It is a narrow fit: {_SHARE} leaves {spare / GIB:.2f} GiB of the card, and the "
+                f"driver's context and the CUDA graphs may take {OUTSIDE_THE_SHARE / GIB:g} GiB."
+            )
+            yield Finding("memory", "warning", "vllm", message, f"lower {_SHARE}.")
+
     def _remarks(self, trial: Trial) -> Iterator[str]:
-        if trial.check.outcome == "pass":
-            yield trial.check.detail
-        yield from self.serving.remarks
-        if self.site.borrowed:
-            yield self.site.borrowed
-        if reason := trial.found.get("not_isolated"):
-            yield f"Neither the network nor your files were hidden from it, since {reason}."
+        if trial.verdict.outcome == "pass":
+            yield trial.verdict.detail
+        yield from self.question.remarks
+        if isinstance(host := self.runner, HostRunner):
+            taken = "".join(
+                f"{n} {v}, " for n, v in host.inventory.compilers.items() if n != "nvcc"
+            )
+            yield f"From this machine it had {taken}glibc {host.inventory.glibc} and its libraries."
+            if host.toolkit and host.toolkit.is_borrowed:
+                yield "It borrowed NVIDIA's CUDA toolkit, since the stack has no whole one."
 
-    def _package_at_fault(self, trial: Trial) -> str:
-        """The one whose kernel was refused, or whose code raised the error."""
-        place = (trial.found.get("raised") or {}).get("place", "")
-        module = self.installation.imports.modules.find(re.split(r"[/.]", place)[0])
-        package = str(trial.found.get("wheel") or (module.package.name if module else "vllm"))
-        return "vllm" if package == "pydantic" else package  # It raises what vLLM's checks found.
+    def _packages_involved(self, trial: Trial) -> tuple[str, ...]:
+        """First the one whose kernel was refused or whose code raised, and then its callers."""
+        frames = trial.verdict.error.frames if trial.verdict.error else ()
+        tops = (
+            re.split(r"[/.]", frame.file)[0] for frame in reversed(frames) if frame.is_installed
+        )
+        modules = filter(None, map(self.installation.imports.modules.find, tops))
+        names = [trial.verdict.wheel, *(module.package.name for module in modules), "vllm"]
+        # pydantic raises what vLLM's checks found.
+        return tuple(dict.fromkeys(name for name in names if name and name != "pydantic"))
 
 
-def _fix(trial: Trial, package: str, fixes: Sequence[Fix]) -> str:
-    remedy = remedy_for(trial.check.detail)
-    advice = f"try releases of {package} and of what it uses that came out together."
-    lines = [f"{remedy.advice if remedy else advice} That is advice, and was not run."]
+def _fix(trial: Trial, fixes: Sequence[Fix]) -> str:
+    lines = [f"{trial.verdict.fix} That is advice, and was not run."]
     for fix in fixes:
         cards = f" on {fix.gpus} cards" if fix.gpus > 1 else ""
         if fix.outcome == "pass":

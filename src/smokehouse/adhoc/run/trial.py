@@ -1,40 +1,35 @@
-"""One start of the server, on one kind of card. Its answer is kept."""
+"""One start of the server, on one kind of card. What was observed is kept."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from smokehouse.adhoc.run.plan import plan_for_serving
-from smokehouse.adhoc.run.serving import with_files_attached
-from smokehouse.adhoc.run.sites import Site
+from smokehouse.credentials import redact
 from smokehouse.engines.vllm.backends import find_backend
-from smokehouse.engines.vllm.probes.forward.startup import Startup, read_startup
 from smokehouse.engines.vllm.remedies import Setup
-from smokehouse.engines.vllm.serve_arguments import OURS
-from smokehouse.files import cache_folder, checksum_of, code_version, write_text
+from smokehouse.files import cache_folder, checksum_of, code_version, write_bytes, write_text
 from smokehouse.models.local import Files
-from smokehouse.probes.model_files import checksum_of_files
-from smokehouse.results.cells import Check
-from smokehouse.smoke.answers import read_answers
-from smokehouse.smoke.plan import Plan
-from smokehouse.smoke.shipping import SHIPPED
-from smokehouse.stored import Frozen
+from smokehouse.portable.model_files import checksum_of_files
+from smokehouse.run.plan import plan_for_serving
+from smokehouse.run.protocol import Known, Observation, Startup, UserModel
+from smokehouse.run.runners import OBSERVATION, Runner, observe
+from smokehouse.run.serving import serving_with, with_files_attached
+from smokehouse.run.shipping import SHIPPED
+from smokehouse.run.verdict import Verdict, judge
 from smokehouse.verbose import cache_hit
-
-
-class _Kept(Frozen):
-    check: Check
-    found: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Trial:
-    check: Check
-    found: Mapping[str, Any]  # what the probe knows of a failure
-    startup: Startup
+    setup: Setup
+    seen: Observation
+    verdict: Verdict
     log: Path
+
+    @property
+    def startup(self) -> Startup:
+        return self.seen.account.startup or Startup()
 
     @property
     def backend(self) -> str | None:
@@ -43,35 +38,34 @@ class Trial:
         return known.name if known else self.startup.backend
 
 
-def _key(site: Site, plan: Plan, attached: Files) -> str:
-    probes = [probe | {"attached": None, "deadline": None} for probe in plan["probes"]]
-    code = code_version(*SHIPPED, "engines/vllm/layout.toml")
-    return checksum_of(site.key, plan["targets"], probes, checksum_of_files(attached), code)[:32]
-
-
 def try_serving(
-    site: Site, known: dict[str, Any], files: Files, setup: Setup, seconds: float | None = None
+    runner: Runner, known: Known, files: Files, setup: Setup, seconds: float | None = None
 ) -> Trial:
-    """`known` is what the probes know of the target. `seconds` bounds the whole start."""
-    arguments, attached = with_files_attached(setup.arguments.without(*OURS))
+    """`seconds` bounds the whole start."""
+    arguments, attached = with_files_attached(setup.arguments)
     attached |= {f"model/{name}": path for name, path in files.items()}
-    expect: dict[str, Any] = {"args": arguments.words, "forced": setup.backend, "gpus": setup.gpus}
-    expect |= {"entrypoint": list(site.entrypoint), "is_on_host": site.borrowed is not None}
-    if files:
-        expect["model"] = {"folder": "model", "path": "", "hint": "", "needs_weights": False}
-    plan = plan_for_serving(known, expect, attached, seconds)
-    folder = cache_folder() / "runs" / _key(site, plan, attached)
-    answer, log = folder / "answer.json", folder / "server.log"
-    if answer.exists() and log.exists():
+    serving = serving_with(arguments, runner.entrypoint, UserModel("model") if files else None)
+    serving = replace(serving, backend=setup.backend)
+    plan = plan_for_serving(known, serving, setup.gpus, attached)
+    card, model = plan.probes
+    code = code_version(*SHIPPED, "engines/vllm/*.toml", "run/plan.py", "run/runners/*.py")
+    key = checksum_of(runner.key, known, serving, setup.gpus, checksum_of_files(attached), code)
+    folder = cache_folder() / "runs" / key[:32]
+    answer, log = folder / "observation.json", folder / "server.log"
+    with suppress(OSError, ValueError):  # One that is absent or damaged is made again.
+        seen = OBSERVATION.validate_json(answer.read_bytes())
+        seen = replace(seen, log=log.read_text(encoding="utf-8"))
         cache_hit(f"the run {folder.name}")
         os.utime(folder)  # `cache prune` goes by the last use
-        kept = _Kept.model_validate_json(answer.read_bytes())
-    else:
-        (probed,) = read_answers(plan, site.run(plan)).values()
-        check = probed.checks[-1]  # The card's own, if that did not answer.
-        write_text(log, check.log or check.detail)
-        found = {key: probed.found.get(key) for key in ("raised", "wheel", "not_isolated")}
-        kept = _Kept(check=check.model_copy(update={"log": None}), found=found)
-        if check.outcome != "not-run" and not check.detail.startswith("hung"):
-            write_text(answer, kept.model_dump_json())
-    return Trial(kept.check, kept.found, read_startup(log.read_text(encoding="utf-8")), log)
+        return Trial(setup, seen, judge(model, known, seen), log)
+
+    model = replace(model, longest=seconds)
+    seen = observe(runner, replace(plan, probes=(card, model)))[-1]
+    verdict = judge(model if seen.name == model.name else card, known, seen)
+    write_text(log, redact(seen.log or verdict.detail))
+    # What ended in silence or by a signal may end otherwise on a quieter machine.
+    was_signalled = seen.signals or (seen.account.exit_status or 0) < 0
+    is_explained = seen.ending == "mismatch" and seen.errors and not was_signalled
+    if verdict.outcome != "not-run" and (seen.ending == "finished" or is_explained):
+        write_bytes(answer, OBSERVATION.dump_json(replace(seen, log=None)))
+    return Trial(setup, seen, verdict, log)

@@ -85,7 +85,7 @@ def dispatch(deployment: Deployment) -> Iterator[Finding]:
 def no_build_for_cuda(deployment: Deployment) -> Iterator[Finding]:
     """bitsandbytes loads the build that is named for torch's CUDA, or else one with no kernels."""
     torch = deployment.packages.get("torch")
-    wanted = numbers((torch and torch.stamp("cuda")) or "")[:2]
+    wanted = numbers((torch and torch.build_info("cuda")) or "")[:2]
     if not (wanted and deployment.target.is_gpu):
         return
     for name in sorted(deployment.used_packages & deployment.linkage.of_package.keys()):

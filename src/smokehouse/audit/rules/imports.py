@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from smokehouse.audit.deployment import Deployment
-from smokehouse.audit.findings import Finding, Guess, error_if
+from smokehouse.audit.findings import UNREAD, Finding, Guess, error_if
 from smokehouse.audit.package import Package
 from smokehouse.audit.python.loading import Unmet
+from smokehouse.audit.python.syntax import syntax_error
 from smokehouse.errors import first_few
 
 
@@ -51,6 +52,26 @@ def own_modules(deployment: Deployment) -> Iterator[Finding]:
             message = f"{user} imports {name}, which is not in the wheel of {provider}."
             fix = f"try another build of {provider.name}."
             yield Finding("python-api", "error", provider.name, message, fix)
+
+
+def syntax(deployment: Deployment) -> Iterator[Finding]:
+    """Of the named packages and the plugins. Parsing all that is loaded would take too long."""
+    installation = deployment.installation
+    python = installation.stack.python
+    for module in deployment.loading.needed:
+        package, name = module.package, module.package.name
+        is_wanted = name in installation.named or (package.facts and package.facts.plugins)
+        if not (is_wanted and (error := syntax_error(module, python))):
+            continue
+        message = f"{module.path} ({package}) does not parse on Python {python}: {error.text}."
+        if error.is_certain:
+            yield Finding("python-api", "error", name, message, f"try another build of {name}.")
+        else:
+            message = (
+                f"{module.path} ({package}) may be written for Python {python}, and was not parsed."
+            )
+            yield Finding(UNREAD, "warning", name, message, f"put python{python} on PATH.")
+        return
 
 
 def absent_packages(deployment: Deployment) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ from smokehouse.errors import first_few
 from smokehouse.facts.model import Code, Units
 from smokehouse.hardware import cuda
 from smokehouse.hardware.systems import numbers
-from smokehouse.probes.compat import obstacle
+from smokehouse.portable.compat import obstacle
 
 _OF_THE_CARD = "driver"  # in place of a package
 
@@ -23,7 +23,10 @@ def _with_kernels(deployment: Deployment) -> Iterator[tuple[Binary, bool]]:
         return
     for binary, is_loaded in deployment.loadable.items():
         if binary.library.units:
-            yield binary, is_loaded and deployment.launches(binary)
+            if binary.package.name in deployment.installation.kernel_wheels:
+                yield binary, not deployment.has_other_build(binary)
+            else:
+                yield binary, is_loaded and deployment.launches(binary)
 
 
 def _spelled(code: Code) -> str:

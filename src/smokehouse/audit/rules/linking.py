@@ -60,7 +60,7 @@ def symbol(deployment: Deployment) -> Iterator[Finding]:
         if owner.name == "torch":
             if _is_other_abi(missing, linkage.of_package["torch"]):
                 message += " It was built for the other C++ ABI (_GLIBCXX_USE_CXX11_ABI)."
-            if built_for := package.stamp("built-for-torch"):
+            if built_for := package.build_info("built-for-torch"):
                 message += f" It was built for torch {built_for}."
         fix = _fix_for_symbol(deployment, package, owner)
         yield Finding.guessing("symbol", error_if(is_required), package.name, message + remark, fix)
@@ -134,7 +134,11 @@ def library(deployment: Deployment) -> Iterator[Finding]:
         no_system_has_it = matches("stack-library", need) and (
             other_versions or "torch" in need or "c10" in need
         )
-        severity = error_if(is_required and (system.is_complete or no_system_has_it))
+        # A package that was asked for by name must load with what the pins install.
+        is_of_the_pins = matches("stack-library", need) and name in deployment.installation.meant
+        severity = error_if(
+            is_required and (system.is_complete or no_system_has_it or is_of_the_pins)
+        )
         fix = _fix_for_library(deployment, name, need)
         yield Finding.guessing("library", severity, name, message + remark, fix)
 

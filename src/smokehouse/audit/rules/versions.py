@@ -54,7 +54,7 @@ def companion(deployment: Deployment) -> Iterator[Finding]:
     yield from _flashinfer_parts(deployment)
     yield from _build_tags(deployment)
     torch, claimed = deployment.packages.get("torch"), deployment.installation.stack.cuda
-    if torch and claimed and (linked := torch.stamp("cuda")) not in (None, claimed):
+    if torch and claimed and (linked := torch.build_info("cuda")) not in (None, claimed):
         yield Finding(
             "companion",
             "error",
@@ -75,7 +75,7 @@ def _flashinfer_parts(deployment: Deployment) -> Iterator[Finding]:
         if not part or part.version.partition("+")[0] in ("", version):
             continue
         # vLLM imports FlashInfer to weigh it as a backend, and catches only ImportError.
-        raises = not flashinfer.facts or flashinfer.stamp("checks-companions")
+        raises = not flashinfer.facts or flashinfer.build_info("checks-companions")
         message = f"{part} does not match {flashinfer}."
         if not flashinfer.facts:
             message += " That was not read, but recent releases raise at import when they differ."
@@ -90,7 +90,7 @@ def _build_tags(deployment: Deployment) -> Iterator[Finding]:
     torch = deployment.packages.get("torch")
     if not (torch and torch.version):
         return
-    torch_cuda = torch.stamp("cuda") or "".join(re.findall(r"\+cu(\d+)", torch.version))
+    torch_cuda = torch.build_info("cuda") or "".join(re.findall(r"\+cu(\d+)", torch.version))
     tags = (
         ("torch", r"(?:torch|pt)(\d\.\d+)", ".".join(torch.version.split(".")[:2])),
         ("CUDA", r"cu(\d\d)", torch_cuda[:2]),

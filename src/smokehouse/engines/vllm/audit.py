@@ -23,7 +23,7 @@ from smokehouse.hardware.targets import Target
 from smokehouse.lock.dates import today
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
-from smokehouse.probes.edits import edited
+from smokehouse.portable.edits import edited
 from smokehouse.progress import Progress
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.store import stored_path
@@ -46,6 +46,7 @@ RULES = (
     linking.glibc,
     calls.op,
     calls.absent_module,
+    imports.syntax,
     imports.own_modules,
     imports.absent_packages,
     imports.names,

@@ -1,11 +1,18 @@
 """The arguments of `vllm serve`, as far as a run must read or change them."""
 
 import itertools
+import json
 import math
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
+import yaml
+
+from smokehouse.credentials import is_secret, redact, userinfo_in
 from smokehouse.errors import BadInput
 
 _SHORT = {
@@ -15,13 +22,17 @@ _SHORT = {
     "-q": "--quantization",
 }
 TENSOR_PARALLEL = _SHORT["-tp"]
-SECRETS = ("--api-key", "--hf-token")
-# A run has its own address, and no weights to fetch or to read.
-OURS = (
+# A run has an address of its own, and reads only the files that it brings along.
+OF_THE_ADDRESS = (
     *("--host", "--port", "--uds", "--root-path", "--served-model-name"),
-    *("--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs"),
-    *("--load-format", "--model-loader-extra-config", "--download-dir", "--revision"),
+    *("--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs", "--allowed-local-media-path"),
 )
+OF_THE_WEIGHTS = ("--load-format", "--model-loader-extra-config", "--download-dir")
+REVISIONS = ("--revision", "--tokenizer-revision", "--code-revision")
+_MAX_CONFIG_BYTES = 2**20
+_MASK = re.compile(r"SECRET__(\w+?)__")
+_VARIABLES = {"API_KEY": "VLLM_API_KEY"}
+Change = Callable[[str, str], str]  # It takes a value's dotted name, and the value.
 
 
 def _flag_of(word: str) -> str:
@@ -34,12 +45,53 @@ def _is_flag(word: str) -> bool:
     return word.startswith("-") and not word[1:2].isdigit()
 
 
+def _changed_text(name: str, text: str, change: Change) -> str:
+    if text.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(text)
+            changed = _changed_json(name, value, change)
+            return text if changed == value else json.dumps(changed)
+    key, equals, rest = text.partition("=")
+    if equals and re.fullmatch(r"[\w.-]+", key) and not is_secret(name):
+        return f"{key}={_changed_text(f'{name}.{key}', rest, change)}"
+    return change(name, text)
+
+
+def _changed_json(name: str, value: object, change: Change) -> object:
+    if isinstance(value, dict):
+        return {key: _changed_json(f"{name}.{key}", each, change) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_changed_json(name, each, change) for each in value]
+    if isinstance(value, str) or (type(value) is int and is_secret(name)):
+        return _changed_text(name, str(value), change)
+    return value
+
+
+def _mask(name: str, value: str) -> str:
+    if not value or _MASK.search(value):
+        return value
+    if any(map(is_secret, name.split("."))):
+        variable = re.sub(r"[\W_]+", "_", name.rpartition(".")[2]).strip("_").upper()
+        return f"SECRET__{_VARIABLES.get(variable, variable)}__"
+    if userinfo := userinfo_in(value):
+        return value.replace(userinfo, "SECRET__USER_AND_PASSWORD__")
+    hidden = redact(value)
+    return hidden.replace("***", "SECRET__SECRET__") if hidden != value else value
+
+
 @dataclass(frozen=True)
 class ServeArguments:
     words: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return shlex.join(self.words)
+        """For a shell, which takes each secret from a variable, and stops if that is not set."""
+        words = []
+        for word in self.words:
+            pieces = _MASK.split(word)
+            pieces[::2] = [shlex.quote(text) if text else "" for text in pieces[::2]]
+            pieces[1::2] = [f'"${{{name}:?}}"' for name in pieces[1::2]]
+            words.append("".join(pieces) or "''")
+        return " ".join(words)
 
     def _options(self) -> Iterator[list[str]]:
         """Each flag with its values."""
@@ -63,6 +115,24 @@ class ServeArguments:
     def setting(self, flag: str, value: object) -> "ServeArguments":
         return ServeArguments((*self.without(flag).words, flag, str(value)))
 
+    def only(self, *flags: str) -> "ServeArguments":
+        kept = (option for option in self._options() if _flag_of(option[0]) in flags)
+        return ServeArguments(tuple(itertools.chain(*kept)))
+
+    def changed(self, change: Change) -> "ServeArguments":
+        """With `change` applied to each value, also within JSON and after a NAME=."""
+        words = []
+        for first, *values in self._options():
+            flag, equals, joined = first.partition("=")
+            name = _flag_of(flag)
+            words.append(flag + equals + (joined and _changed_text(name, joined, change)))
+            words += [_changed_text(name, value, change) for value in values]
+        return ServeArguments(tuple(words))
+
+    def masked(self) -> "ServeArguments":
+        """A stand-in takes the place of each secret, so no run, log or result ever has one."""
+        return self.changed(_mask)
+
     def size(self, flag: str) -> int:
         written = self.get(flag)
         if written is not None and not (written.isdecimal() and int(written)):
@@ -85,4 +155,32 @@ def parse_serve_arguments(text: str) -> ServeArguments:
     if (words and not _is_flag(words[0])) or arguments.get("--model") is not None:
         fix = "give only the flags that follow the model, and name the model with --model."
         raise BadInput(f"--serve-args begins with `{words[0]}`, or names a model.", fix)
-    return arguments
+    return with_config_file(arguments).masked()
+
+
+def with_config_file(arguments: ServeArguments) -> ServeArguments:
+    """As in vLLM, the settings of --config come first, so that the command's own flags win."""
+    if (written := arguments.get("--config")) is None:
+        return arguments
+    path, fix = Path(written).expanduser(), "let --config name a YAML file of `flag: value` lines."
+    if not path.is_file() or path.stat().st_size > _MAX_CONFIG_BYTES:
+        raise BadInput("there is no such file of at most 1 MiB.", fix, written)
+    try:
+        settings = yaml.safe_load(path.read_bytes()) or {}
+    except (yaml.YAMLError, RecursionError, ValueError) as error:  # Its text may quote a secret.
+        mark = getattr(error, "problem_mark", None)
+        raise BadInput("not YAML.", fix, f"{path}:{mark.line + 1}" if mark else path) from None
+    if not isinstance(settings, dict):
+        raise BadInput("it holds no settings.", fix, path)
+    words = []
+    for key, value in settings.items():
+        if value is True:
+            words.append(f"--{key}")
+        elif value is not False and value not in (None, []):
+            values = value if isinstance(value, list) else [value]
+            words += [f"--{key}", *(_as_word(each) for each in values)]
+    return ServeArguments((*words, *arguments.without("--config").words))
+
+
+def _as_word(value: object) -> str:
+    return json.dumps(value, default=str) if isinstance(value, dict) else str(value)

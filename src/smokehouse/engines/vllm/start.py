@@ -11,7 +11,7 @@ from smokehouse.hardware.systems import numbers
 from smokehouse.hardware.targets import usual_product
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
-from smokehouse.probes import baked, compat, machine
+from smokehouse.portable import baked, compat, machine
 
 _RUNTIME = Path(__file__).with_name("runtime")
 ENTRYPOINT_SCRIPTS = {

@@ -11,7 +11,7 @@ from smokehouse.files import checksum_of, scratch_folder
 from smokehouse.image import contents
 from smokehouse.image.context import SYSTEM_FILES
 from smokehouse.image.dockerfile import INSTALL, render_dockerfile, stages_of
-from smokehouse.image.request import Order, request_for
+from smokehouse.image.request import BuildJob, request_for
 from smokehouse.image.splice import cache
 from smokehouse.image.splice.compiler import Compiler
 from smokehouse.image.splice.layers import WheelLayer, make_layers
@@ -48,7 +48,7 @@ def wheel_layers(lock: Lock, built: Wheel | None, interpreter: str | None) -> li
 
 
 class Splice:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: BuildJob) -> None:
         self.order = order
         context, base = order.context, order.base_identity()
         system_text = stages_of(context.texts["Dockerfile"]).system

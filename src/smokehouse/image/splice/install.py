@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 from smokehouse.facts.model import Damaged
 from smokehouse.image.contents import PREFIX
 from smokehouse.image.splice.members import check_path, checked_members, content_of, pieces_of
-from smokehouse.probes.edits import record_digest
+from smokehouse.portable.edits import record_digest
 from smokehouse.wheels.wheel import Wheel
 
 _INSTALLER = b"smokehouse\n"

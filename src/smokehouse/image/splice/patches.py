@@ -10,7 +10,7 @@ from smokehouse.image.splice.compiler import Compiler
 from smokehouse.image.splice.install import plan_install
 from smokehouse.image.splice.members import content_of
 from smokehouse.oci.layer import LayerWriter
-from smokehouse.probes.edits import edited, record_with
+from smokehouse.portable.edits import edited, record_with
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.store import fetch
 from smokehouse.wheels.wheel import Wheel

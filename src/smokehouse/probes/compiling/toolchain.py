@@ -9,9 +9,10 @@ import subprocess
 import sysconfig
 import tempfile
 from pathlib import Path
-from typing import Any
 
-from ..outcome import Failed, NotRun, Seen, doing, first_errors
+from smokehouse.portable.wording import first_errors
+from smokehouse.probes.outcome import Account, CannotTell, Learned, Mismatch, doing
+from smokehouse.run.protocol import Known
 
 _SOURCE = """
 #include <Python.h>
@@ -26,22 +27,24 @@ _FIX = (
 def _build(purpose: str, command: list[str]) -> None:
     doing(purpose)
     if not shutil.which(command[0]):
-        raise Failed(f"{command[0]} is missing, and vLLM compiles kernels at run time.", _FIX)
+        raise Mismatch(f"{command[0]} is missing, and vLLM compiles kernels at run time.", _FIX)
     done = subprocess.run(command, capture_output=True, errors="replace")
     if done.returncode:
-        raise Failed(f"{purpose} fails: {first_errors(done.stdout + done.stderr)}", _FIX)
+        raise Mismatch(f"{purpose} fails: {first_errors(done.stdout + done.stderr)}", _FIX)
 
 
-def run(expect: dict[str, Any]) -> Seen:
+def run(known: Known) -> Account:
     try:
-        return Seen(_try_compilers(expect), {"toolchain": True})
-    except Failed as failure:
-        if expect["on_host"]:
-            raise NotRun(f"needs this machine's compilers and Python headers: {failure}") from None
+        return Account(_try_compilers(known), Learned(has_compilers=True))
+    except Mismatch as failure:
+        if known.on_host:
+            raise CannotTell(
+                f"needs this machine's compilers and Python headers: {failure}"
+            ) from None
         raise
 
 
-def _try_compilers(expect: dict[str, Any]) -> str:
+def _try_compilers(known: Known) -> str:
     folder = Path(tempfile.mkdtemp())
     source, library = folder / "probe.cpp", folder / "probe.so"
     source.write_text(_SOURCE, encoding="utf-8")
@@ -49,8 +52,8 @@ def _try_compilers(expect: dict[str, Any]) -> str:
     command = [compiler, "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}", str(source)]
     _build("compiling against Python's headers", [*command, "-o", str(library)])
     if ctypes.CDLL(str(library)).answer() != 42:
-        raise Failed(f"{compiler} builds a library that gives a wrong answer.", _FIX)
-    if not expect["has_toolkit"]:
+        raise Mismatch(f"{compiler} builds a library that gives a wrong answer.", _FIX)
+    if not known.has_toolkit:
         return f"{compiler} builds a library against Python's headers. The stack has no nvcc."
     home = os.environ.get("CUDA_HOME", "")
     _build("running nvcc", [f"{home}/bin/nvcc", "--version"])

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..installed import require
-from ..outcome import doing
+from smokehouse.probes.installed import require
+from smokehouse.probes.outcome import doing
+from smokehouse.run.protocol import Known
+
 from . import compare, reference
 
 HEADS, KV_HEADS = 4, 2
@@ -82,23 +84,25 @@ def batch(lengths: Sequence[tuple[int, int]], head_size: int = 128) -> Batch:
 
 
 def tensor(values: Any, dtype: str, device: str) -> Any:
-    torch = require("torch", "torch")
+    torch = require("torch")
     return torch.tensor(np.asarray(values), dtype=getattr(torch, dtype), device=device)
 
 
 def judge(
     kernel: str,
     attend: Callable[[Batch, str, str], Any],
-    expect: dict[str, Any],
+    known: Known,
     phases: Sequence[str] = ("prefill", "decode"),
 ) -> str:
-    errors, is_virtual = dict.fromkeys(expect["dtypes"], 0.0), expect.get("on_virtual_card")
+    errors, is_virtual = dict.fromkeys(known.dtypes, 0.0), known.on_virtual_card
     for dtype in errors:
-        allowed = compare.tolerance(compare.ATTENTION, dtype, bool(expect["capability"]))
+        allowed = compare.tolerance(compare.ATTENTION, dtype, bool(known.capability))
         for phase in phases:
             doing(f"running {kernel}'s {phase} in {dtype}")
             given = batch(PREFILL if phase == "prefill" else DECODE)
-            output = attend(given, dtype, expect["device"]).double().cpu().numpy()
+            output = (
+                attend(given, dtype, "cuda" if known.capability else "cpu").double().cpu().numpy()
+            )
             # A virtual card computes nothing, so only the shape of its answer can be wrong.
             wanted = np.zeros(given.q.shape) if is_virtual else given.expected()
             error = compare.largest_error(np.zeros(output.shape) if is_virtual else output, wanted)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..outcome import Failed
+from smokehouse.probes.outcome import Mismatch
 
 # The largest absolute error, by dtype. Attention's outputs are of the order of 1. On a GPU,
 # float32 may be multiplied as TF32, which is as coarse as float16.
@@ -30,7 +30,7 @@ def largest_error(got: Any, wanted: Any) -> float:
 def require_close(subject: str, error: float, allowed: float) -> None:
     if not error <= allowed:
         wrong = f"is off by {error:.2g}, where {allowed:g} is allowed"
-        raise Failed(
+        raise Mismatch(
             f"{subject} {wrong if math.isfinite(error) else 'has NaNs, or numbers missing'}.",
             "do not serve with it here: pin another build, or choose another backend or dtype.",
         )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..installed import require
+from smokehouse.probes.installed import require
+from smokehouse.run.protocol import Known
+
 from .cases import HEADS, KV_HEADS, Batch, judge, starts, tensor
 
 _PAGE_SIZE = 16
@@ -12,7 +14,7 @@ _WORKSPACE_BYTES = 2**27
 
 
 def attend(batch: Batch, dtype: str, device: str) -> Any:
-    torch, flashinfer = require("torch", "torch"), require("flashinfer", "flashinfer")
+    torch, flashinfer = require("torch"), require("flashinfer")
     cache = batch.paged(_PAGE_SIZE)
     in_last_page = [(length - 1) % _PAGE_SIZE + 1 for length in batch.kv_lengths]
     pages = [
@@ -34,5 +36,5 @@ def attend(batch: Batch, dtype: str, device: str) -> Any:
     return wrapper.run(q, (k, v))
 
 
-def run(expect: dict[str, Any]) -> str:
-    return judge("FlashInfer", attend, expect)
+def run(known: Known) -> str:
+    return judge("FlashInfer", attend, known)

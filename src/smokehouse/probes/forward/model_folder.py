@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..model_files import CONFIG, TOKENIZERS, checksum_of_files, description_in
+from smokehouse.portable.model_files import CONFIG, TOKENIZERS, checksum, description_in
+
 from .tiny_models import config_of
 from .tokenizer import CHAT_TEMPLATE, write_tokenizer
 
@@ -20,8 +21,7 @@ _SETTINGS = "tokenizer_config.json"
 class ModelFolder(NamedTuple):
     folder: Path
     config: dict[str, Any]
-    has_tokenizer: bool  # of its own
-    has_processor: bool
+    lacks_processor: bool  # that a model of pictures or sound needs
     remarks: list[str]
 
 
@@ -43,7 +43,7 @@ def write_model_folder(source: Path | None) -> ModelFolder:
     files = description_in(source) if source else {}
     folder = Path(tempfile.mkdtemp(dir=Path.home()))
     for name, path in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
     built_in = config_of("llama") | {"max_position_embeddings": _LONGEST_CONTEXT}
     config: dict[str, Any] = _read(folder / CONFIG) if source else built_in
@@ -56,21 +56,23 @@ def write_model_folder(source: Path | None) -> ModelFolder:
     (folder / CONFIG).write_text(json.dumps(config), encoding="utf-8")  # with no BOM
 
     has_tokenizer = any(Path(name).match(pattern) for name in files for pattern in TOKENIZERS)
+    # Its own code may keep the vocabulary under any name, or need none.
+    has_tokenizer |= "auto_map" in _read(folder / _SETTINGS)
+    has_tokenizer |= "AutoTokenizer" in config.get("auto_map", ())
     if not has_tokenizer:
         write_tokenizer(folder, config.get("text_config", config).get("vocab_size", 512))
         remarks += ["It has no tokenizer, so the built-in one and its chat template served."]
     elif _lend_template(folder):
         remarks += ["It has no chat template, so the built-in one served."]
     has_processor = has_tokenizer and any("processor_config" in name for name in files)
-    return ModelFolder(
-        _settle(folder), config, has_tokenizer, has_processor, remarks if source else []
-    )
+    needs_processor = "vision_config" in config or "audio_config" in config
+    lacks_processor = needs_processor and not has_processor
+    return ModelFolder(_settle(folder), config, lacks_processor, remarks if source else [])
 
 
 def _settle(draft: Path) -> Path:
     """The same files get the same path, since that is a part of torch.compile's key."""
-    files = {path.name: path for path in sorted(draft.iterdir()) if path.is_file()}
-    folder = draft.with_name(f"model-{checksum_of_files(files)[:16]}")
+    folder = draft.with_name(f"model-{checksum(draft)[:16]}")
     try:
         draft.rename(folder)
     except OSError:  # An earlier run has left it.

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..outcome import Failed, NotRun
+from smokehouse.probes.outcome import CannotTell, Mismatch
+from smokehouse.run.protocol import Known
+
 from . import compare, reference
 from .cases import exact_in_any_dtype
 
@@ -135,16 +137,16 @@ def _judge_form(subject: str, completions: Sequence[Completion]) -> str:
     lengths = [len(completion.tokens) for completion in completions]
     if lengths != [NEW_TOKENS] * len(prompts()):
         cause = f"{subject} was asked for {NEW_TOKENS} tokens of each prompt, and gave {lengths}."
-        raise Failed(cause, "read the log for why it stopped early.")
+        raise Mismatch(cause, "read the log for why it stopped early.")
     return f"{subject} completes {len(lengths)} prompts. No number is compared."
 
 
 def verdict_on(
-    subject: str, model: Model, completions: Sequence[Completion], expect: dict[str, Any]
+    subject: str, model: Model, completions: Sequence[Completion], dtype: str, known: Known
 ) -> str:
-    if expect.get("on_virtual_card"):
+    if known.on_virtual_card:
         return _judge_form(subject, completions)
-    return judge(subject, model, completions, expect["dtype"], bool(expect["capability"]))
+    return judge(subject, model, completions, dtype, bool(known.capability))
 
 
 def judge(
@@ -157,6 +159,6 @@ def judge(
     margins = {change: spoiled.error_of(completions) for change, spoiled in model.spoiled()}
     for change, margin in margins.items():
         if margin <= allowed:
-            raise NotRun(f"{subject} would also pass for a model with {change}.")
+            raise CannotTell(f"{subject} would also pass for a model with {change}.")
     spoilt = ", ".join(f"{margin:.2g} with {change}" for change, margin in margins.items())
     return f"{subject} agrees with the float64 reference to {error:.1e} ({spoilt})."

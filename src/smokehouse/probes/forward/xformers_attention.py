@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
-from ..installed import require
+from smokehouse.probes.installed import require
+from smokehouse.run.protocol import Known
+
 from .cases import HEADS, KV_HEADS, Batch, judge, tensor
 
 
 def attend(batch: Batch, dtype: str, device: str) -> Any:
-    ops = require("xformers.ops", "xformers")
+    ops = require("xformers.ops")
     q, k, v = (tensor(each, dtype, device) for each in (batch.q, batch.k, batch.v))
     grouped = (1, -1, KV_HEADS, HEADS // KV_HEADS, q.shape[-1])
     k, v = (each[None, :, :, None].expand(grouped) for each in (k, v))
@@ -20,6 +23,6 @@ def attend(batch: Batch, dtype: str, device: str) -> Any:
     return output.reshape(q.shape)
 
 
-def run(expect: dict[str, Any]) -> str:
-    expect = {**expect, "dtypes": [*expect["dtypes"], "float32"]}
-    return judge("xformers", attend, expect, phases=["prefill"])
+def run(known: Known) -> str:
+    known = replace(known, dtypes=(*known.dtypes, "float32"))
+    return judge("xformers", attend, known, phases=["prefill"])

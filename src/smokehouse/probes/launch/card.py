@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+from smokehouse.portable import machine
+from smokehouse.probes.outcome import Account, CannotTell, Learned
+from smokehouse.probes.start import uses_compat
+from smokehouse.run.protocol import Device, Known
 
-from .. import machine
-from ..outcome import NotRun, Seen
-from ..start import uses_compat
 
-
-def run(expect: dict[str, Any]) -> Seen:
-    card, driver = expect["card"], machine.ask_driver()
-    if [gpu.name for gpu in driver.gpus] != [card["name"]] * expect.get("gpus", 1):
-        raise NotRun(f"the virtual card does not answer: {driver.trouble or 'another one does'}.")
-    detail = (
-        f"a virtual {driver.gpus[0]} of {card['memory'] / 2**30:.0f} GiB, with driver "
-        f"{card['driver']} for CUDA {driver.cuda_name}. It judges launches, and computes nothing."
+def run(known: Known) -> Account:
+    card, driver = known.card, machine.ask_driver()
+    if not card or [gpu.name for gpu in driver.gpus] != [card.name] * card.count:
+        raise CannotTell(
+            f"the virtual card does not answer: {driver.trouble or 'another one does'}."
+        )
+    text = (
+        f"a virtual {driver.gpus[0]} of {card.memory / 2**30:.0f} GiB, with driver "
+        f"{card.driver.version} for CUDA {driver.cuda_name}. "
+        "It judges launches, and computes nothing."
     )
-    if reason := expect.get("not_isolated"):
-        detail += f" The network is not cut off, since {reason}."
-    found = {"uses_compat": True} if uses_compat(expect, driver) else {}
-    if found:
-        detail += f" The forward-compatible libraries {expect['compat']['version']} are used."
-    described = {"name": card["name"], "driver": card["driver"], "cuda": driver.cuda_name}
-    return Seen(detail, {"virtual_card": described, **found})
+    device = Device(card.name, card.driver.version, driver.cuda_name)
+    learned = Learned(virtual_card=device, uses_compat=uses_compat(known, driver))
+    if known.compat and learned.uses_compat:
+        text += f" The forward-compatible libraries {known.compat['version']} are used."
+    return Account(text, learned)

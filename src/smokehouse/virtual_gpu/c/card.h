@@ -87,6 +87,7 @@ typedef struct {
 
 const char *vg_library_at(const void *address);
 void vg_log_kernel(const char *library, const char *name);
+void vg_log_invention(const char *kernel);
 void vg_count_launch(void);
 void vg_note_reading(void);
 void vg_log_refusal(Refusal refusal, const char *error, const char *reason);

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import os
+import pickle
 import re
-import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from smokehouse.engines.vllm.probes.installed_vllm import libraries
-from smokehouse.probes import machine
-from smokehouse.probes.installed import REBUILD, libraries_of, load_library, module_name, require
-from smokehouse.probes.outcome import Failed, NotRun, death, per_target
-from smokehouse.probes.supervise import lacking_for
+from smokehouse.portable import machine
+from smokehouse.portable.paths import module_name
+from smokehouse.portable.wording import death
+from smokehouse.probes.child import note_cause
+from smokehouse.probes.installed import REBUILD, libraries_of, load_library, require
+from smokehouse.probes.outcome import Account, CannotTell, Mismatch, per_target
+from smokehouse.run.protocol import Known
 
 _TOOLKIT_LIBRARY = re.compile(
     r"/\S*/lib(?:cudart|cublas|cudnn|nccl|nvrtc|cusparse|cufft)\S*\.so\S*"
@@ -29,34 +30,28 @@ def _toolkit_outside_prefix() -> list[str]:
     return sorted({path for path in mapped if not path.startswith(os.path.realpath(sys.prefix))})
 
 
-def _load_alone(file: str, path: Path, target: str) -> list[str]:
+def _load_alone(file: str, path: Path) -> list[str]:
     """Load in a fork: one library cannot mask another's missing need, or end the rest's turn."""
-    with tempfile.TemporaryFile("w+", encoding="utf-8") as report:
-        child = os.fork()
-        if child == 0:
+    with tempfile.TemporaryFile() as report:
+        if (child := os.fork()) == 0:
             try:
-                try:
-                    load_library("vllm", file, path)
-                    json.dump({"outside": _toolkit_outside_prefix()}, report)
-                except Failed as failure:
-                    json.dump({"cause": str(failure), "fix": failure.fix}, report)
-                report.flush()
+                load_library("vllm", file, path)
+                pickle.dump(_toolkit_outside_prefix(), report)
+            except Mismatch as failure:
+                note_cause(failure)
+                pickle.dump(failure.account, report)
             finally:
+                report.flush()
                 os._exit(0)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         report.seek(0)
-        text = report.read()
-    if status == -9:
-        raise NotRun(f"killed from outside while loading {file}, most likely for lack of memory.")
-    if status or not text:
-        if status == -signal.SIGILL and (lacking := lacking_for(target)):
-            raise NotRun(f"loading {file} needs a CPU with {lacking}.")
+        answer = None if status else pickle.loads(report.read() or pickle.dumps(None))
+    if answer is None:
         fix = "pin a vLLM that was built for this torch and this CPU."
-        raise Failed(f"{death(status)} while loading {file}.", fix)
-    answer = json.loads(text)
-    if "cause" in answer:
-        raise Failed(answer["cause"], answer["fix"])
-    return list(answer["outside"])
+        raise Mismatch(f"{death(status)} while loading {file}.", fix, Account(exit_status=status))
+    if isinstance(answer, Account):
+        raise Mismatch(answer.text, answer.fix)
+    return list(answer)
 
 
 def _too_new_for_this_cpu() -> list[str]:
@@ -73,8 +68,8 @@ def _too_new_for_this_cpu() -> list[str]:
 def _link_alone(file: str, path: Path) -> None:
     """The loader binds every symbol, as for `ldd -r`, and runs none of the library's code."""
     if not path.is_file():
-        raise Failed(f"{file} is in the vllm wheel, but not in the image.", REBUILD)
-    torch = Path(str(require("torch", "torch").__file__)).with_name("lib")
+        raise Mismatch(f"{file} is in the vllm wheel, but not in the image.", REBUILD)
+    torch = Path(str(require("torch").__file__)).with_name("lib")
     environment = dict.fromkeys(("LD_TRACE_LOADED_OBJECTS", "LD_BIND_NOW", "LD_WARN"), "1")
     environment["LD_LIBRARY_PATH"] = f"{torch}:{os.environ.get('LD_LIBRARY_PATH', torch)}"
     done = subprocess.run(
@@ -89,15 +84,15 @@ def _link_alone(file: str, path: Path) -> None:
     if unmet or done.returncode:
         lacking = ", ".join("".join(each) for each in unmet[:3]) or done.stderr.strip()
         fix = "pin a vLLM that was built for this torch, or add the library's package to `apt`."
-        raise Failed(f"{file} does not link: {lacking}.", fix)
+        raise Mismatch(f"{file} does not link: {lacking}.", fix)
 
 
-def run(expect: dict[str, Any]) -> str:
+def run(known: Known) -> str:
     installed = libraries_of("vllm")
     if not installed:
-        raise Failed("the vLLM wheel has no compiled extension.", "pin a wheel of a full build.")
-    require("torch", "torch")
-    if not expect["capability"]:
+        raise Mismatch("the vLLM wheel has no compiled extension.", "pin a wheel of a full build.")
+    require("torch")
+    if not known.capability:
         per_target()  # Whether SIGILL is the library's fault depends on the target.
     failures, outside = [], set()
     too_new = _too_new_for_this_cpu()
@@ -106,15 +101,16 @@ def run(expect: dict[str, Any]) -> str:
             if file in too_new:
                 _link_alone(file, path)
             else:
-                outside.update(_load_alone(file, path, expect["target"]))
-        except Failed as failure:
+                outside.update(_load_alone(file, path))
+        except Mismatch as failure:
             failures.append(failure)
     if failures:
         causes = " ".join(map(str, failures[:3]))
+        first = failures[0].account
         count = f"{len(failures)} of {len(installed)} extensions do not load"
-        raise Failed(f"{count}: {causes}", failures[0].fix)
-    if outside and expect["on_host"]:
-        raise NotRun(
+        raise Mismatch(f"{count}: {causes}", first.fix, first)
+    if outside and known.on_host:
+        raise CannotTell(
             f"they load only with this machine's {', '.join(sorted(outside))}, which the image "
             "may lack. Smoke it in a container."
         )

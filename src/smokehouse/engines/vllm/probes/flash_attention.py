@@ -20,7 +20,8 @@ from smokehouse.probes.installed import (
     require,
     sources_mentioning,
 )
-from smokehouse.probes.outcome import Failed, NotRun
+from smokehouse.probes.outcome import Account, CannotTell, Mismatch
+from smokehouse.run.protocol import Known
 
 ROLE = "flash-attention-2"
 _ONE_COMMIT = (
@@ -44,7 +45,7 @@ def calls_to_op() -> list[tuple[str, str, ast.Call]]:
 def mismatch(call: ast.Call, parameters: list[Any]) -> str | None:
     """Why the dispatcher would refuse this call, as far as the source shows."""
     if any(isinstance(a, ast.Starred) for a in call.args) or not all(k.arg for k in call.keywords):
-        raise NotRun("vLLM passes the op unpacked arguments, which cannot be counted.")
+        raise CannotTell("vLLM passes the op unpacked arguments, which cannot be counted.")
     positional = [parameter.name for parameter in parameters if not parameter.kwarg_only]
     if len(call.args) > len(positional):
         return f"passes {len(call.args)} arguments, and the op takes {len(positional)}"
@@ -74,17 +75,21 @@ def _without_a_call(promised: bool) -> str:
         raise not_found("call to FlashAttention 2")
     for interface in layout()["modules"]["flash-attention"]:
         if any(sources_mentioning("vllm", interface)):
-            require(interface, "vllm")
-            raise Failed(f"vLLM uses {interface}, but its wheel has no library there.", _ONE_COMMIT)
+            require(interface)
+            raise Mismatch(
+                f"vLLM uses {interface}, but its wheel has no library there.", _ONE_COMMIT
+            )
     if promised:
-        raise NotRun("this vLLM has no FlashAttention of its own, and no probe reads another's.")
+        raise CannotTell(
+            "this vLLM has no FlashAttention of its own, and no probe reads another's."
+        )
     return "this vLLM has no FlashAttention of its own, and none is promised."
 
 
-def run(expect: dict[str, Any]) -> str:
+def run(known: Known, is_promised: bool) -> str | Account:
     calls = calls_to_op()
     if not calls:
-        return _without_a_call(expect["promised"])
+        return _without_a_call(is_promised)
     place, qualified, _ = calls[0]
     namespace, name = qualified.split("::")
     op = f"torch.ops.{namespace}.{name}"
@@ -92,21 +97,22 @@ def run(expect: dict[str, Any]) -> str:
         if any(f"/{namespace}." in file for file in libraries_of("vllm")):
             raise not_found("library for FlashAttention 2")
         cause = f"{op} is missing: {place} calls it, but the vLLM wheel has no {namespace} library."
-        raise Failed(cause, _ONE_COMMIT)
+        raise Mismatch(cause, _ONE_COMMIT)
     for file, path in libraries(ROLE).items():
         try:
             load_library("vllm", file, path)
-        except Failed as failure:
-            raise Failed(f"{op} is missing: {failure}", failure.fix) from failure
-    packet = getattr(getattr(require("torch", "torch").ops, namespace), name, None)
+        except Mismatch as failure:
+            raise Mismatch(f"{op} is missing: {failure}", failure.account.fix) from failure
+    packet = getattr(getattr(require("torch").ops, namespace), name, None)
     if packet is None:
-        raise Failed(f"{namespace} loads, but registers no {name}.", _ONE_COMMIT)
+        raise Mismatch(f"{namespace} loads, but registers no {name}.", _ONE_COMMIT)
     if not has_cuda_kernel(qualified):
-        raise Failed(f"{op} has a schema but no CUDA kernel.", "pin a CUDA build of vLLM.")
+        raise Mismatch(f"{op} has a schema but no CUDA kernel.", "pin a CUDA build of vLLM.")
     parameters = packet.default._schema.arguments
     for place, _, call in calls:
         if problem := mismatch(call, parameters):
-            raise Failed(f"{place} cannot call {op}: it {problem}.", _ONE_COMMIT)
-    simulate(expect["capability"])
+            raise Mismatch(f"{place} cannot call {op}: it {problem}.", _ONE_COMMIT)
+    simulate(known.capability)
     module("flash-attention")
-    return f"{op} has a CUDA kernel and takes the {len(call.args)} arguments that vLLM passes."
+    text = f"{op} has a CUDA kernel and takes the {len(call.args)} arguments that vLLM passes."
+    return Account(text, loads_backend="flash-attn")

@@ -10,9 +10,11 @@ from types import ModuleType
 from typing import Any
 
 from smokehouse.engines.vllm.runtime.fallback import fallback_backend
-from smokehouse.probes.installed import files_of, first_module, libraries_of, module_name, require
-from smokehouse.probes.machine import has_nvcc
-from smokehouse.probes.outcome import NotRun, doing, explain, per_target
+from smokehouse.portable.machine import has_nvcc
+from smokehouse.portable.paths import module_name
+from smokehouse.probes.installed import files_of, first_module, libraries_of, require
+from smokehouse.probes.outcome import CannotTell, Mismatch, doing, per_target
+from smokehouse.run.protocol import Known
 
 
 @functools.cache
@@ -21,8 +23,8 @@ def layout() -> dict[str, Any]:
     return dict(json.loads(Path(__file__).with_name("layout.json").read_bytes()))
 
 
-def not_found(what: str) -> NotRun:
-    return NotRun(f"this vLLM's {what} is not where layout.toml says, so it was not probed.")
+def not_found(what: str) -> CannotTell:
+    return CannotTell(f"this vLLM's {what} is not where layout.toml says, so it was not probed.")
 
 
 def sources_of(role: str, kind: str = "modules") -> dict[str, Path]:
@@ -47,12 +49,12 @@ def libraries(role: str) -> dict[str, Path]:
     return {file: path for file, path in libraries_of("vllm").items() if module_name(file) in names}
 
 
-def imposed_backend(expect: dict[str, Any]) -> str | None:
+def imposed_backend(known: Known) -> str | None:
     """The one that the image's entrypoint would start the server with, in vLLM's spelling."""
     if named := os.environ.get(layout()["variables"]["backend"]):
         return named
     platform = next(iter(sources_of("cuda-platform").values()), None)
-    return fallback_backend(expect["fallback"], expect["capability"], has_nvcc(), platform)
+    return fallback_backend(known.fallback, known.capability, has_nvcc(), platform)
 
 
 def spelling_of(backend: str) -> str:
@@ -74,7 +76,7 @@ def simulate(capability: int) -> None:
     """
     if not capability:
         return
-    torch = require("torch", "torch")
+    torch = require("torch")
 
     def device_capability(*_args: Any, **_kwargs: Any) -> tuple[int, int]:
         per_target()
@@ -93,4 +95,4 @@ def simulate(capability: int) -> None:
     try:
         _ = platforms.current_platform
     except Exception as error:
-        raise explain(error, "vLLM's CUDA platform", "vllm") from error
+        raise Mismatch("vLLM's CUDA platform does not load.") from error

@@ -6,8 +6,8 @@ import contextlib
 import inspect
 import os
 import re
+from dataclasses import replace
 from types import ModuleType
-from typing import Any
 
 from smokehouse.engines.vllm.probes.installed_vllm import (
     imposed_backend,
@@ -19,7 +19,8 @@ from smokehouse.engines.vllm.probes.installed_vllm import (
     spelling_of,
 )
 from smokehouse.probes.installed import require
-from smokehouse.probes.outcome import Failed, NotRun, Seen, doing, per_target
+from smokehouse.probes.outcome import Account, CannotTell, Learned, Mismatch, doing, per_target
+from smokehouse.run.protocol import Known
 
 
 def _ask(registry: ModuleType, selector: ModuleType, wanted: str | None) -> str:
@@ -28,7 +29,7 @@ def _ask(registry: ModuleType, selector: ModuleType, wanted: str | None) -> str:
     backends = registry.AttentionBackendEnum
     if wanted and wanted not in backends.__members__:
         raise ValueError(f"this vLLM has no backend {wanted}")
-    model = {"head_size": 128, "dtype": require("torch", "torch").float16}
+    model = {"head_size": 128, "dtype": require("torch").float16}
     model |= {"kv_cache_dtype": "auto", "block_size": None}
     choose = module("platforms").current_platform.get_attn_backend_cls
     if "attn_selector_config" in inspect.signature(choose).parameters:
@@ -52,18 +53,18 @@ def _samples_with_flashinfer(registry: ModuleType, selector: ModuleType) -> bool
     return False
 
 
-def run(expect: dict[str, Any]) -> Seen:
+def run(known: Known) -> Account:
     per_target()
-    target = expect["target"]
-    simulate(expect["capability"])
+    target = known.target
+    simulate(known.capability)
     registry, selector = optional_module("backend-registry"), optional_module("selector")
     if not (registry and selector and hasattr(registry, "AttentionBackendEnum")):
-        raise NotRun(
+        raise CannotTell(
             "this vLLM's selector cannot be asked without a model: it is older than 0.11.1, or "
             "not where layout.toml says."
         )
-    imposed = imposed_backend(expect)
-    promised = {name: spelling_of(name) for name in expect["promised"]}
+    imposed = imposed_backend(known)
+    promised = {name: spelling_of(name) for name in known.promised}
     answers = {}
     for wanted in dict.fromkeys([imposed, *promised.values()]):
         try:
@@ -74,19 +75,20 @@ def run(expect: dict[str, Any]) -> Seen:
             reason = re.sub(r"(?s).*Reasons?: ", "", str(refusal)).rstrip(".")
             what = f"the backend {wanted}" if wanted else "every backend"
             fix = f"take {target} out of that promise or out of `targets`, or pin another vLLM."
-            raise Failed(f"vLLM refuses {what} on {target}: {reason}.", fix) from refusal
+            raise Mismatch(f"vLLM refuses {what} on {target}: {reason}.", fix) from None
     backend = our_name(answers[imposed])
-    found: dict[str, Any] = {"backend": backend, "selected": True}
+    learned = Learned(backend, is_selected=True)
     detail = f"{'the image imposes' if imposed else 'vLLM takes'} {backend}"
     others = [name for name in promised if name != backend]
     detail += f"; vLLM accepts {' and '.join(others)}" if others else ""
     if "flash-attn" in (backend, *promised):
-        found["flash_attention"] = module("flash-attention-helpers").get_flash_attn_version()
-        if not found["flash_attention"]:
+        version = module("flash-attention-helpers").get_flash_attn_version()
+        learned = replace(learned, flash_attention=version)
+        if not version:
             fix = "pin a vLLM whose FlashAttention supports it, or choose another backend."
-            raise Failed(f"vLLM has no version of FlashAttention for {target}.", fix)
-        detail += f", with FlashAttention {found['flash_attention']}"
+            raise Mismatch(f"vLLM has no version of FlashAttention for {target}.", fix)
+        detail += f", with FlashAttention {version}"
     if _samples_with_flashinfer(registry, selector):
-        found["also_uses"] = ["flashinfer-sampler"]
+        learned = replace(learned, also_uses=("flashinfer-sampler",))
         detail += "; it samples with FlashInfer"
-    return Seen(f"{detail}.", found)
+    return Account(f"{detail}.", learned)

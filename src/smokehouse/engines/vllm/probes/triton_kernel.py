@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
-import subprocess
-import tempfile
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,9 +11,9 @@ from smokehouse.engines.vllm.probes.installed_vllm import (
     simulate,
     sources_of,
 )
-from smokehouse.probes.driver_stub import SONAME
 from smokehouse.probes.installed import require, sources_mentioning
-from smokehouse.probes.outcome import Failed, Seen, doing, first_errors, per_target
+from smokehouse.probes.outcome import Account, Mismatch, doing, per_target
+from smokehouse.run.protocol import Known
 
 # Most models are like the first. The others are Gemma's, and are limits if they do not fit.
 _SHAPES = (("float16", 128), ("float16", 256), ("float32", 256))
@@ -26,8 +21,8 @@ _SHAPES = (("float16", 128), ("float16", 256), ("float32", 256))
 
 def _compile_only(capability: int) -> list[Any]:
     """Make each launch stop once its kernel is compiled. The kernels gather in the list."""
-    triton = require("triton", "triton")
-    target = require("triton.backends.compiler", "triton").GPUTarget("cuda", capability, 32)
+    triton = require("triton")
+    target = require("triton.backends.compiler").GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: target,
@@ -48,41 +43,32 @@ def _compile_only(capability: int) -> list[Any]:
 def _build_launcher() -> None:
     """Triton builds its bridge to the driver with the C compiler, at the first kernel."""
     doing("building Triton's launcher")
-    # The probes' stub can be loaded but not linked with, so an empty library takes that part.
-    folder = Path(tempfile.mkdtemp())
-    os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
-    ctypes.CDLL(SONAME, ctypes.RTLD_GLOBAL)
     try:
-        empty = ["gcc", "-shared", "-x", "c", os.devnull, f"-Wl,-soname,{SONAME}"]
-        subprocess.run([*empty, "-o", folder / SONAME], check=True)
-        (folder / "libcuda.so").symlink_to(SONAME)
-        require("triton.backends.nvidia.driver", "triton").CudaUtils()
+        require("triton.backends.nvidia.driver").CudaUtils()
     except Exception as error:
         fix = "keep gcc and Python's headers in the image."
-        raise Failed(
-            f"Triton cannot build its launcher: {first_errors(str(error))}", fix
-        ) from error
+        raise Mismatch("Triton cannot build its launcher.", fix) from error
 
 
-def run(expect: dict[str, Any]) -> Seen:
+def run(known: Known) -> Account:
     per_target()
-    target, available = expect["target"], expect["shared_memory"]
-    attends = "triton" in (expect["backend"], *expect["promised"])
-    simulate(expect["capability"])
+    target, available = known.target, known.shared_memory
+    attends = "triton" in (known.backend, *known.promised)
+    simulate(known.capability)
     if not optional_module("triton-kernel"):
         if sources_of("triton", "backends") or any(
             sources_mentioning("vllm", "kernel_unified_attention")
         ):
             raise not_found("Triton attention kernel")
         if attends:
-            raise Failed("this vLLM has no Triton attention kernel.", "choose another backend.")
-        return Seen("this vLLM has no Triton attention kernel, and the cell needs none.")
+            raise Mismatch("this vLLM has no Triton attention kernel.", "choose another backend.")
+        return Account("this vLLM has no Triton attention kernel, and the cell needs none.")
     # These need NumPy, which a stack without the kernel may lack.
     from smokehouse.engines.vllm.probes.forward import triton_attention
     from smokehouse.probes.forward import cases
 
     _build_launcher()
-    kernels = _compile_only(expect["capability"])
+    kernels = _compile_only(known.capability)
     needs = {}
     for dtype, head_size in _SHAPES if attends else _SHAPES[:1]:
         doing(f"compiling Triton's attention for {target}, in {dtype} with heads of {head_size}")
@@ -92,8 +78,8 @@ def run(expect: dict[str, Any]) -> Seen:
                 triton_attention.attend(cases.batch(lengths, head_size), dtype, "cpu")
             needs[dtype, head_size] = max(kernel.metadata.shared for kernel in kernels)
         except Exception as error:
-            raise Failed(
-                f"Triton's attention does not compile for {target}: {first_errors(str(error))}",
+            raise Mismatch(
+                f"Triton's attention does not compile for {target}.",
                 f"pin a Triton that supports {target}, or take it out of `targets`.",
             ) from error
 
@@ -106,6 +92,6 @@ def run(expect: dict[str, Any]) -> Seen:
         if need > available
     ]
     if attends and needs[_SHAPES[0]] > available:
-        raise Failed(too_big[0], f"choose another backend for {target}.")
+        raise Mismatch(too_big[0], f"choose another backend for {target}.")
     detail = f"Triton's attention compiles for {target}, and takes {usage(_SHAPES[0])}."
-    return Seen(detail, limit=" ".join(too_big) or None)
+    return Account(detail, limit=" ".join(too_big) or None)

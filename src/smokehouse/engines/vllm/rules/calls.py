@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from smokehouse.audit.findings import Finding, error_if
 from smokehouse.audit.rules.imports import by_provider, lacking_names
-from smokehouse.engines.vllm.layout import LAYOUT, LIBRARIES
+from smokehouse.engines.vllm.layout import LAYOUT, LIBRARIES, OPS
 from smokehouse.engines.vllm.rules.deployment import HOPPER, VllmDeployment
 from smokehouse.engines.vllm.rules.wheel import VllmWheel
 from smokehouse.errors import first_few
@@ -17,12 +17,17 @@ def _path(module: str) -> str:
 
 
 def _is_registered(wheel: VllmWheel, op: str) -> bool:
-    """The linker may store a name as the end of a longer one, so only its end is compared."""
+    """A linker may store a string as the end of a longer one, though never a whole schema."""
     namespace, _, name = op.partition("::")
+    has_schema = any(op in names for names in OPS.values())
     for binary in wheel.binaries:
-        words = binary.library.words + "\n"
-        in_namespace = f"{namespace}\n" in words or binary.library.file.startswith(f"{namespace}.")
-        if in_namespace and f"{name}\n" in words:
+        words = f"\n{binary.library.words}\n"
+        if not (f"{namespace}\n" in words or binary.library.file.startswith(f"{namespace}.")):
+            continue
+        if f"\n{name}\n" in words:
+            return True
+        longer = (word for word in words.split() if word.endswith(name))
+        if not has_schema and any(f"\n{word}(\n" not in words for word in longer):
             return True
     return False
 

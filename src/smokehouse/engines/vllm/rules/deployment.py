@@ -11,7 +11,7 @@ from smokehouse.engines.vllm.backends import BACKENDS, PREBUILT_FLASHINFER, expe
 from smokehouse.engines.vllm.layout import LAYOUT, LIBRARIES, roles
 from smokehouse.engines.vllm.rules.wheel import VllmWheel
 from smokehouse.hardware.targets import Target
-from smokehouse.probes.installed import module_name
+from smokehouse.portable.paths import module_name
 
 HOPPER = 90  # where vLLM takes FlashAttention 3
 
@@ -60,14 +60,24 @@ class VllmDeployment(Deployment):
             roots += [
                 f"{m}:{function}" for m in self.wheel.modules_of(role) for function in functions
             ]
+        roots += [entry for entries in self._plugins.values() for entry in entries]
         return [
             *roots,
             *self.main_modules_of((self._surely_used | self.installation.meant) - {"vllm"}),
         ]
 
     @cached_property
+    def _plugins(self) -> dict[str, tuple[str, ...]]:
+        """vLLM loads each that is installed, unless VLLM_PLUGINS chooses among them."""
+        if "VLLM_PLUGINS" in self.installation.stack.env:
+            return {}
+        return {n: p.facts.plugins for n, p in self.packages.items() if p.facts and p.facts.plugins}
+
+    @cached_property
     def _meant_whole(self) -> set[str]:
-        return set(filter(self.installation.is_used_whole, self.installation.meant))
+        return set(
+            filter(self.installation.is_used_whole, {*self.installation.meant, *self._plugins})
+        )
 
     @cached_property
     def _surely_used(self) -> set[str]:
@@ -144,7 +154,7 @@ class VllmDeployment(Deployment):
         if self.target.is_gpu or not self.wheel or self.wheel.package.is_cuda_build:
             return {}
         best = LIBRARIES["cpu"][0]
-        own = self.wheel.package.stamp(self.target.name)  # if vLLM imports one for this target
+        own = self.wheel.package.build_info(self.target.name)  # if vLLM imports one for this target
         if self.target.name == "cpu-avx2":
             names = [own or best]
         else:

@@ -30,7 +30,7 @@ def torch_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
     if not (torch and target.is_gpu):
         return
     nvrtcs = (p for p in deployment.packages.values() if p.name.startswith("nvidia-cuda-nvrtc"))
-    major = (torch.stamp("cuda") or "").partition(".")[0]
+    major = (torch.build_info("cuda") or "").partition(".")[0]
     nvrtc = next((each for each in nvrtcs if each.version.startswith(f"{major}.")), None)
     if nvrtc and not cuda.toolkit_knows(nvrtc.version, target.capability):
         yield Finding(
@@ -52,9 +52,9 @@ def triton_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
     # A vLLM that has the Triton backend runs torch.compile by default, with any backend.
     has_backend = deployment.wheel and deployment.wheel.backend_modules["triton"]
     is_needed = "triton" in deployment.backends or has_backend
-    release = triton.stamp("ptxas")
-    if target.capability >= _FIRST_BLACKWELL and triton.stamp("ptxas-blackwell") is not None:
-        release = triton.stamp("ptxas-blackwell")
+    release = triton.build_info("ptxas")
+    if target.capability >= _FIRST_BLACKWELL and triton.build_info("ptxas-blackwell") is not None:
+        release = triton.build_info("ptxas-blackwell")
     own_ptxas = "let TRITON_PTXAS_PATH name a ptxas that does."
     if release and not cuda.toolkit_knows(release, target.capability):
         message = f"{triton} cannot compile for {target}: its ptxas is that of CUDA {release}."
@@ -85,7 +85,7 @@ def system_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
 
 
 def _samples_with_flashinfer(deployment: VllmDeployment) -> bool:
-    is_default = deployment.engine and deployment.engine.stamp("flashinfer-sampler")
+    is_default = deployment.engine and deployment.engine.build_info("flashinfer-sampler")
     written = deployment.installation.stack.env.get(SAMPLER_VARIABLE)
     return written != "0" if written else bool(is_default)
 

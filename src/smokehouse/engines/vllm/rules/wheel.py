@@ -25,9 +25,9 @@ from smokehouse.engines.vllm.layout import (
     RELEASES,
     Release,
 )
-from smokehouse.facts.model import Facts, Reading, Stamp
+from smokehouse.facts.model import BuildInfoPattern, Facts, Reading
 from smokehouse.hardware.targets import X86
-from smokehouse.probes.installed import module_name
+from smokehouse.portable.paths import module_name
 
 SAMPLER_VARIABLE: str = LAYOUT["variables"]["flashinfer-sampler"]
 CPU_LIBRARY_ROLES = ("cpu", "cpu-avx512", "cpu-avx2")
@@ -39,28 +39,34 @@ def _files_of(modules: Iterable[str]) -> str:
     return rf"({paths})(/__init__)?\.py"
 
 
-def _stamps() -> tuple[Stamp, ...]:
+def _build_info() -> tuple[BuildInfoPattern, ...]:
     fallback = BACKENDS[FALLBACK].spellings[0]
     floor = r"(?s)def supports_compute_capability.{0,2000}?>= DeviceCapability\(\s*(\d+, \d+)"
     sampler = f"{SAMPLER_VARIABLE}: bool = (True)"
-    stamps = [
-        Stamp("flashinfer-from", _files_of(BACKEND_MODULES["flashinfer"]), floor),
-        Stamp("flashinfer-sampler", _files_of(MODULES["settings"]), sampler),
-        Stamp("backend-flag", _files_of(MODULES["arguments"]), '"(--attention-backend)"'),
-        Stamp("knows-fallback", _files_of(MODULES["cuda-platform"]), rf"\b({fallback})\b"),
+    build_info = [
+        BuildInfoPattern("flashinfer-from", _files_of(BACKEND_MODULES["flashinfer"]), floor),
+        BuildInfoPattern("flashinfer-sampler", _files_of(MODULES["settings"]), sampler),
+        BuildInfoPattern(
+            "backend-flag", _files_of(MODULES["arguments"]), '"(--attention-backend)"'
+        ),
+        BuildInfoPattern(
+            "knows-fallback", _files_of(MODULES["cuda-platform"]), rf"\b({fallback})\b"
+        ),
     ]
     for role in ("cpu-avx512", "cpu-avx2"):
         names = "|".join(map(re.escape, LIBRARIES[role]))
-        stamps.append(Stamp(role, _files_of(MODULES["cpu-platform"]), rf"import ({names})\b"))
-    return tuple(stamps)
+        build_info.append(
+            BuildInfoPattern(role, _files_of(MODULES["cpu-platform"]), rf"import ({names})\b")
+        )
+    return tuple(build_info)
 
 
 def reading_of(package: str, arch: str = X86) -> Reading:
     if package != "vllm":
-        return Reading(processor=arch)
+        return Reading(plugin_groups=(LAYOUT["packages"]["plugin-groups"],), processor=arch)
     return Reading(
         op_calls=True,
-        stamps=_stamps(),
+        patterns=_build_info(),
         label=r'def get_name\(.{0,40}:\s+return "([\w-]+)"',  # a backend's own name
         isa_of=tuple(name for role in CPU_LIBRARY_ROLES for name in LIBRARIES[role]),
         processor=arch,
@@ -133,7 +139,7 @@ class VllmWheel:
 
     @cached_property
     def offered(self) -> Offered:
-        floor = self.package.stamp("flashinfer-from")  # such as "7, 5"
+        floor = self.package.build_info("flashinfer-from")  # such as "7, 5"
         stack, system = self.installation.stack, self.installation.system
         return Offered(
             modules=self.backend_modules,
@@ -142,7 +148,7 @@ class VllmWheel:
                 self.modules_of("flash-attention") or self.ops_of("flash-attention-2")
             ),
             flashinfer_from=int(floor.replace(", ", "")) if floor else None,
-            knows_fallback=bool(self.package.stamp("knows-fallback")),
+            knows_fallback=bool(self.package.build_info("knows-fallback")),
             fallback=fallback_rule(
                 self.installation.packages, system.toolkit, stack.targets, stack.promises
             ),

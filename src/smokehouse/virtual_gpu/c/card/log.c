@@ -52,6 +52,8 @@ void vg_log_kernel(const char *library, const char *name) {
   append("kernel\t%s\t%s\n", library, name);
 }
 
+void vg_log_invention(const char *kernel) { append("invented\t%s\n", kernel); }
+
 /* A forked child may have been given a log of its own. */
 static void forget_count(void) { launches = NULL; }
 

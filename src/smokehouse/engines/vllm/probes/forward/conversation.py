@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import base64
 import json
+import os
 import re
 from collections.abc import Sized
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from smokehouse.engines.vllm.probes.forward.server import Server
 from smokehouse.probes.forward.model_folder import ModelFolder
-from smokehouse.probes.outcome import Failed, NotRun
+from smokehouse.probes.outcome import CannotTell, Mismatch
+from smokehouse.virtual_gpu.log import VARIABLE, read_log
 
 BATCH_TOKENS = 128  # what the server takes in one step
 _LONG_PROMPT = "0123456789" * 20  # a token for each digit
 _GREETING = [{"role": "user", "content": "Name a number."}]
 _SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer"}}}
+_SCHEMA_AFTER_A_TAG = {
+    "type": "structural_tag",
+    "structures": [{"begin": "<n>", "schema": {"type": "integer"}, "end": "</n>"}],
+    "triggers": ["<n>"],
+}
+_LIMITS_OF_PICTURES = ("--limit-mm-per-prompt", "--language-model-only")
 _GREY_PICTURE = b"P6 64 64 255 " + bytes([128]) * 3 * 64 * 64
-_USUAL_STEP = 8192
+_SMALLEST_STEP, _LARGEST_STEP = 2048, 8192  # vLLM's defaults, by the card
 _SHORT = {"max_tokens": 4, "ignore_eos": True}
 
 
@@ -58,15 +68,21 @@ def _keep_to_a_schema(server: Server) -> None:
     )
 
 
-def _compile_a_schema(server: Server) -> None:
-    """With no weights the model's token may be one that the schema forbids, and vLLM sees that."""
-    request = {"messages": _GREETING, "max_tokens": 1, "response_format": _SCHEMA}
-    try:
-        server.answer("a JSON schema", "/v1/chat/completions", request)
-    except Failed:
-        forbidden = re.compile("Failed to advance FSM|grammar rejected")
-        if not any(map(forbidden.search, server.log.lines)) or server.process.poll() is not None:
-            raise
+def _take_a_schema(server: Server) -> None:
+    """A model with no weights cannot keep to a schema: on a virtual card its every token is 0.
+
+    So the schema is for what follows a tag. It is compiled and applied, and any text meets it.
+    """
+    for form in (_SCHEMA_AFTER_A_TAG, _SCHEMA):
+        request = {"messages": _GREETING, "max_tokens": 1, "response_format": form}
+        try:
+            server.answer("a JSON schema", "/v1/chat/completions", request)
+            return
+        except Mismatch as failure:
+            if form is _SCHEMA or failure.account.http_status != 400:  # Some backends take no tags.
+                is_virtual = server.known.on_virtual_card
+                failure.account = replace(failure.account, rests_on_numbers=is_virtual)
+                raise
 
 
 def _sample_and_chat(server: Server) -> None:
@@ -80,17 +96,9 @@ def _read_metrics(server: Server) -> str:
 
 
 def _send_twice(server: Server, prompt: Sized) -> str:
-    """It comes last. Where a kernel tells vLLM that a chunk has no token yet, the virtual card's
-    answer ends the engine, though only after that chunk's kernels have been launched."""
-    try:
-        for subject in ("a long prompt", "the long prompt again"):
-            tokens = _complete(server, subject, prompt)
-            _require(server, tokens >= len(prompt), f"{subject} has only {tokens} tokens.")
-    except Failed as failure:
-        if not (server.is_on_virtual_card and "num_output_placeholders" in str(failure)):
-            raise
-        server.abandon()
-        return "It took the first chunk of a long prompt; the rest, and a clean stop, need numbers."
+    for subject in ("a long prompt", "the long prompt again"):
+        tokens = _complete(server, subject, prompt)
+        _require(server, tokens >= len(prompt), f"{subject} has only {tokens} tokens.")
     metrics = _read_metrics(server)
     hits = re.search(r"(?m)^vllm:(?:gpu_)?prefix_cache_hits\w*_total\S* ([1-9]\d*)", metrics)
     return (
@@ -109,48 +117,55 @@ def converse(server: Server) -> str:
     return f"It answered {answered}. {_send_twice(server, _LONG_PROMPT)}"
 
 
-def _show_a_picture(server: Server) -> bool:
+def _show_a_picture(server: Server, arguments: list[str]) -> bool:
     """False if the server's arguments allow none."""
     address = f"data:image/x-portable-pixmap;base64,{base64.b64encode(_GREY_PICTURE).decode()}"
     parts: list[dict[str, Any]] = [{"type": "image_url", "image_url": {"url": address}}]
     parts.append({"type": "text", "text": "Name its colour."})
     try:
         _stream_a_chat(server, "a chat with a picture", [{"role": "user", "content": parts}])
-    except Failed as failure:
-        if "At most 0 image" not in str(failure):
+    except Mismatch as failure:
+        is_limited = any(a.replace("_", "-").startswith(_LIMITS_OF_PICTURES) for a in arguments)
+        if not (is_limited and failure.account.http_status == 400):
             raise
         return False
     return True
 
 
-def _generate(server: Server, model: ModelFolder, served: list[dict[str, Any]]) -> list[str]:
+def _generate(
+    server: Server, model: ModelFolder, served: list[dict[str, Any]], arguments: list[str]
+) -> list[str]:
     _sample_and_chat(server)
     answered = ["a sampled completion", "a streamed chat"]
-    if "vision_config" in model.config and _show_a_picture(server):
+    if "vision_config" in model.config and _show_a_picture(server, arguments):
         answered.append("a picture")
     for adapter in served[1:]:
         request = {"model": adapter["id"], "prompt": "Hello", **_SHORT}
         server.answer(f"the adapter {adapter['id']}", "/v1/completions", request)
         answered.append(f"the adapter {adapter['id']}")
-    _compile_a_schema(server)
+    _take_a_schema(server)
     return [*answered, "a JSON schema"]
 
 
-def converse_with_any_model(server: Server, model: ModelFolder) -> str:
+def converse_with_any_model(server: Server, model: ModelFolder, arguments: list[str]) -> str:
     served = json.loads(server.answer("/v1/models", "/v1/models"))["data"]
-    tasks = re.findall(r"Supported[ _]tasks: (.*)", "\n".join(server.log.lines))
-    generates = not tasks or "generate" in tasks[-1]
+    tasks = server.startup.tasks or ""
+    generates = not tasks or "generate" in tasks
     if generates:
-        answered = _generate(server, model, served)
-    elif "'embed'" in tasks[-1]:
+        answered = _generate(server, model, served, arguments)
+    elif "'embed'" in tasks:
         server.answer("an embedding", "/v1/embeddings", {"input": "Hello"})
         answered = ["an embedding"]
     else:
-        raise NotRun(f"the server starts, but no request is known for the tasks {tasks[-1]}.")
+        raise CannotTell(f"the server starts, but no request is known for the tasks {tasks}.")
     _read_metrics(server)
     detail = f"It answered {', '.join(answered)}, /health and /metrics."
     if not generates:
         return detail
     room = served[0]["max_model_len"] - _SHORT["max_tokens"] - 1
-    length = min(room, (server.startup.step or _USUAL_STEP) + BATCH_TOKENS)
-    return f"{detail} {_send_twice(server, [100] * length)}"
+    step, aside = server.startup.step, ""
+    length = (step or _LARGEST_STEP) + BATCH_TOKENS
+    if server.known.on_virtual_card and read_log(Path(os.environ[VARIABLE])).invented:
+        length = (step or _SMALLEST_STEP) // 2
+        aside = " No prompt was long enough to be chunked: this vLLM counts chunks on the card."
+    return f"{detail} {_send_twice(server, [100] * min(room, length))}{aside}"

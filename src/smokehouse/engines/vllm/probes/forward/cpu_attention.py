@@ -8,7 +8,8 @@ from typing import Any
 from smokehouse.engines.vllm.probes.forward.worker import check_library, loaded_libraries
 from smokehouse.engines.vllm.probes.installed_vllm import module
 from smokehouse.probes.forward.cases import HEADS, KV_HEADS, Batch, judge, starts, tensor
-from smokehouse.probes.outcome import NotRun, Seen
+from smokehouse.probes.outcome import Account, CannotTell, Learned
+from smokehouse.run.protocol import Known
 
 _PAGE_SIZE = 128
 
@@ -23,7 +24,7 @@ def _call(function: Any, **known: Any) -> Any:
 def attend(batch: Batch, dtype: str, device: str) -> Any:
     ops = module("op-wrappers")
     if not hasattr(ops, "cpu_attention_with_kv_cache"):
-        raise NotRun("this vLLM's CPU attention is older than the probe knows.")
+        raise CannotTell("this vLLM's CPU attention is older than the probe knows.")
     cache, head_size = batch.paged(_PAGE_SIZE), batch.q.shape[-1]
     q, k, v = (tensor(each, dtype, device) for each in (batch.q, batch.k, batch.v))
     backend = module("cpu", "backends")
@@ -65,7 +66,7 @@ def attend(batch: Batch, dtype: str, device: str) -> Any:
     return output
 
 
-def run(expect: dict[str, Any]) -> Seen:
-    detail = judge("vLLM's CPU attention", attend, expect)
-    library = check_library(loaded_libraries(), expect["target"])
-    return Seen(f"{detail} It ran from {library}.", {"library": library})
+def run(known: Known) -> Account:
+    detail = judge("vLLM's CPU attention", attend, known)
+    library = check_library(loaded_libraries(), known.target)
+    return Account(f"{detail} It ran from {library}.", Learned(cpu_library=library))

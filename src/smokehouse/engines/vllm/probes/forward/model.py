@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 import os
-import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from smokehouse.engines.vllm.probes.forward import worker
-from smokehouse.engines.vllm.probes.forward.server_log import telling
+from smokehouse.engines.vllm.probes.forward.flash_attention import declines_soft_cap
 from smokehouse.engines.vllm.probes.installed_vllm import (
     imposed_backend,
     layout,
@@ -21,34 +19,20 @@ from smokehouse.engines.vllm.probes.installed_vllm import (
 from smokehouse.probes.forward import tiny_models
 from smokehouse.probes.forward.tiny_models import Completion
 from smokehouse.probes.installed import require
-from smokehouse.probes.outcome import Failed, Seen, as_raised, diagnose, doing, root_cause
+from smokehouse.probes.outcome import Account, Mismatch, doing
+from smokehouse.run.protocol import Known, TinyModel
 
 # Small enough to share a card, and the same for `vllm serve`.
 ENGINE = {"max_model_len": tiny_models.MAX_LENGTH, "max_num_seqs": 8, "skip_tokenizer_init": True}
 ON_GPU = {"gpu_memory_utilization": 0.3}
 CPU_CACHE = {"VLLM_CPU_KVCACHE_SPACE": "1"}  # GiB; the default is most of the machine's memory
-_DELIBERATE = (ValueError, NotImplementedError, RuntimeError, AssertionError)
-_REFUSAL = re.compile(
-    r"not support\w*\b[^.]{0,60}(soft.?cap|float)|(soft.?cap\w*|dtype)[^.]{0,20} not supported",
-    re.I,
-)
-# The selector gives a reason for each backend, and a broken one is no refusal.
-_FAULT = re.compile(r"ImportError|ModuleNotFoundError|undefined symbol")
 
 
-def is_refusal(error: BaseException) -> bool:
-    """Whether vLLM says that it cannot do what Gemma-2 needs, as against failing while it tries."""
-    text = " ".join(str(error).split())
-    return (
-        isinstance(error, _DELIBERATE) and bool(_REFUSAL.search(text)) and not _FAULT.search(text)
-    )
-
-
-def engine_arguments(vllm: Any, folder: Path, expect: dict[str, Any]) -> dict[str, Any]:
-    arguments = {"model": str(folder), "dtype": expect["dtype"], "enforce_eager": True, **ENGINE}
-    arguments |= ON_GPU if expect["capability"] else {}
+def engine_arguments(vllm: Any, folder: Path, tiny: TinyModel, known: Known) -> dict[str, Any]:
+    arguments = {"model": str(folder), "dtype": tiny.dtype, "enforce_eager": True, **ENGINE}
+    arguments |= ON_GPU if known.capability else {}
     arguments["worker_extension_cls"] = f"{worker.__name__}.{worker.Witness.__name__}"
-    wanted = spelling_of(expect["wanted"]) if expect["wanted"] else imposed_backend(expect)
+    wanted = spelling_of(tiny.backend) if tiny.backend else imposed_backend(known)
     variable = layout()["variables"]["backend"]
     if wanted and "attention_backend" in vllm.EngineArgs.__dataclass_fields__:
         os.environ.pop(variable, None)
@@ -79,20 +63,20 @@ def _complete(vllm: Any, engine: Any) -> list[Completion]:
     return completions if len(completions) == len(prompts) else []
 
 
-def _confirm_backend(reported: list[str], expect: dict[str, Any]) -> str:
+def _confirm_backend(reported: list[str], tiny: TinyModel, known: Known) -> str:
     ran = " and ".join(map(our_name, reported))
     # The audit only guesses the default, and the selector gave the one for float16.
-    is_free = expect["capability"] and (expect["dtype"] == "float32" or "selected" not in expect)
-    wanted = expect["wanted"] or (None if is_free else expect["backend"])
+    is_free = known.capability and (tiny.dtype == "float32" or not known.is_selected)
+    wanted = tiny.backend or (None if is_free else known.backend)
     if not ran or wanted not in (None, ran):
         cause = f"{wanted or 'a backend'} was to run, but vLLM ran {ran or 'none that it names'}."
-        raise Failed(cause, "read the log for why vLLM passed over it.")
+        raise Mismatch(cause, "read the log for why vLLM passed over it.")
     return ran
 
 
-def _without_kernel_store(backend: str, expect: dict[str, Any]) -> str | None:
+def _without_kernel_store(backend: str, known: Known) -> str | None:
     """From sm90 on, vLLM prefers kernels that FlashInfer downloads, if it can reach them."""
-    if backend != "flashinfer" or expect["capability"] < 90:
+    if backend != "flashinfer" or known.capability < 90:
         return None
     reaches = getattr(optional_module("flashinfer-helpers"), "has_nvidia_artifactory", None)
     if not reaches or reaches():
@@ -103,41 +87,24 @@ def _without_kernel_store(backend: str, expect: dict[str, Any]) -> str | None:
     )
 
 
-def _errors_to_come() -> list[str]:
-    """vLLM logs why a library did not load, goes on, and later fails in words that hide it."""
-    messages: list[str] = []
-    listener = logging.Handler(logging.ERROR)
-    listener.emit = lambda record: messages.append(record.getMessage())  # type: ignore[method-assign]
-    logging.getLogger("vllm").addHandler(listener)
-    return messages
-
-
-def run(expect: dict[str, Any]) -> Seen:
+def run(known: Known, tiny: TinyModel) -> Account:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that errors and stacks are ours
-    os.environ.update({} if expect["capability"] else CPU_CACHE)
-    model, folder = tiny_models.make_model(expect["kind"]), Path(tempfile.mkdtemp())
+    os.environ.update({} if known.capability else CPU_CACHE)
+    model, folder = tiny_models.make_model(tiny.kind), Path(tempfile.mkdtemp())
     model.write(folder)
-    vllm = require("vllm", "vllm")
-    subject = f"{expect['kind']} in {expect['dtype']}"
-    logged = _errors_to_come()
+    vllm, subject = require("vllm"), f"{tiny.kind} in {tiny.dtype}"
     doing(f"loading {subject}")
     try:
-        engine = vllm.LLM(**engine_arguments(vllm, folder, expect))
+        engine = vllm.LLM(**engine_arguments(vllm, folder, tiny, known))
         doing(f"generating with {subject}")
         completions = _complete(vllm, engine)  # A kernel may refuse only when it is called.
     except Exception as error:
-        if expect["kind"] != "gemma2" or not is_refusal(root_cause(error)):
-            raised = as_raised(root_cause(error))
-            raise diagnose(raised, "the stack", "vllm", telling(logged)) from error
-        reason = " ".join(str(root_cause(error)).split())[:500]
-        refusal = f"vLLM refuses soft-capping ({subject}, {expect['wanted'] or 'any backend'})"
-        if "soft-capping" in expect["features"]:
-            fix = "take soft-capping out of `features`, or choose another backend."
-            raise Failed(f"{refusal}: {reason}", fix) from error
-        return Seen(f"not promised, and refused: {reason}", limit=f"{refusal}.")
+        declines = tiny.kind == "gemma2" and declines_soft_cap(error, tiny.dtype, known)
+        facts = Account(declines_soft_cap=declines)
+        raise Mismatch(f"{subject} does not run.", None, facts) from error
     report = engine.collective_rpc(worker.Witness.smokehouse_report.__name__)[0]
-    ran = backend = _confirm_backend(report["backends"], expect)
-    if not expect["capability"]:
-        ran += f" ({worker.check_library(report['libraries'], expect['target'])})"
-    verdict = tiny_models.verdict_on(f"{subject} on {ran}", model, completions, expect)
-    return Seen(verdict, limit=_without_kernel_store(backend, expect), backend=backend)
+    ran = backend = _confirm_backend(report["backends"], tiny, known)
+    if not known.capability:
+        ran += f" ({worker.check_library(report['libraries'], known.target)})"
+    verdict = tiny_models.verdict_on(f"{subject} on {ran}", model, completions, tiny.dtype, known)
+    return Account(verdict, limit=_without_kernel_store(backend, known), backend=backend)

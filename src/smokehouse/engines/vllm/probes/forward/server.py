@@ -9,35 +9,46 @@ import os
 import signal
 import socket
 import subprocess
+import tempfile
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 from smokehouse.engines.vllm.probes.forward.model import CPU_CACHE
-from smokehouse.engines.vllm.probes.forward.server_log import ServerLog
-from smokehouse.engines.vllm.probes.forward.startup import Startup, read_startup
-from smokehouse.probes.outcome import Failed, NotRun, death, diagnose, doing
-from smokehouse.virtual_gpu import log as card_log
+from smokehouse.engines.vllm.probes.forward.startup import read_startup
+from smokehouse.engines.vllm.probes.installed_vllm import layout
+from smokehouse.portable.wording import death
+from smokehouse.probes import witness
+from smokehouse.probes.outcome import Account, Mismatch, doing
+from smokehouse.run.protocol import Known, Startup
 
 GRACE_SECONDS = 30  # what Kubernetes gives a pod before it kills it
-READ_THE_LOG = "read the server's output in this check's log."
+
+
+def _environment(command: list[str], known: Known) -> dict[str, str]:
+    environment = {**({} if known.capability else CPU_CACHE), **os.environ}
+    if os.statvfs("/").f_flag & os.ST_RDONLY and "serve" not in command[:2]:
+        del environment["TMPDIR"]  # The entrypoint must find a temporary folder by itself.
+    folder = tempfile.mkdtemp()
+    Path(folder, "sitecustomize.py").write_bytes(Path(witness.__file__).read_bytes())
+    paths = filter(None, (folder, environment.get("PYTHONPATH")))
+    return environment | {
+        "PYTHONPATH": ":".join(paths),
+        witness.PLUGINS: " ".join(layout()["plugins"]),
+    }
 
 
 class Server:
-    def __init__(self, command: list[str], is_gpu: bool) -> None:
+    def __init__(self, command: list[str], known: Known, key: str | None = None) -> None:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self.port = listener.getsockname()[1]
-        environment = {**({} if is_gpu else CPU_CACHE), **os.environ}
-        if os.statvfs("/").f_flag & os.ST_RDONLY and "serve" not in command[:2]:
-            del environment["TMPDIR"]  # The entrypoint must find a temporary folder by itself.
-        self._key = environment.get("VLLM_API_KEY", "")
-        self.log = ServerLog()
-        self.is_on_virtual_card = card_log.VARIABLE in environment
-        self.is_abandoned = False
+        self.known, self._key = known, key or os.environ.get("VLLM_API_KEY", "")
+        self._lines: list[str] = []
         self.process = subprocess.Popen(
             [*command, "--host=127.0.0.1", f"--port={self.port}", "--served-model-name=probe"],
-            env=environment,
-            cwd=environment["HOME"],
+            env=_environment(command, known),
+            cwd=os.environ["HOME"],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
@@ -49,80 +60,70 @@ class Server:
 
     def _read(self) -> None:
         for line in self.process.stdout or ():
-            self.log.read(line)
+            self._lines.append(line)
             print(line, end="", flush=True)
 
     @property
     def startup(self) -> Startup:
-        return read_startup("\n".join(self.log.lines))
+        return read_startup("".join(self._lines), layout()["figures"])
 
-    def ask(self, path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
+    def _exchange(self, path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
+        """The status is 0 if no answer came."""
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self._key}"}
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
-            headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self._key}"}
-            connection.request(
-                "POST" if body else "GET", path, json.dumps(body) if body else None, headers
-            )
-            response = connection.getresponse()
-            return response.status, response.read()
+            try:
+                text = json.dumps({"model": "probe", **body}) if body else None
+                connection.request("POST" if body else "GET", path, text, headers)
+                response = connection.getresponse()
+                return response.status, response.read()
+            except (OSError, http.client.HTTPException) as error:
+                return 0, repr(error).encode()
 
     def wait_until_ready(self) -> None:
         doing("waiting for the server to start")
         while self.process.poll() is None:
-            with contextlib.suppress(OSError, http.client.HTTPException):
-                status, _ = self.ask("/health")
-                if status == 200:
-                    return
-                if status == 500:  # It is up, and waiting will not mend it.
-                    raise self.failure("the server answers /health with 500.")
+            status, _ = self._exchange("/health")
+            if status == 200:
+                return
+            if status == 500:  # It is up, and waiting will not mend it.
+                raise self.failure("the server answers /health with 500.", status)
             time.sleep(0.2)
         self._reader.join(5)
-        if self.process.returncode == -9:
-            raise NotRun("the server was killed from outside, most likely for lack of memory.")
-        raise self.failure(f"the server {death(self.process.returncode)}.")
+        last_words = "".join(self._lines[-1:]).strip()[:500]
+        raise self.failure(f"the server {death(self.process.returncode)}.", last_words=last_words)
 
-    def failure(self, symptom: str) -> Failed:
-        self._reader.join(2)  # for the cause to reach the log
-        if not (errors := self.log.errors()):
-            return Failed(symptom, READ_THE_LOG)
-        if errors[0].kind == "smokehouse":  # The entrypoint gives its own fix.
-            return Failed(f"{symptom} {errors[0]}", READ_THE_LOG)
-        cause = diagnose(errors[0], "It", "vllm", self.log.complaints)
-        others = "".join(f"\nIt also raised {error}" for error in errors[1:3])
-        found = {"raised": errors[0]._asdict()}
-        return Failed(f"{symptom} {cause}{others}", cause.fix, found)
+    def failure(self, symptom: str, status: int | None = None, last_words: str = "") -> Mismatch:
+        self._reader.join(2)  # A server whose engine has died takes a moment to notice.
+        events = Path(os.environ[witness.EVENTS]).read_bytes()
+        if last_words and b'"fatal"' not in events:  # argparse and the entrypoint raise nothing.
+            symptom += f" It said: {last_words}"
+        facts = Account(startup=self.startup, exit_status=self.process.poll(), http_status=status)
+        return Mismatch(symptom, None, facts)
 
     def answer(self, subject: str, path: str, request: dict[str, Any] | None = None) -> bytes:
         doing(f"waiting for {subject}")
-        self.log.forget_errors()
-        try:
-            status, body = self.ask(path, request and {"model": "probe", **request})
-        except (OSError, http.client.HTTPException) as error:
-            status, body = 0, repr(error).encode()
+        if self.process.poll() is None:
+            witness.note("outlived")  # Earlier errors are no cause of what comes next.
+        status, body = self._exchange(path, request)
         if status != 200:
             text = body[:500].decode(errors="replace")
-            raise self.failure(f"the server answers {subject} with {status or 'nothing'}: {text}")
+            symptom = f"the server answers {subject} with {status or 'nothing'}: {text}"
+            raise self.failure(symptom, status)
         return body
 
     def complete(self, **request: Any) -> dict[str, Any]:
         body = self.answer("a completion", "/v1/completions", {"temperature": 0, **request})
         return dict(json.loads(body)["choices"][0])
 
-    def abandon(self) -> None:
-        """How it ends is no longer judged."""
-        self.is_abandoned = True
-        self.process.kill()
-
     def stop(self) -> None:
-        if self.is_abandoned:
-            return
         doing("waiting for the server to stop")
         if self.process.poll() is not None:
-            raise Failed(f"the server {death(self.process.returncode)} unasked.", READ_THE_LOG)
+            raise self.failure(f"the server {death(self.process.returncode)} unasked.")
         self.process.terminate()
         # Its output ends when the last of its workers has gone.
         self._reader.join(GRACE_SECONDS)
         if self._reader.is_alive():
             fix = "let the entrypoint `exec` the server, and read its output in the log."
-            raise Failed(f"the server still runs {GRACE_SECONDS} s after SIGTERM.", fix)
+            raise Mismatch(f"the server still runs {GRACE_SECONDS} s after SIGTERM.", fix)
         if (status := self.process.wait()) not in (0, -15):
-            raise Failed(f"after SIGTERM the server {death(status)}.", READ_THE_LOG)
+            raise self.failure(f"after SIGTERM the server {death(status)}.")

@@ -6,6 +6,7 @@ from typing import Any
 
 from smokehouse.engines.vllm.probes.installed_vllm import module
 from smokehouse.probes.forward.cases import KV_HEADS, Batch, judge, starts, tensor
+from smokehouse.run.protocol import Known
 
 _PAGE_SIZE = 16
 
@@ -36,5 +37,5 @@ def attend(batch: Batch, dtype: str, device: str) -> Any:
     return output
 
 
-def run(expect: dict[str, Any]) -> str:
-    return judge("Triton's attention", attend, expect)
+def run(known: Known) -> str:
+    return judge("Triton's attention", attend, known)

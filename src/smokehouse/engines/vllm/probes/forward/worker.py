@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from smokehouse.engines.vllm.probes.installed_vllm import libraries
-from smokehouse.probes.installed import module_name
-from smokehouse.probes.outcome import Failed, NotRun
+from smokehouse.portable.paths import module_name
+from smokehouse.probes.outcome import CannotTell, Mismatch
 
 
 def loaded_libraries() -> list[str]:
@@ -24,10 +24,10 @@ def check_library(loaded: list[str], target: str) -> str:
     """vLLM only warns when the library that it picked does not load."""
     if len(loaded) != 1:
         cause = f"vLLM loaded {' and '.join(loaded) or 'none'} of its CPU libraries."
-        raise Failed(cause, "see the `extensions` check, and the warnings in this one's log.")
+        raise Mismatch(cause, "see the `extensions` check, and the warnings in this one's log.")
     for_avx2 = list(map(_short_name, libraries("cpu-avx2")))  # none in a build of one library
     if for_avx2 and (loaded[0] in for_avx2) != (target == "cpu-avx2"):
-        raise NotRun(f"vLLM loaded {loaded[0]}, which is not what the hosts of {target} load.")
+        raise CannotTell(f"vLLM loaded {loaded[0]}, which is not what the hosts of {target} load.")
     return loaded[0]
 
 

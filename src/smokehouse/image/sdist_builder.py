@@ -29,7 +29,7 @@ _SCRIPTS = ("apt-install.sh", "build_dependency.py", "install_wheels.py", "bytec
 
 
 @dataclass(frozen=True)
-class ContainerWorkshop:
+class ContainerSdistBuilder:
     options: Options
     progress: Progress
 

@@ -11,7 +11,7 @@ from smokehouse.errors import Broken, Unavailable, first_few
 from smokehouse.hardware.targets import Target
 from smokehouse.image.context import context_of
 from smokehouse.image.request import Options
-from smokehouse.image.workshop import ContainerWorkshop
+from smokehouse.image.sdist_builder import ContainerSdistBuilder
 from smokehouse.lock.lockfile import Lock
 from smokehouse.lock.resolve import rank_of, tag_ranks
 from smokehouse.lock.update import Upgrade, updated_lock
@@ -21,13 +21,13 @@ from smokehouse.nightly.bisect import Versions
 from smokehouse.oci.engine import Engine
 from smokehouse.progress import Progress
 from smokehouse.results.cells import Cell, Check, rungs_up_to
-from smokehouse.smoke.climb import Climber
-from smokehouse.smoke.plan import ON_VIRTUAL_CARD, Probe
-from smokehouse.smoke.venv import Installer
+from smokehouse.run.plan import CARD
+from smokehouse.run.protocol import Probe, Serving
+from smokehouse.smoke.stack_test import StackTest
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import Sources
 
-_GROUNDWORK = ("selector", "toolchain", f"{ON_VIRTUAL_CARD}card")  # what other probes need
+_GROUNDWORK = ("selector", "toolchain", CARD.name)  # what other probes need
 
 
 class Fault(NamedTuple):
@@ -39,39 +39,38 @@ def _wheels(lock: Lock) -> frozenset[str]:
     return frozenset(entry.sha256 for entry in lock.packages)
 
 
-class Bench:
+class Trials:
     def __init__(
         self, stack: Stack, folder: Path, sources: Sources, options: Options, progress: Progress
     ) -> None:
         self._stack, self._progress = stack, progress
         self._catalog = Catalog(stack, sources)
-        self._workshop = ContainerWorkshop(options, progress)
-        self._climber = Climber(
-            None, sources, options, progress, installer=Installer(folder / "env")
-        )
+        self._sdist_builder = ContainerSdistBuilder(options, progress)
+        # One folder for every trial, so that what FlashInfer has compiled there stays good.
+        self._test = StackTest(None, sources, options, progress, folder=folder / "env")
 
     def resolve(self) -> Lock:
-        return updated_lock(self._stack, self._catalog, None, Upgrade(), self._workshop)
+        return updated_lock(self._stack, self._catalog, None, Upgrade(), self._sdist_builder)
 
-    def _climber_for(self, lock: Lock) -> Climber:
+    def _test_for(self, lock: Lock) -> StackTest:
         """A source build takes an engine. Anything else is quicker in a virtual environment."""
         if not lock.source:
-            return self._climber
+            return self._test
         context_of(self._stack, lock).write()
-        return replace(self._climber, engine=Engine())
+        return replace(self._test, engine=Engine())
 
-    def climb(self, lock: Lock) -> list[Cell]:
+    def run(self, lock: Lock) -> list[Cell]:
         """Every target to the import rung, and the first to a server on a virtual card."""
 
         def is_wanted(probe: Probe) -> bool:
-            serves = "entrypoint" in probe["expect"]
-            return probe["rung"] == "import" or probe["name"] in _GROUNDWORK or serves
+            serves = isinstance(probe.expect, Serving)
+            return probe.rung == "import" or probe.name in _GROUNDWORK or serves
 
         first, *others = self._stack.targets
-        climber = replace(self._climber_for(lock), is_wanted=is_wanted, rungs=rungs_up_to("launch"))
-        cells = climber.climb(self._stack, lock, [first])
+        test = replace(self._test_for(lock), is_wanted=is_wanted, rungs=rungs_up_to("launch"))
+        cells = test.run(self._stack, lock, [first])
         if others:
-            cells += replace(climber, rungs=rungs_up_to("import")).climb(self._stack, lock, others)
+            cells += replace(test, rungs=rungs_up_to("import")).run(self._stack, lock, others)
         return cells
 
     @staticmethod
@@ -102,7 +101,7 @@ class Bench:
         pinned = replace(self._stack, pins=(*self._stack.pins, *pins))
         start = new.model_copy(update={"packages": old.packages})
         try:
-            return updated_lock(pinned, self._catalog, start, Upgrade(), self._workshop)
+            return updated_lock(pinned, self._catalog, start, Upgrade(), self._sdist_builder)
         except Broken:
             return None
 
@@ -113,12 +112,12 @@ class Bench:
             if report.verdict == "unknown":
                 raise Unavailable("the audit of a trial is not conclusive.", "try again.")
             return report.verdict == "broken"
-        climber = replace(
-            self._climber_for(lock),
+        test = replace(
+            self._test_for(lock),
             rungs=rungs_up_to(check.rung),
-            is_wanted=lambda probe: probe["name"] in (check.name, *_GROUNDWORK),
+            is_wanted=lambda probe: probe.name in (check.name, *_GROUNDWORK),
         )
-        (cell,) = climber.climb(self._stack, lock, [target])
+        (cell,) = test.run(self._stack, lock, [target])
         if (outcome := cell.rungs[check.rung]) == "not-run":
             causes = (each.detail for each in cell.checks if each.outcome != "pass")
             raise Unavailable(f"{check.name} did not run: {next(causes)}", "try again.")
@@ -129,16 +128,16 @@ class Search:
     """The trials between two locks, for one fault."""
 
     def __init__(
-        self, bench: Bench, old: Lock, new: Lock, fault: Fault, progress: Progress
+        self, trials: Trials, old: Lock, new: Lock, fault: Fault, progress: Progress
     ) -> None:
-        self._bench, self._old, self._new = bench, old, new
+        self._trials, self._old, self._new = trials, old, new
         self._fault, self._progress = fault, progress
         self._locks: dict[frozenset[tuple[str, str]], Lock | None] = {}
         self.outcomes = {_wheels(new): True}  # whether each set of wheels breaks
 
     def _lock(self, versions: Versions) -> Lock | None:
         if (key := frozenset(versions.items())) not in self._locks:
-            self._locks[key] = self._bench.resolve_from(self._old, self._new, versions)
+            self._locks[key] = self._trials.resolve_from(self._old, self._new, versions)
         return self._locks[key]
 
     def moved(self, versions: Versions) -> frozenset[str] | None:
@@ -150,7 +149,7 @@ class Search:
         if not (lock := self._lock(versions)):
             return False  # What cannot be installed breaks nobody.
         if _wheels(lock) not in self.outcomes:
-            self.outcomes[_wheels(lock)] = breaks = self._bench.shows(lock, self._fault)
+            self.outcomes[_wheels(lock)] = breaks = self._trials.shows(lock, self._fault)
             moved = [f"{name} {lock.versions[name]}" for name in sorted(self.moved(versions) or ())]
             verdict = f"{self._fault.check.name} {'fails' if breaks else 'passes'}"
             self._progress.note(f"With {first_few(moved, 6) or 'the locked wheels'}, {verdict}.")

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 _CHUNK = 2**20
-CONFIG, CODE = "config.json", "*.py"
+CONFIG = "config.json"
 TOKENIZERS = (
     *("tokenizer.json", "vocab.json", "vocab.txt"),
-    *("*.model", "tokenizer.model.v*", "*.tiktoken", "tekken.json"),
+    *("*.model", "*.spm", "tokenizer.model.v*", "*.tiktoken", "tekken.json"),
 )
 # All that a server reads but the weights.
 DESCRIPTION = (
-    *("*config.json", "*_Pooling/config.json", "config_*.json", "modules.json", "params.json"),
+    *("*config.json", "[0-9]*_*/*config.json", "config_*.json", "modules.json", "params.json"),
     *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*", *TOKENIZERS),
+    *("*chat_templates/*.jinja", "*.codes", "*-vocab.json"),
 )
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors", ".npz")
+# A model's own code may read any file. These it is taken not to read: weights, and documentation.
+NOT_FOR_CODE = (
+    *(f"*{suffix}" for suffix in _WEIGHTS),
+    *("*.onnx*", "*.h5", "*.msgpack", "*.ckpt", "*.ot", "*.tflite", "*.index.json"),
+    *("*.md", "*.pdf", "*.png", "*.jp*g", "*.gif", "*.mp[34]", "*.wav"),
+)
 
 
 def files_in(folder: Path) -> Iterator[Path]:
@@ -31,11 +38,15 @@ def files_in(folder: Path) -> Iterator[Path]:
             yield from files_in(path)
 
 
+def names_code(files: Iterable[Path]) -> bool:
+    return any(b'"auto_map"' in path.read_bytes() for path in files if path.name.endswith(CONFIG))
+
+
 def description_in(folder: Path) -> dict[str, Path]:
-    """By name. Python files belong to it only if a configuration names code."""
+    """By name."""
     found = {path for pattern in DESCRIPTION for path in folder.glob(pattern) if path.is_file()}
-    if any(b'"auto_map"' in path.read_bytes() for path in found if path.name.endswith(CONFIG)):
-        found.update(folder.glob(CODE))
+    if names_code(found):
+        found.update(path for path in files_in(folder) if not any(map(path.match, NOT_FOR_CODE)))
     return {path.relative_to(folder).as_posix(): path for path in sorted(found)}
 
 

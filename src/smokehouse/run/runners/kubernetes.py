@@ -8,15 +8,16 @@ import math
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from smokehouse.hardware.targets import Target
 from smokehouse.image.contents import CACHE
 from smokehouse.matrix.stack import Stack
 from smokehouse.results.cells import Rung
-from smokehouse.smoke.plan import ARBITRARY_UID, ARGUMENTS, FOLDER, MODELS, Plan, longest_run
-from smokehouse.smoke.shipping import probe_files
+from smokehouse.run.plan import ARBITRARY_UID, MODELS
+from smokehouse.run.protocol import Plan
+from smokehouse.run.shipping import ARGUMENTS, FOLDER, probe_files
 from smokehouse.stored import Frozen
 
 MODELS_HINT = (
@@ -104,11 +105,7 @@ def job_for(
         volumes["models"] = (MODELS, {"persistentVolumeClaim": claim})
     resources: dict[str, Any] = {"requests": {"cpu": str(_CORES), "memory": "8Gi"}}
     if hardware and hardware.is_gpu:
-        own = (
-            probe["expect"]["model"]["gpus"]
-            for probe in plan["probes"]
-            if "model" in probe["expect"] and probe["rung"] == "forward"
-        )
+        own = (probe.gpus for probe in plan.part("forward").probes)
         resources["limits"] = {"nvidia.com/gpu": str(max(own, default=1))}
     container = {
         "name": "probes",
@@ -126,7 +123,7 @@ def job_for(
         },
         "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in volumes.items()],
         "command": ["python3", "-c", _UNPACK],
-        "args": _packed(plan | {"job": header.model_dump(), "compile_jobs": _CORES}),
+        "args": _packed(replace(plan, header=header.model_dump_json(), compile_jobs=_CORES)),
     }
     unique = hashlib.sha256(header.model_dump_json().encode()).hexdigest()[:8]
     readable = re.sub("[^a-z0-9]+", "-", stack.name.lower())[:30].strip("-")
@@ -145,7 +142,7 @@ def job_for(
         "metadata": {"name": f"smoke-{readable}-{target}-{unique}", "labels": labels},
         "spec": {
             "backoffLimit": 0,
-            "activeDeadlineSeconds": math.ceil(longest_run(plan)) + _PULL_SECONDS,
+            "activeDeadlineSeconds": math.ceil(plan.longest_run) + _PULL_SECONDS,
             "template": {"metadata": {"labels": dict(labels)}, "spec": pod},
         },
     }

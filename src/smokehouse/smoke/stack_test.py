@@ -1,17 +1,22 @@
 """Take one stack's cells as far up the rungs as this machine can."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from smokehouse.audit.findings import Report
 from smokehouse.engines.vllm.audit import audit_image
+from smokehouse.engines.vllm.start import entrypoint_texts, start_settings
 from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable
-from smokehouse.files import scratch_folder
+from smokehouse.files import scratch_folder, write_text
+from smokehouse.hardware import compat
 from smokehouse.hardware.targets import Target
+from smokehouse.image import contents
 from smokehouse.image.build import build_image, local_name, verified_audit
+from smokehouse.image.conda_parts import unpacked_parts
 from smokehouse.image.context import current_context
-from smokehouse.image.disk import check_disk_for_venv
-from smokehouse.image.request import Options, Order
+from smokehouse.image.request import BuildJob, Options
 from smokehouse.image.source import built_wheel
 from smokehouse.image.source_records import last_built, wheel_in
 from smokehouse.lock.lockfile import Lock, current_lock
@@ -20,13 +25,16 @@ from smokehouse.matrix.stack import Stack
 from smokehouse.oci.engine import Engine, NoEngine
 from smokehouse.progress import Progress
 from smokehouse.results.cells import RUNGS, Cell, Check, ImageUnderTest, Outcome, Rung, Runner
-from smokehouse.smoke.answers import Probed, read_answers
+from smokehouse.run.install import identity_of, install
+from smokehouse.run.plan import Conditions, conditions_in_image, plan_for
+from smokehouse.run.protocol import Known, Probe
+from smokehouse.run.runners import Probed, run_plan
+from smokehouse.run.runners.container import MODELS_HINT, ContainerRunner, model_mounts
+from smokehouse.run.runners.host import HostRunner
+from smokehouse.run.serving import own_model_files
+from smokehouse.run.toolkit import own_toolkit
 from smokehouse.smoke.baking import bake_target
-from smokehouse.smoke.container import MODELS_HINT, run_in_containers
-from smokehouse.smoke.own_models import own_model_files
-from smokehouse.smoke.plan import Plan, Probe, environment_in_image, plan_for
 from smokehouse.smoke.record import Recorder, image_under_test
-from smokehouse.smoke.venv import Installer, run_in_venv
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import Sources
 from smokehouse.wheels.wheel import Wheel
@@ -51,7 +59,7 @@ def choose_engine(runner: Runner | None, flag: str | None, progress: Progress) -
 
 
 @dataclass(frozen=True)
-class Climber:
+class StackTest:
     engine: Engine | None  # None for a virtual environment
     sources: Sources
     options: Options
@@ -60,18 +68,18 @@ class Climber:
     deadline: float | None = None
     gpus: list[str] = field(default_factory=list)  # none means all
     rungs: Sequence[Rung] = RUNGS
-    installer: Installer | None = None  # None for a fresh environment
+    folder: Path | None = None  # for the environment, if it is not to be kept in the cache
     is_wanted: Callable[[Probe], bool] = lambda _: True
 
-    def climb_all(self, selection: Selection) -> Iterator[tuple[Stack, list[Cell]]]:
+    def run_all(self, selection: Selection) -> Iterator[tuple[Stack, list[Cell]]]:
         locks = [current_lock(stack) for stack, _ in selection]
         if self.engine and not self.image:  # Drift is refused before the first long build.
             for (stack, _), lock in zip(selection, locks, strict=True):
                 current_context(stack, lock)
         for (stack, targets), lock in zip(selection, locks, strict=True):
-            yield stack, self.climb(stack, lock, targets)
+            yield stack, self.run(stack, lock, targets)
 
-    def climb(self, stack: Stack, lock: Lock, targets: Sequence[Target]) -> list[Cell]:
+    def run(self, stack: Stack, lock: Lock, targets: Sequence[Target]) -> list[Cell]:
         catalog = Catalog(stack, self.sources)
         image, built, report = None, None, None
 
@@ -82,7 +90,11 @@ class Climber:
             if not self.engine:
                 built = last_built(stack, lock)
                 report = audit()
-                probed = self._in_venv(stack, lock, catalog, built, targets, report)
+                with scratch_folder() as work:
+                    host, compat_folder = self._install(stack, lock, catalog, built, work)
+                    conditions = conditions_in_image(stack, lock, report)
+                    conditions = replace(conditions, system=None, compat_folder=compat_folder)
+                    probed = self._probe(host, stack, lock, targets, conditions)
             else:
                 if self.image:
                     image_id = self.engine.image_id(self.image) or self.engine.pull(self.image)
@@ -90,23 +102,26 @@ class Climber:
                     built = wheel_in(stack, image.digest)
                     report = audit()
                 else:
-                    order = Order(stack, lock, catalog, self.engine, self.options)
+                    order = BuildJob(stack, lock, catalog, self.engine, self.options)
                     built = built_wheel(order, self.progress)
                     report = audit()
                     image = self._build(replace(order, built=built), report)
-                probed = self._in_containers(self.engine, image, stack, lock, targets, report)
+                container = ContainerRunner(
+                    self.engine, image.id, True, self.gpus, model_mounts(stack)
+                )
+                conditions = replace(
+                    conditions_in_image(stack, lock, report), models_hint=MODELS_HINT
+                )
+                probed = self._probe(container, stack, lock, targets, conditions)
         except (Broken, Unavailable) as error:
-            probed = {target.name: Probed([_stopped(error)], {}) for target in targets}
+            probed = {target.name: Probed([_stopped(error)], Known()) for target in targets}
         if not (report and report.verified):  # The wheels may be in the store by now.
             report = audit()
         runner: Runner = "container" if self.engine else "venv"
         recorder = Recorder(stack, lock, report, runner, image, built, rungs=self.rungs)
         return recorder.save(targets, probed)
 
-    def _narrowed(self, plan: Plan) -> Plan:
-        return plan | {"probes": list(filter(self.is_wanted, plan["probes"]))}
-
-    def _build(self, order: Order, report: Report) -> ImageUnderTest:
+    def _build(self, order: BuildJob, report: Report) -> ImageUnderTest:
         if all(cell.verdict == "broken" for cell in report.cells):
             fix = "mend it, or probe the wheels anyway with `--runner venv`."
             raise Unavailable("no image is built when the audit fails.", fix)
@@ -119,53 +134,48 @@ class Climber:
             config_digest=build.config_digest,
         )
 
-    def _in_containers(
+    def _probe(
         self,
-        engine: Engine,
-        image: ImageUnderTest,
+        runner: ContainerRunner | HostRunner,
         stack: Stack,
         lock: Lock,
         targets: Sequence[Target],
-        report: Report,
+        conditions: Conditions,
     ) -> dict[str, Probed]:
-        environment = replace(
-            environment_in_image(stack, lock, report, self.deadline),
-            entrypoint=engine.entrypoint(image.id),
-            models_hint=MODELS_HINT,
+        conditions = replace(
+            conditions,
+            deadline=self.deadline,
+            entrypoint=runner.entrypoint,
             model_files=own_model_files(stack, lock, self.progress),
             rungs=self.rungs,
         )
-        plan = self._narrowed(plan_for(stack, lock, targets, environment))
-        output = run_in_containers(engine, image.id, stack, plan, self.gpus, self.progress)
-        return read_answers(plan, output)
+        plan = plan_for(stack, lock, targets, conditions)
+        plan = replace(plan, probes=tuple(filter(self.is_wanted, plan.probes)))
+        return run_plan(runner, plan, stack.name, self.progress)
 
-    def _in_venv(
-        self,
-        stack: Stack,
-        lock: Lock,
-        catalog: Catalog,
-        built: Wheel | None,
-        targets: Sequence[Target],
-        report: Report,
-    ) -> dict[str, Probed]:
+    def _install(
+        self, stack: Stack, lock: Lock, catalog: Catalog, built: Wheel | None, work: Path
+    ) -> tuple[HostRunner, str]:
+        """With an image's wheels, entrypoint and toolkit. The text is the folder of `compat`."""
         if lock.source and not built:
             message = f"{lock.source.name} is built from source, which takes an engine."
             raise Unavailable(message, "start a Docker engine, or set DOCKER_HOST to one.")
-        if self.options.check_disk:
-            check_disk_for_venv(lock)
-        with scratch_folder() as work:
-            installer = self.installer or Installer(work)
-            venv = installer.install(stack, lock, built, catalog, self.progress)
-            environment = replace(
-                environment_in_image(stack, lock, report, self.deadline),
-                system=None,
-                entrypoint=venv.entrypoint,
-                compat_folder=venv.compat_folder,
-                model_files=own_model_files(stack, lock, self.progress),
-                rungs=self.rungs,
+        wheels = [wheel for layer in contents.built_layers(lock, built) for wheel in layer]
+        checks_disk = self.options.check_disk
+        venv = install(wheels, lock.python, catalog, self.progress, self.folder, checks_disk)
+        toolkit = own_toolkit(venv, lock.versions, lock.python, lock.conda_part("toolkit"), catalog)
+        compat_folder = Path(compat.FOLDER)
+        if packages := lock.conda_part("compat"):
+            compat_folder = unpacked_parts(packages, catalog) / compat_folder.relative_to(
+                contents.CONDA
             )
-            plan = self._narrowed(plan_for(stack, lock, targets, environment))
-            return read_answers(plan, run_in_venv(venv, plan, self.progress))
+        settings = {"start.json": json.dumps(start_settings(stack, lock, str(compat_folder)))}
+        for name, text in (entrypoint_texts(lock) | settings).items():
+            write_text(work / name, text)
+        _, *options, script = contents.ENTRYPOINT
+        entrypoint = [f"{venv}/bin/python", *options, str(work / Path(script).name)]
+        identity = identity_of(wheels, lock.python)
+        return HostRunner(venv, identity, toolkit, True, entrypoint, stack.env), str(compat_folder)
 
 
 def _stopped(error: SmokehouseError) -> Check:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import json
 import os
 import platform
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 
 def output_of(*command: str) -> str:
@@ -42,10 +44,20 @@ def compilers() -> dict[str, str]:
     return {name: version for name, version in found.items() if version}
 
 
+def sources() -> list[str]:
+    """Where editable packages are kept, and what a .pth file adds to the path."""
+    found = [each for each in sys.path if not each.startswith((sys.prefix, sys.base_prefix))]
+    for distribution in importlib.metadata.distributions():
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+        if origin.get("dir_info", {}).get("editable"):
+            found.append(unquote(urlsplit(origin["url"]).path))
+    return sorted(set(filter(None, found)))
+
+
 if __name__ == "__main__":
     inventory = {
         "python": "{}.{}".format(*sys.version_info),
-        "executable": sys.executable,
+        "sources": sources(),
         "folders": [each for each in sys.path if each and any(Path(each).glob("*-info"))],
         "glibc": platform.libc_ver()[1],
         "libraries": libraries(),

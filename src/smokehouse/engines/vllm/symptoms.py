@@ -1,0 +1,55 @@
+"""symptoms.toml, read once."""
+
+import re
+import tomllib
+from importlib.resources import files
+
+from smokehouse.run.protocol import Raised
+from smokehouse.stored import Frozen
+
+_OWN_CODE = ("vllm/", "transformers/")
+
+
+class _Place(Frozen):
+    kinds: frozenset[str] = frozenset()
+    raised: str = ""
+    through: str = ""
+
+    def fits(self, error: Raised) -> bool:
+        places = [f"{frame.file}:{frame.function}" for frame in error.frames]
+        innermost = next((place for place in reversed(places) if place.startswith(_OWN_CODE)), "")
+        if self.kinds and self.kinds.isdisjoint(error.kinds):
+            return False
+        is_on_the_way = not self.through or any(re.search(self.through, each) for each in places)
+        return is_on_the_way and bool(re.search(self.raised, innermost))
+
+
+class Words(Frozen):
+    pattern: str = ""
+    line: str = ""
+
+
+class Symptom(Words):
+    advice: str
+    rule: str = ""
+    tries: tuple[str, ...] = ()
+
+
+class _Table(Frozen):
+    causes: dict[str, list[_Place]]
+    figures: dict[str, Words]
+    symptom: list[Symptom]
+
+
+TABLE = _Table(**tomllib.loads((files(__package__) / "symptoms.toml").read_text("utf-8")))
+FIGURES = {name: words.pattern for name, words in TABLE.figures.items()}
+
+
+def is_caused_by(cause: str, error: Raised | None) -> bool:
+    return bool(error and any(place.fits(error) for place in TABLE.causes[cause]))
+
+
+def symptom_of(text: str, rule: str = "") -> Symptom | None:
+    by_rule = (each for each in TABLE.symptom if rule in each.rule.split("|") and rule)
+    by_words = (each for each in TABLE.symptom if each.pattern and re.search(each.pattern, text))
+    return next(by_rule, None) or next(by_words, None)

@@ -1,0 +1,1 @@
+"""What the host, the probes and an image's scripts all use. It needs only the standard library."""

@@ -1,0 +1,132 @@
+"""Run the probes in an environment on this machine. That proves the wheels, and no image."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from smokehouse.files import checksum_of, scratch_folder, write_bytes
+from smokehouse.run.inventory import SCRIPT, Inventory, read_inventory
+from smokehouse.run.plan import ARBITRARY_UID
+from smokehouse.run.protocol import Isolation, Plan
+from smokehouse.run.runners import card_of, compiled_entry
+from smokehouse.run.shipping import ARGUMENTS, probe_files
+from smokehouse.run.toolkit import SYSTEM_PATH, Toolkit
+from smokehouse.watchdog import if_killed
+
+# Under the user's home. A run has a home of its own, and these are hidden as well.
+_CREDENTIALS = (
+    *(".aws", ".azure", ".config", ".docker", ".git-credentials", ".gnupg", ".huggingface"),
+    *(".kube", ".netrc", ".npmrc", ".pip", ".pypirc", ".ssh", ".local/share/keyrings"),
+    *(
+        ".local/share/uv/credentials",
+        ".cache/huggingface/token",
+        ".cache/huggingface/stored_tokens",
+    ),
+)
+
+
+def homes(home: object) -> dict[str, str]:
+    return {"HOME": str(home), "XDG_CACHE_HOME": str(home), "USER": "smokehouse"}
+
+
+def _credentials() -> tuple[str, ...]:
+    named = [os.environ.get(name) for name in ("HF_TOKEN_PATH", "NETRC", "DOCKER_CONFIG")]
+    if hub := os.environ.get("HF_HOME"):
+        named += [f"{hub}/token", f"{hub}/stored_tokens"]
+    paths = [*(Path.home() / name for name in _CREDENTIALS), *map(Path, filter(None, named))]
+    return tuple(str(path) for path in paths if path.exists())
+
+
+def _kept(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    os.utime(folder)  # `cache prune` goes by the last use
+    return folder
+
+
+@dataclass(frozen=True)
+class HostRunner:
+    venv: Path
+    identity: str = ""  # of the packages in it
+    toolkit: Toolkit | None = None
+    is_ours: bool = True  # in the cache, where a run may write
+    entrypoint: Sequence[str] = ()
+    stack_variables: Mapping[str, str] = field(default_factory=dict)
+    _running: set[subprocess.Popen[str]] = field(default_factory=set)
+
+    @property
+    def key(self) -> str:
+        return checksum_of(self.venv, self.identity, self.inventory, self._variables)
+
+    @property
+    def resources(self) -> tuple[int, int]:
+        return os.cpu_count() or 1, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    @property
+    def _variables(self) -> dict[str, str]:
+        """None of the user's, which hold credentials and could mend a broken stack."""
+        toolkit = self.toolkit or Toolkit(self.venv / "no-toolkit")
+        variables = {"PATH": f"{self.venv}/bin:{toolkit.home}/bin:{SYSTEM_PATH}", "LANG": "C.UTF-8"}
+        if toolkit.includes:
+            variables["CPATH"] = ":".join(toolkit.includes)
+        return {**variables, "CUDA_HOME": str(toolkit.home), **self.stack_variables}
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        command = [str(self.venv / "bin/python"), *SCRIPT]
+        done = subprocess.run(command, cwd="/", env=self._variables, capture_output=True)
+        return read_inventory(done.stderr + done.stdout, self.venv, "make the environment again.")
+
+    def _caches(self, plan: Plan, work: Path) -> dict[str, str]:
+        if not (card := card_of(plan)):
+            return homes(work)
+        # What nvcc and Triton make does not depend on the card's answers, and takes the longest.
+        shared = _kept(compiled_entry((self.venv, self.inventory, self._variables), None))
+        variables = homes(_kept(compiled_entry(self.key, card)))
+        variables |= {
+            "FLASHINFER_WORKSPACE_BASE": str(shared),
+            "TRITON_CACHE_DIR": f"{shared}/triton",
+        }
+        return (
+            variables if self.is_ours else variables | {"PYTHONPYCACHEPREFIX": f"{shared}/bytecode"}
+        )
+
+    def end_runs(self) -> None:
+        for supervisor in list(self._running):
+            supervisor.terminate()
+
+    def output(self, plan: Plan) -> Iterator[str]:
+        read_only = () if self.is_ours else (str(self.venv),)
+        plan = replace(plan, isolation=Isolation(ARBITRARY_UID, _credentials(), read_only))
+        # A server keeps sockets in the scratch folder, and a socket's path may have only 107 bytes.
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+            scratch_folder() as work,
+            if_killed("rm", "-rf", scratch, work) as until_it_ends,
+        ):
+            for name, content in probe_files(plan).items():
+                write_bytes(work / name, content)
+            with (
+                subprocess.Popen(
+                    [self.venv / "bin/python", *ARGUMENTS, scratch],
+                    cwd=work,
+                    env=self._variables | self._caches(plan, work),
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    errors="replace",
+                    pass_fds=[until_it_ends],
+                    start_new_session=True,  # It must outlive a kill, to end its probe.
+                ) as supervisor,
+                if_killed("sh", "-c", f"kill {supervisor.pid}"),
+            ):
+                self._running.add(supervisor)
+                try:
+                    yield from supervisor.stdout or ()
+                finally:
+                    supervisor.terminate()
+                    supervisor.wait()
+                    self._running.discard(supervisor)

@@ -1,0 +1,113 @@
+"""An observation's facts, as sentences. Nothing here decides anything."""
+
+import re
+from collections import Counter
+from contextlib import suppress
+from pathlib import PurePath
+
+import pycxxfilt
+
+from smokehouse.engines.vllm.symptoms import FIGURES, Symptom
+from smokehouse.hardware.cuda import driver_for_ptx
+from smokehouse.portable.paths import in_wheel
+from smokehouse.portable.wording import death, first_errors
+from smokehouse.run.protocol import LONGEST, Known, Observation, Probe, Raised
+from smokehouse.virtual_gpu.log import Gap, Log, Refusal
+
+_NOISE = re.compile(  # what pydantic and torch add to their errors
+    r", input_value=.*(?=\])|For further information visit \S+| Of the allocated memory .*"
+)
+_FRAMES_SHOWN = 4
+
+
+def _demangled(symbol: str) -> str:
+    with suppress(ValueError):
+        return pycxxfilt.demangle(symbol) or symbol
+    return symbol
+
+
+def short_name(kernel: str) -> str:
+    """Without its namespaces and template arguments, which fill pages."""
+    name = _demangled(kernel).replace("(anonymous namespace)::", "")
+    while (shorter := re.sub(r"<[^<>]*>", "", name)) != name:
+        name = shorter
+    return re.split(r"[<(]", name)[0].rpartition("::")[2].rpartition(" ")[2] or kernel
+
+
+def _one_line(text: str, most: int) -> str:
+    """A compiler puts its verdict after the source, so both ends are kept."""
+    text = " ".join(_NOISE.sub("", text).split())
+    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
+
+
+def of_error(error: Raised) -> str:
+    # A build's output is mostly commands, and a bare `assert` has no words but its own.
+    text = first_errors(error.text) if "build failed" in error.text[:100] else error.text
+    text = re.sub(r"(?<=undefined symbol: )\w+", lambda found: _demangled(found[0]), text)
+    text = _one_line(text, 1000) or (error.code and f"`{error.code}` failed")
+    places = [f" ({frame.file}:{frame.line})" for frame in error.frames if frame.is_installed]
+    return f"{error.kind}: {text}{''.join(places[-1:])}"
+
+
+def _innermost(stack: str) -> str:
+    """faulthandler lists the main thread last."""
+    main = re.split(r"(?m)^(?:Current t|T)hread 0x.*\n", in_wheel(stack))[-1]
+    frames = re.findall(r'File "(.*)", line (\d+) in (.*)', main)
+    return "".join(f"\n  {file}:{line} in {name}" for file, line, name in frames[:_FRAMES_SHOWN])
+
+
+def of_failure(probe: Probe, seen: Observation) -> str:
+    text, status = seen.account.text, seen.account.exit_status or 0
+    if seen.ending == "died":
+        text = f"{death(status)}{'' if status < 0 else ' and no result'} while {seen.activity}."
+    elif seen.ending == "too-long":
+        seconds = probe.longest or LONGEST * probe.deadline
+        text = f"it was still {seen.activity} after {seconds:g} s. Raise --deadline."
+    elif seen.ending == "hung":
+        text = f"hung while {seen.activity}, and was killed after {probe.deadline:g} s of no "
+        text += f"progress.{_innermost(seen.stack)}"
+    if seen.errors:
+        text += f" It raised {of_error(seen.errors[0])}"
+        if complaints := dict.fromkeys(re.findall(FIGURES["complaint"], seen.log or "")):
+            text += f"\nIts log has: {_one_line(' '.join(complaints), 600)}"
+    text += "".join(f"\nIt also raised {of_error(error)}" for error in seen.errors[1:3])
+    text += "".join(f"\nOne of its processes {death(-number)}." for number in seen.signals)
+    return text.strip()
+
+
+def of_refusal(refusal: Refusal, wheel: str | None) -> str:
+    library, name = refusal.kernel
+    subject = f"the kernel {short_name(name)}" if name else "a call"
+    if wheel:
+        subject += f" of {in_wheel(library)}, from {wheel},"
+    elif library:
+        subject += f" of {PurePath(library).name}, which was compiled at run time,"
+    return f'the card refuses {subject} with "{refusal.error.rstrip(".")}": {refusal.reason}.'
+
+
+def of_gaps(gaps: list[Gap]) -> str:
+    first = gaps[0]
+    caller = f", which {in_wheel(first.caller)} asked for" if first.caller else ""
+    text = f"the virtual card does not implement {first.call}{caller}."
+    if first.call == "cuGetExportTable":
+        text += " That library carries a CUDA runtime of its own, which needs the real driver."
+    if others := list(dict.fromkeys(gap.call for gap in gaps if gap.call != first.call)):
+        text += f" Nor does it implement {', '.join(others[:5])}."
+    return text
+
+
+def of_launches(card: Log, seen: Observation) -> str:
+    wheels = Counter(seen.wheels.get(each.library, "run-time compilers") for each in card.kernels)
+    sources = ", ".join(f"{count} from {wheel}" for wheel, count in wheels.most_common())
+    return f"The card accepted {card.launches:,} launches. Its kernels: {sources or 'none'}."
+
+
+def advice_for(symptom: Symptom, text: str, wheel: str | None, known: Known) -> str:
+    ptx = re.search(r"only PTX (\d+)\.(\d)", text)
+    return symptom.advice.format(
+        wheel=wheel or "the package that has this kernel",
+        target=known.target,
+        driver=f"driver {driver_for_ptx(int(ptx[1] + ptx[2]))} or later"
+        if ptx
+        else "a newer driver",
+    )
