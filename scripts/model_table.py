@@ -11,7 +11,7 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-from smokehouse.models.hub import download_description, revision_of
+from smokehouse.models import download_description, revision_of
 
 STACK = ["vllm==0.35.0", "--python=3.11"]
 CARDS = ("t4", "a100", "h100")

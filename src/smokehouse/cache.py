@@ -71,9 +71,8 @@ def prune(days: float) -> None:
             with FileLock(folder / IN_USE, blocking=False):
                 pass
         except Timeout:
-            raise Unavailable(
-                "another command is using the cache.", "prune once it ends."
-            ) from None
+            fix = "prune once it ends."
+            raise Unavailable("another command is using the cache.", fix) from None
     oldest = time.time() - days * 86_400
     for part in _PARTS.keys() - {"tmp"}:
         doomed += [entry for entry in _entries(part) if entry.stat().st_mtime <= oldest]

@@ -7,9 +7,11 @@ import os
 import secrets
 import shutil
 import tempfile
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 from filelock import FileLock
@@ -17,6 +19,7 @@ from filelock import FileLock
 from smokehouse.errors import BadInput
 
 CHUNK = 2**20
+PACKAGE = Path(__file__).parent
 _OURS = ".made-by-smokehouse"
 IN_USE = ".in-use"  # locked while a scratch folder's process lives
 
@@ -104,11 +107,14 @@ def checksum_of(*inputs: object) -> str:
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
+def own_table(name: str) -> dict[str, Any]:
+    return tomllib.loads((PACKAGE / name).read_text(encoding="utf-8"))
+
+
 @functools.cache
 def code_version(*patterns: str) -> str:
     """For cache keys: a checksum of those of our own files that shape an entry."""
-    package = Path(__file__).parent
-    paths = sorted(path for pattern in patterns for path in package.glob(pattern))
+    paths = sorted(path for pattern in patterns for path in PACKAGE.glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 

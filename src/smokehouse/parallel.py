@@ -1,12 +1,14 @@
-"""Work on threads and in child processes, none of which an interrupted command waits for."""
+"""Threads and child processes, none of which outlives a command that is stopped or killed."""
 
 import ctypes
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.pool import ThreadPool
-from typing import TypeVar
+from typing import IO, Any, TypeVar, cast
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -14,6 +16,7 @@ Advance = Callable[[int], None]
 
 _PR_SET_PDEATHSIG = 1
 _PRCTL = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+_UNLESS_TOLD = 'read -r _ || exec "$@"'
 
 
 def die_with_parent() -> None:
@@ -55,3 +58,31 @@ def for_each(
             raise
         finally:
             stop.set()
+
+
+@contextmanager
+def if_killed(*command: object) -> Iterator[int]:
+    """Runs `command` if this process dies within the block.
+
+    A child that is given the yielded descriptor delays the command until it too has ended.
+    """
+    with subprocess.Popen(
+        ["sh", "-c", _UNLESS_TOLD, "watchdog", *map(str, command)],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # A signal to our process group must spare it.
+    ) as watchdog:
+        pipe = cast(IO[bytes], watchdog.stdin)
+        try:
+            yield pipe.fileno()
+        finally:
+            with suppress(BrokenPipeError):
+                pipe.write(b"\n")
+
+
+def run_child(*command: object, **options: Any) -> subprocess.CompletedProcess[str]:
+    """With its output captured as text. It can ask nothing at the terminal."""
+    options.setdefault("input", "")
+    return subprocess.run(list(map(str, command)), capture_output=True, errors="replace", **options)

@@ -1,11 +1,12 @@
 """Finding a Python of another version than ours."""
 
 import os
-import subprocess
 from functools import cache
 from pathlib import Path
 
 from uv import find_uv_bin
+
+from smokehouse.parallel import run_child
 
 
 def with_pythons(version: str) -> dict[str, str]:
@@ -20,5 +21,5 @@ def with_pythons(version: str) -> dict[str, str]:
 def find_python(version: str) -> str:
     """Its path, or nothing. None is downloaded."""
     command = [find_uv_bin(), "python", "find", "--no-project", "--no-config", f"cpython{version}"]
-    done = subprocess.run(command, env=with_pythons(version), capture_output=True, text=True)
+    done = run_child(*command, env=with_pythons(version))
     return done.stdout.strip()

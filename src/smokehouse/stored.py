@@ -12,6 +12,17 @@ from smokehouse.files import write_text
 MAX_BYTES = 16 * 2**20
 
 
+def read_json(path: Path, most_bytes: int, fix: str) -> object:
+    if path.stat().st_size > most_bytes:
+        raise BadInput(f"the file is larger than {most_bytes >> 20} MiB.", fix, path)
+    try:
+        return json.loads(path.read_bytes())
+    except json.JSONDecodeError as error:
+        raise BadInput(f"not JSON: {error.msg}.", fix, f"{path}:{error.lineno}") from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"not JSON: {error}.", fix, path) from None
+
+
 class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -27,14 +38,7 @@ class Stored(Frozen):
 
     @classmethod
     def read(cls, path: Path, fix: str) -> Self:
-        if path.stat().st_size > MAX_BYTES:
-            raise BadInput(f"the file is larger than {MAX_BYTES >> 20} MiB.", fix, path)
-        try:
-            data = json.loads(path.read_bytes())
-        except json.JSONDecodeError as error:
-            raise BadInput(f"not JSON: {error.msg}.", fix, f"{path}:{error.lineno}") from None
-        except (ValueError, RecursionError) as error:
-            raise BadInput(f"not JSON: {error}.", fix, path) from None
+        data = read_json(path, MAX_BYTES, fix)
         number = data.get("format") if isinstance(data, dict) else None
         if not isinstance(number, int):
             raise BadInput("the file has no format number.", fix, path)

@@ -9,7 +9,7 @@ import pytest
 from smokehouse.files import cache_folder
 from smokehouse.lock.lockfile import current_lock
 from smokehouse.portable import baked
-from smokehouse.release.sbom import sbom_of
+from smokehouse.release.statements import sbom_of
 from smokehouse.results.builds import builds_of
 
 from fixtures.evidence import stack_of

@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from smokehouse.lock.base import KEPT_FILES, base_in
+from smokehouse.lock.system import KEPT_FILES, base_in
 from smokehouse.oci.file_tree import FileTree
 
 from fixtures.engines import bare_base

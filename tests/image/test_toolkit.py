@@ -7,7 +7,7 @@ from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
 from smokehouse.lock.lockfile import current_lock
-from smokehouse.release.sbom import sbom_of
+from smokehouse.release.statements import sbom_of
 from smokehouse.results.builds import builds_of
 
 from fixtures import small_stack

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smokehouse.nightly.bisect import culprits, smallest
+from smokehouse.nightly.trials import culprits, smallest
 
 NAMES = [f"p{n:02}" for n in range(40)]
 

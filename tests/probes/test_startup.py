@@ -2,7 +2,7 @@
 
 import pytest
 
-from smokehouse.engines.vllm.probes.forward.startup import GIB, read_startup
+from smokehouse.engines.vllm.probes.forward.server import GIB, read_startup
 
 
 @pytest.mark.parametrize(

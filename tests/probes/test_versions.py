@@ -1,6 +1,6 @@
 import pytest
 
-from smokehouse.probes.versions import differences
+from smokehouse.probes.contents import differences
 
 
 @pytest.mark.parametrize(

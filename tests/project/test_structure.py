@@ -20,7 +20,7 @@ LAYERS = [
     "portable virtual_gpu run.protocol run.__init__",
     "probes",
     "engines.vllm.runtime engines.vllm.probes",
-    "credentials errors files parallel progress reference stored verbose watchdog pythons cache actions",
+    "credentials errors files parallel progress reference stored verbose document pythons cache actions",
     "hardware virtual_gpu.cards",
     "engines",
     "matrix",

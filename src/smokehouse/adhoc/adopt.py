@@ -1,22 +1,45 @@
-"""A matrix for the environment that a team runs today."""
+"""A stack as an entry of a matrix, and a matrix for the environment that a team runs today."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import yaml
 
-from smokehouse.adhoc.entry import entry_of
 from smokehouse.adhoc.pinned import from_pins
 from smokehouse.adhoc.request import Request
 from smokehouse.audit.installation import Installation
+from smokehouse.audit.package import Package
 from smokehouse.errors import first_few
-from smokehouse.hardware.targets import find_target
+from smokehouse.hardware.targets import X86, find_target
 from smokehouse.matrix.pins import PIN_KEYS, Pin
+from smokehouse.matrix.stack import Stack
 from smokehouse.matrix.starter import starter_text
 from smokehouse.progress import Progress
 
 _KEYS = {package: key for key, package in PIN_KEYS.items()}
+
+
+def entry_of(stack: Stack, packages: Mapping[str, Package], own: dict[str, Any]) -> dict[str, Any]:
+    """`own` has the settings that are not of the fleet. Those that are empty are left out."""
+    torch = packages.get("torch")
+    built_for = torch.build_info("cuda") if torch else None
+    settings = {
+        "python": stack.python,
+        "arch": None if stack.arch == X86 else stack.arch,
+        "cuda": built_for,
+        **{name: packages[name].version for name in ("vllm", "torch") if name in packages},
+        # Forward compatibility depends on the product.
+        "targets": list(stack.target_names if stack.compat else map(str, stack.targets)),
+        "compat": stack.compat,
+        "driver": next(iter(stack.drivers.values()), None),
+        "backends": {name: list(map(str, targets)) for name, targets in stack.promises.items()},
+        **own,
+    }
+    name = "vllm" + packages["vllm"].version.partition("+")[0]
+    if built_for or not stack.is_gpu:
+        name += f"-cu{built_for.replace('.', '')}" if built_for else "-cpu"
+    return {name: {key: value for key, value in settings.items() if value}}
 
 
 def _as_installed(pin: Pin, installation: Installation) -> Pin:

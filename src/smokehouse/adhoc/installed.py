@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from smokehouse.adhoc.request import Request
-from smokehouse.adhoc.subject import Subject, stack_for
+from smokehouse.adhoc.request import Request, Subject, stack_for
 from smokehouse.audit.installation import Installation
 from smokehouse.audit.package import Package, Unread
 from smokehouse.engines.vllm.rules.wheel import reading_of
@@ -18,13 +17,12 @@ from smokehouse.hardware.targets import X86
 from smokehouse.image import contents
 from smokehouse.matrix.pins import Pin
 from smokehouse.oci.engine import Container, Engine
+from smokehouse.parallel import if_killed
 from smokehouse.progress import Progress
-from smokehouse.run.inventory import SCRIPT, Inventory, read_inventory
 from smokehouse.run.runners.container import ContainerRunner
 from smokehouse.run.runners.host import HostRunner
-from smokehouse.run.shipping import FOLDER
+from smokehouse.run.shipping import FOLDER, SCRIPT, Inventory, read_inventory
 from smokehouse.run.toolkit import toolkit_for_check
-from smokehouse.watchdog import if_killed
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import read_sources
 
@@ -120,6 +118,5 @@ def in_image(request: Request, reference: str, progress: Progress) -> Subject:
     installation = _installation(request, reference, inventory, found, system)
     stack = replace(installation.stack, env=engine.variables_of(image_id), base=reference)
     installation = replace(installation, stack=stack, is_image=is_ours)
-    return Subject(
-        installation, lambda: ContainerRunner(engine, image_id, is_ours), {"image": reference}
-    )
+    runner = ContainerRunner(engine, image_id, is_ours)
+    return Subject(installation, lambda: runner, {"image": reference})

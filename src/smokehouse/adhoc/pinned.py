@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from smokehouse.adhoc.lenient import Resolution, has_wheel, offers_for, prefetch, resolve_leniently
-from smokehouse.adhoc.request import Request, one_for_each_package
-from smokehouse.adhoc.subject import Subject, stack_for
+from smokehouse.adhoc.request import Request, Subject, one_for_each_package, stack_for
 from smokehouse.audit.installation import Installation
 from smokehouse.audit.package import Package, Unread
 from smokehouse.credentials import redact
 from smokehouse.engines.vllm.audit import read_packages
 from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable, first_few
 from smokehouse.hardware.systems import COMMON_LIBRARIES, System
+from smokehouse.lock.explain import OtherPython
 from smokehouse.lock.resolve import NEWEST_GLIBC
 from smokehouse.matrix.pins import Pin, marker_holds
 from smokehouse.matrix.stack import Stack
@@ -74,7 +74,7 @@ def _first_that_resolves(
             resolution = _resolve(own, catalog, progress)
         except Broken as error:
             outcomes.append(error)
-            if "support Python" in error.message:
+            if isinstance(error, OtherPython):
                 continue
             break
         if resolution.suits_python:

@@ -1,27 +1,29 @@
-"""What `check` and `suggest` are asked, from arguments and a pasted report."""
+"""What `check` and `suggest` are asked, and of what: pins, an environment or an image."""
+
+from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from smokehouse.adhoc.pasted.environment import read_pasted
 from smokehouse.adhoc.pasted.mention import Mention, Pasted, joined
-from smokehouse.engines.vllm.backends import BACKENDS, find_backend
+from smokehouse.audit.installation import Installation
 from smokehouse.errors import BadInput, suggest
 from smokehouse.hardware.targets import (
     ARM,
     X86,
     Target,
     arches_of,
-    find_arch,
     find_product,
-    find_target,
-    nearest_target,
 )
-from smokehouse.matrix.pins import PYTHONS, Invalid, Pin, parse_requirement
+from smokehouse.matrix.fields import arch_named, backend_named, target_named
+from smokehouse.matrix.pins import PYTHONS, Pin, parse_requirement
+from smokehouse.matrix.stack import Stack
+from smokehouse.wheels.wheel import Wheel
 
 _DTYPES = {"float16": "half fp16", "bfloat16": "bf16", "float32": "float fp32", "auto": ""}
 _SHAPES = {
@@ -60,33 +62,14 @@ def shaped(key: str, value: object) -> str | None:
         return None
     pattern, example = _SHAPES[key]
     if not (found := re.fullmatch(pattern, str(value).strip())):
-        raise BadInput(
-            f"`{value}` is not a usable {key} version.", f'give it as text, like "{example}".'
-        )
+        fix = f'give it as text, like "{example}".'
+        raise BadInput(f"`{value}` is not a usable {key} version.", fix)
     return found[1]
 
 
 def _words(values: str | Iterable[str]) -> list[str]:
     listed = [values] if isinstance(values, str) else values
     return [word.strip() for value in listed for word in str(value).split(",") if word.strip()]
-
-
-def named_targets(values: str | Iterable[str]) -> tuple[Target, ...]:
-    targets = []
-    for word in _words(values):
-        if not (target := find_target(word)):
-            raise BadInput(f"unknown target `{word}`.", nearest_target(word))
-        targets.append(target)
-    return tuple(dict.fromkeys(targets))
-
-
-def named_backends(values: str | Iterable[str]) -> tuple[str, ...]:
-    backends = []
-    for word in _words(values):
-        if not (backend := find_backend(word)):
-            raise BadInput(f"unknown backend `{word}`.", suggest(word, BACKENDS))
-        backends.append(backend.name)
-    return tuple(backends)
 
 
 def _dtype(value: str | None) -> str | None:
@@ -108,10 +91,7 @@ def _as_of(value: object) -> date | Literal["auto", "none"]:
 
 
 def _pin(text: str) -> Pin:
-    try:
-        pin = parse_requirement(text, Path())
-    except Invalid as error:
-        raise BadInput(str(error), error.fix) from None
+    pin = parse_requirement(text, Path())
     if pin.path and not pin.path.is_file():
         raise BadInput(f"there is no wheel {pin.path}.", "correct the path.")
     return pin
@@ -129,9 +109,7 @@ def _targets_of(pasted: Pasted) -> tuple[Target, ...]:
 
 def _arch(written: str | None, pasted: Pasted, names: Sequence[str]) -> str:
     if written:
-        if not (arch := find_arch(written)):
-            raise BadInput(f"unknown processor `{written}`.", f"write {X86} or {ARM}.")
-        return arch
+        return arch_named(written)
     arches = arches_of(names)
     if len(arches) > 1:
         message = "some of these cards are in x86-64 hosts, and some in aarch64 hosts."
@@ -144,9 +122,8 @@ def one_for_each_package(pins: Iterable[Pin]) -> tuple[Pin, ...]:
     for pin in pins:
         earlier = by_name.get(pin.name)
         if not (both := joined(earlier, pin) if earlier else pin):
-            raise BadInput(
-                f"{pin.name} is pinned twice: {earlier} and {pin}.", "keep one of the two."
-            )
+            fix = "keep one of the two."
+            raise BadInput(f"{pin.name} is pinned twice: {earlier} and {pin}.", fix)
         by_name[pin.name] = both
     return tuple(by_name.values())
 
@@ -184,11 +161,10 @@ def make_request(
         fix = "leave out the pins, --from and --as-of."
         raise BadInput("an environment or an image is judged as it is.", fix)
     if not (given or report or is_installed):
-        raise BadInput(
-            "there is nothing to check.", "give pins such as vllm==0.11.2, or --from FILE."
-        )
+        fix = "give pins such as vllm==0.11.2, or --from FILE."
+        raise BadInput("there is nothing to check.", fix)
     target = _words(target) or ([] if pasted.gpus else default_target)
-    targets = named_targets(target) or _targets_of(pasted)
+    targets = tuple(dict.fromkeys(map(Target, map(target_named, target)))) or _targets_of(pasted)
     if not targets:
         raise BadInput("no GPU is named.", "add --target, as in --target t4.")
     settings = {key: shaped(key, versions.get(key) or pasted.settings.get(key)) for key in _SHAPES}
@@ -205,7 +181,7 @@ def make_request(
         pins=(*(mention.pin for mention in kept if mention.name not in unreadable), *given),
         targets=targets,
         target_names=tuple(target or pasted.gpus),
-        backends=named_backends(backend),
+        backends=tuple(map(backend_named, _words(backend))),
         dtype=_dtype(dtype),
         # A report tells of an installation that was made earlier. Pins would be installed today.
         as_of=_as_of(as_of or ("release" if pasted.is_listing else "today")),
@@ -215,4 +191,34 @@ def make_request(
         python=settings["python"],
         driver=settings["driver"],
         glibc=settings["glibc"],
+    )
+
+
+if TYPE_CHECKING:  # What a run imports would add a quarter to the time of an audit.
+    from smokehouse.run.runners import Runner
+
+
+@dataclass(frozen=True)
+class Subject:
+    installation: Installation
+    runner: Callable[[], Runner]  # For pins, calling it installs them.
+    understood: Mapping[str, str]  # how it was come by
+    doubted_indexes: Sequence[str] = ()
+    wheels: Sequence[Wheel] = ()  # if it was resolved from pins
+
+
+def stack_for(request: Request, name: str, python: str, base: str = "") -> Stack:
+    return Stack(
+        name=name,
+        python=python,
+        base=base,
+        pins=(*request.pins, *(Pin(mention.name) for mention in request.unreadable)),
+        targets=request.targets,
+        matrix_file=Path("matrix.yaml"),
+        arch=request.arch,
+        as_of=request.as_of,
+        target_names=request.target_names,
+        compat=request.compat and request.targets[0].is_gpu,
+        promises=dict.fromkeys(request.backends, request.targets),
+        drivers=dict.fromkeys(request.targets, request.driver) if request.driver else {},
     )

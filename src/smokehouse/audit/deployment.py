@@ -2,18 +2,51 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from smokehouse.audit import builds
 from smokehouse.audit.findings import Guess
 from smokehouse.audit.installation import Installation
 from smokehouse.audit.linkage import Binary
 from smokehouse.audit.package import POLICY, Package, matches
 from smokehouse.audit.python.loading import Loading
 from smokehouse.hardware import compat
+from smokehouse.hardware.systems import numbers
 from smokehouse.hardware.targets import Target
 from smokehouse.virtual_gpu.cards import names_of_cards
+
+_FOR_A_CUDA = re.compile(r"cu(?:da)?_?(1\d)(\d)?(?!\d)")  # libbitsandbytes_cuda128.so
+_FOR_A_CARD = re.compile(r"(?<![a-z])sm_?(\d{2,3})")  # sgl_kernel/sm90/common_ops.so
+
+
+def cuda_of(binary: Binary) -> tuple[int, int | None] | None:
+    """The major and the minor version that its path names."""
+    found = _FOR_A_CUDA.search(binary.library.path)
+    return (int(found[1]), int(found[2]) if found[2] else None) if found else None
+
+
+def for_cuda(builds: Sequence[Binary], torch_cuda: str) -> list[Binary]:
+    """Those for torch's CUDA, or else for the nearest release of its major version."""
+    major, minor = (*numbers(torch_cuda), 0, 0)[:2]
+    minors = {}
+    for binary in builds:
+        if (own := cuda_of(binary)) and own[0] == major:
+            minors[binary] = own[1] or 0
+    earlier = [each for each in minors.values() if each <= minor]
+    best = max(earlier) if earlier else min(minors.values(), default=None)
+    return [binary for binary in minors if minors[binary] == best]
+
+
+def for_card(builds: Sequence[Binary], capability: int) -> list[Binary]:
+    """Those named for the card, or else the newest that have code for it."""
+    named = {}
+    for binary in builds:
+        if found := _FOR_A_CARD.search(binary.library.path):
+            named[binary] = int(found[1])
+    if capability in named.values():
+        return [binary for binary in named if named[binary] == capability]
+    running = [binary for binary in named if binary.runs_on(capability)]
+    return [binary for binary in running if named[binary] == max(map(named.__getitem__, running))]
 
 
 class Deployment:
@@ -104,9 +137,8 @@ class Deployment:
             return self.known_main_binaries(package) or self.entry_points(package)
         if package.startswith("nvidia-"):
             return []  # They are loaded by what needs them.
-        chosen = self._one_build_of_each(
-            self.entry_points(package), self._is_named_for_use(package)
-        )
+        is_needed = self._is_named_for_use(package)
+        chosen = self._one_build_of_each(self.entry_points(package), is_needed)
         return self._without_optional_bindings(chosen)
 
     def known_main_binaries(self, package: str) -> list[Binary]:
@@ -127,8 +159,8 @@ class Deployment:
         torch_cuda = (torch and torch.build_info("cuda")) or ""
         chosen = []
         for family in families.values():
-            fitting = builds.for_cuda(family, torch_cuda) or family
-            fitting = builds.for_card(fitting, self.target.capability) or fitting
+            fitting = for_cuda(family, torch_cuda) or family
+            fitting = for_card(fitting, self.target.capability) or fitting
             if sound := next(filter(self.linkage.is_sound, fitting), None):
                 chosen.append(sound)
             elif len(fitting) == 1 or is_needed:

@@ -1,10 +1,17 @@
-"""Findings, and the verdict that they add up to."""
+"""Findings, their verdict, and reports that are kept. It imports little, so those come at once."""
 
+import pickle
+import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from smokehouse.errors import Broken, SmokehouseError
+from smokehouse.files import cache_folder, checksum_of, code_version, write_bytes
+from smokehouse.verbose import cache_hit
 
 Severity = Literal["error", "warning", "note"]
 Verdict = Literal["clear", "broken", "unknown"]
@@ -13,6 +20,7 @@ UNREAD, RUN = "unread", "run"
 # The rules whose warnings say that something could not be established.
 _RULES_OF_DOUBT = (UNREAD, RUN, "layout", "base")
 _KEYS_OF_A_FINDING = ("rule", "severity", "package", "message", "fix", "targets")
+SMALLEST_KEPT = 10**8  # bytes of wheels. A smaller stack is judged again at once.
 
 
 class Guess(NamedTuple):
@@ -149,3 +157,26 @@ class Report:
             driver = f", driver {cell.oldest_driver} or later" if cell.oldest_driver else ""
             lines.append(f"{cell.target}: {cell.verdict}{driver}")
         return "\n".join(lines)
+
+
+def entry_for(*inputs: object) -> Path:
+    """Waivers end, and dates move, with the day."""
+    ours = code_version("**/*.py", "**/*.toml", "**/*.txt")
+    key = checksum_of(ours, datetime.now(UTC).date(), *inputs)
+    return cache_folder() / "reports" / f"{key[:32]}.pickle"
+
+
+def kept_report(entry: Path, seconds: float = 86_400) -> Report | None:
+    with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):
+        if 0 <= time.time() - entry.stat().st_mtime < seconds:
+            report: Report = pickle.loads(entry.read_bytes())
+            cache_hit("the report")
+            return report
+    return None
+
+
+def keep_report(entry: Path, report: Report, wheel_bytes: int) -> None:
+    """What could not be read may be readable the next time."""
+    is_settled = not any(finding.rule == UNREAD for finding in report.findings)
+    if is_settled and wheel_bytes >= SMALLEST_KEPT:
+        write_bytes(entry, pickle.dumps(report))

@@ -1,12 +1,10 @@
 """One package as the audit sees it, and the policy on what its bytes cannot say."""
 
 import re
-import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -14,8 +12,9 @@ from packaging.utils import canonicalize_name
 from smokehouse.errors import Unavailable
 from smokehouse.facts.archive import deflated_text
 from smokehouse.facts.model import Damaged, Facts, Library
+from smokehouse.files import own_table
 
-POLICY: dict[str, Any] = tomllib.loads((files(__package__) / "policy.toml").read_text("utf-8"))
+POLICY = own_table("audit/policy.toml")
 
 
 def matches(pattern: str, name: str) -> bool:

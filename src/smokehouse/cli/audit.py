@@ -1,10 +1,40 @@
 import argparse
+from collections.abc import Iterator, Sequence
 
+from smokehouse.audit.findings import Report, Verdict, verdict_of
 from smokehouse.cli.findings import EXIT_CODES, show_report
 from smokehouse.cli.selection import add_selection, selected
 from smokehouse.cli.terminal import Terminal
-from smokehouse.image.audit import UNBUILT, audit_stacks, overall_verdict
-from smokehouse.wheels.sources import read_sources
+from smokehouse.engines.vllm.audit import audit_image
+from smokehouse.image.source_records import last_built
+from smokehouse.lock.lockfile import current_lock
+from smokehouse.matrix.stack import Selection, Stack
+from smokehouse.progress import Progress
+from smokehouse.wheels.index import Catalog
+from smokehouse.wheels.sources import Sources, read_sources
+
+UNBUILT = "its source is not built here"
+
+
+def audit_stacks(
+    selection: Selection, sources: Sources, skip_unbuilt: bool, progress: Progress
+) -> Iterator[tuple[Stack, Report | None]]:
+    """A stack that was skipped has no report."""
+    locked = [(stack, current_lock(stack), targets) for stack, targets in selection]
+    for stack, lock, targets in locked:
+        built = last_built(stack, lock)
+        if lock.source and not built and skip_unbuilt:
+            yield stack, None
+        else:
+            catalog = Catalog(stack, sources)
+            yield stack, audit_image(stack, lock, built, targets, catalog, progress)
+
+
+def overall_verdict(reports: Sequence[Report]) -> Verdict:
+    """Of the stacks that were audited. With none, nothing is known."""
+    if not reports:
+        return "unknown"
+    return verdict_of(finding for report in reports for finding in report.findings)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -44,9 +44,8 @@ def add_system_options(parser: argparse._ActionsContainer) -> None:
         ("--network", str, "MODE", "SMOKEHOUSE_BUILD_NETWORK", "the network that apt uses"),
     ):
         default = os.environ.get(variable) or None
-        parser.add_argument(
-            flag, type=kind, default=default, metavar=metavar, help=f"{text} (${variable})"
-        )
+        described = f"{text} (${variable})"
+        parser.add_argument(flag, type=kind, default=default, metavar=metavar, help=described)
 
 
 def add_build_options(parser: argparse.ArgumentParser) -> None:

@@ -13,14 +13,8 @@ def days(text: str) -> float:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--prune",
-        type=days,
-        nargs="?",
-        const=30.0,
-        metavar="DAYS",
-        help="delete what has gone unused for 30 days, or this many; 0 deletes all",
-    )
+    text = "delete what has gone unused for 30 days, or this many; 0 deletes all"
+    parser.add_argument("--prune", type=days, nargs="?", const=30.0, metavar="DAYS", help=text)
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:

@@ -30,9 +30,8 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     image_id = engine.image_id(options.image or local_name(stack))
     if not (image_id or options.image):
         message = f"the engine has no image of {stack.name}."
-        raise Unavailable(
-            message, f"run `smokehouse build {stack.name}`, or name one with --image."
-        )
+        fix = f"run `smokehouse build {stack.name}`, or name one with --image."
+        raise Unavailable(message, fix)
     image_id = image_id or engine.pull(options.image)
     catalog = Catalog(stack, read_sources(matrix.file.parent))
     found = calibrate(engine, image_id, stack, target, options.gpu, catalog, terminal)

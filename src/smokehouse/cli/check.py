@@ -2,8 +2,7 @@ import argparse
 from dataclasses import asdict
 from pathlib import Path
 
-from smokehouse.audit.findings import Report
-from smokehouse.audit.kept import entry_for, keep_report, kept_report
+from smokehouse.audit.findings import Report, entry_for, keep_report, kept_report
 from smokehouse.cli.findings import EXIT_CODES, show_report
 from smokehouse.cli.options import add_fleet, add_model, read_source, seconds
 from smokehouse.cli.terminal import Terminal
@@ -17,12 +16,8 @@ _MAIN_PACKAGES = ("vllm", "torch", "xformers", "flashinfer-python")
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("pins", nargs="*", metavar="PIN", help="vllm==0.11.2, or a wheel")
-    parser.add_argument(
-        "--from",
-        dest="source",
-        metavar="FILE",
-        help="a lock, a list of packages or a report; - for stdin",
-    )
+    text = "a lock, a list of packages or a report; - for stdin"
+    parser.add_argument("--from", dest="source", metavar="FILE", help=text)
     add_fleet(parser)
     text = "with NVIDIA's forward-compatible libraries, where the driver is too old"
     parser.add_argument("--compat", action="store_true", help=text)
@@ -31,9 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     text = "or `release`, the day after the newest pin; default: today, or that for a report"
     parser.add_argument("--as-of", metavar="DATE", help=text)
     in_place_of_pins = parser.add_mutually_exclusive_group()
-    in_place_of_pins.add_argument(
-        "--env", type=Path, metavar="DIR", help="an installed environment"
-    )
+    text = "an installed environment"
+    in_place_of_pins.add_argument("--env", type=Path, metavar="DIR", help=text)
     in_place_of_pins.add_argument("--image", metavar="REF", help="anybody's image")
     run = parser.add_argument_group("a run on virtual cards, which executes the packages' code")
     run.add_argument("--run", action="store_true", help="install the stack, and serve a model")

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from smokehouse.adhoc.check import judge_subject
 from smokehouse.adhoc.pinned import from_pins
-from smokehouse.adhoc.request import Request, make_request
+from smokehouse.adhoc.request import Request, Subject, make_request
 from smokehouse.adhoc.run.question import Question, make_question
-from smokehouse.adhoc.subject import Subject
 from smokehouse.audit.findings import Report
 from smokehouse.cli.terminal import Terminal
 from smokehouse.engines.vllm.serve_arguments import ServeArguments, parse_serve_arguments

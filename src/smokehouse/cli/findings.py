@@ -52,6 +52,5 @@ def show_report(name: str, report: Report, terminal: Terminal) -> None:
         text = ", ".join(filter(None, details[: 3 if cell.oldest_driver else 2]))
         alike.setdefault((cell.verdict, text), []).append(cell.target)
     for (verdict, text), targets in alike.items():
-        terminal.say(
-            _VERDICT_MARKS[verdict], (f" {name} on {', '.join(targets)}", "bold"), f": {text}"
-        )
+        title = (f" {name} on {', '.join(targets)}", "bold")
+        terminal.say(_VERDICT_MARKS[verdict], title, f": {text}")

@@ -31,9 +31,7 @@ def _adopted(options: argparse.Namespace, terminal: Terminal) -> str:
         [], text, options.source, default_target=_USUAL_FLEET, as_of="release", **fleet
     )
     if request.target_names == _USUAL_FLEET and not options.target:
-        terminal.note(
-            f"It names no GPU, so `targets` is {', '.join(_USUAL_FLEET)}. Write your own."
-        )
+        terminal.note(f"It names no GPU, so `targets` is {', '.join(_USUAL_FLEET)}. Edit it.")
     return matrix_for(request, terminal)
 
 

@@ -19,13 +19,8 @@ from smokehouse.wheels.sources import read_sources
 def configure(parser: argparse.ArgumentParser) -> None:
     add_selection(parser)
     parser.add_argument("--upgrade", action="store_true", help="move all that the matrix lets move")
-    parser.add_argument(
-        "--upgrade-package",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="move this package alone, past `as-of` if need be",
-    )
+    text = "move this package alone, past `as-of` if need be"
+    parser.add_argument("--upgrade-package", action="append", default=[], metavar="NAME", help=text)
     parser.add_argument("--upgrade-system", action="store_true", help="move the base and apt alone")
     add_system_options(parser.add_argument_group("for a dependency that must be built"))
 

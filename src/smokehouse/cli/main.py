@@ -58,9 +58,8 @@ class _Parser(argparse.ArgumentParser):
 
 def _common_options() -> argparse.ArgumentParser:
     parser = _Parser(prog="smokehouse", add_help=False, allow_abbrev=False)
-    parser.add_argument(
-        "--matrix", type=Path, default=Path("matrix.yaml"), metavar="FILE", help="another matrix"
-    )
+    usual = Path("matrix.yaml")
+    parser.add_argument("--matrix", type=Path, default=usual, metavar="FILE", help="another matrix")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     text = "show each child command, request and cache hit on standard error"
     parser.add_argument("--verbose", action="store_true", help=text)

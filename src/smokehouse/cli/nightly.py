@@ -9,9 +9,7 @@ from smokehouse.errors import BadInput, SmokehouseError
 from smokehouse.matrix.read import read_matrix
 from smokehouse.matrix.stack import Matrix
 from smokehouse.nightly import github, runner
-from smokehouse.nightly.jobs import plan_of
-from smokehouse.nightly.readiness import skipped_stacks
-from smokehouse.nightly.steps import commands_of_job
+from smokehouse.nightly.jobs import commands_of_job, plan_of, skipped_stacks
 from smokehouse.release.publish import Publisher
 
 _STEPS = {

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from smokehouse.errors import Unavailable
 from smokehouse.matrix.read import read_matrix
-from smokehouse.matrix.select import Selection, select
-from smokehouse.matrix.stack import Matrix
+from smokehouse.matrix.stack import Matrix, Selection, select
 from smokehouse.progress import Progress
 
 

@@ -9,15 +9,13 @@ from typing import Any
 import yaml
 
 from smokehouse.cli.build import add_build_options, build_options
-from smokehouse.cli.cells import show_cells
 from smokehouse.cli.options import cards, image_name, seconds
 from smokehouse.cli.selection import add_selection, selected_images
-from smokehouse.cli.terminal import EXIT_CODES, Terminal, worst
+from smokehouse.cli.terminal import EXIT_CODES, MARKS, Terminal, worst
 from smokehouse.errors import BadInput, Unavailable
-from smokehouse.matrix.select import Selection
-from smokehouse.matrix.stack import Matrix, Stack
+from smokehouse.matrix.stack import Matrix, Selection, Stack
 from smokehouse.results import results_folder
-from smokehouse.results.cells import RUNGS, Cell, rungs_up_to
+from smokehouse.results.cells import RUNGS, Cell, Check, Rung, rungs_up_to
 from smokehouse.results.signatures import check_signing
 from smokehouse.run.runners.kubernetes import Nodes
 from smokehouse.smoke import cluster
@@ -25,6 +23,8 @@ from smokehouse.smoke.stack_test import StackTest, choose_engine
 from smokehouse.wheels.sources import read_sources
 
 Smoked = Iterator[tuple[Stack, Sequence[Cell]]]
+_LIMIT = ("!", "yellow")
+_PLACES = {"container": "a container", "venv": "a virtual environment"}
 
 
 def _label(text: str) -> tuple[str, str]:
@@ -59,9 +59,8 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     if options.image and len(selection) > 1:
         raise BadInput("--image is one stack's, and several are selected.", "name that stack.")
     if options.collect and (options.select or options.image):
-        raise BadInput(
-            "a log names its own cell and image.", "give --collect once for each log, alone."
-        )
+        fix = "give --collect once for each log, alone."
+        raise BadInput("a log names its own cell and image.", fix)
     if options.require not in rungs_up_to(options.up_to):
         message = f"--require {options.require} is above --up-to {options.up_to}."
         raise BadInput(message, "raise --up-to, or leave it out.")
@@ -110,9 +109,8 @@ def _collect(
     sources = read_sources(matrix.file.parent)
     for name in options.collect:
         if name != "-" and (Path(name).is_dir() or not Path(name).exists()):
-            raise BadInput(
-                f"there is no log {name}.", "save it with `kubectl logs job/NAME > FILE`."
-            )
+            fix = "save it with `kubectl logs job/NAME > FILE`."
+            raise BadInput(f"there is no log {name}.", fix)
         with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as stream:
             data = stream.read(cluster.MAX_LOG_BYTES + 1)
         if len(data) > cluster.MAX_LOG_BYTES:
@@ -140,3 +138,30 @@ def _emit(
     terminal.answer["jobs"] = jobs
     terminal.write(yaml.safe_dump_all(jobs, sort_keys=False))
     return 0
+
+
+def show_cells(cells: Sequence[Cell], required: Rung, terminal: Terminal) -> None:
+    """What all the cells of a stack share is shown once, with the first."""
+    plain = [
+        [check.model_copy(update={"seconds": None, "log": None}) for check in cell.checks]
+        for cell in cells
+    ]
+    shared = set(plain[0]).intersection(*plain)
+    indent = 6 + max(len(check.name) for checks in plain for check in checks)
+    for cell, checks in zip(cells, plain, strict=True):
+        outcome = cell.outcome(required)
+        place = "a Job" if cell.in_job else _PLACES[cell.runner]
+        terminal.say(MARKS[outcome], (f" {cell.stack} on {cell.target}", "bold"), f", in {place}")
+        terminal.say(*((f"  {rung} {each}", MARKS[each][1]) for rung, each in cell.rungs.items()))
+        for check in checks:
+            if cell is cells[0] or check not in shared:
+                _show_check(check, indent, terminal)
+        if cell is not cells[0] and shared:
+            terminal.say(f"  and {len(shared)} checks as on {cells[0].target}")
+
+
+def _show_check(check: Check, indent: int, terminal: Terminal) -> None:
+    mark, colour = _LIMIT if check.limit else MARKS[check.outcome]
+    text = check.detail + (f"\nLimit: {check.limit}" if check.limit else "")
+    text += f"\nFix: {check.fix}" if check.fix else ""
+    terminal.paragraph(text, indent, first=(f"  {mark} {check.name}", colour))

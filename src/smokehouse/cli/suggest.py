@@ -24,9 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
     """The output is YAML, with the reasons as comments."""
     keys = ("target", "backend", "python", "driver", "arch")
-    request = make_request(
-        ["vllm"], as_of="release", **{key: getattr(options, key) for key in keys}
-    )
+    fleet = {key: getattr(options, key) for key in keys}
+    request = make_request(["vllm"], as_of="release", **fleet)
     may_need_compat = bool(request.driver) and request.arch == X86
     request = replace(request, compat=may_need_compat and not options.no_compat)
     question = None

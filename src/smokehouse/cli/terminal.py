@@ -53,13 +53,8 @@ class Terminal(Progress):
         lines = text.splitlines() or [""]
         if self._out.is_terminal:
             width = max(40, min(self._out.width, 110) - indent)
-            lines = [
-                piece
-                for line in lines
-                for piece in textwrap.wrap(
-                    line, width, break_long_words=False, break_on_hyphens=False
-                )
-            ]
+            wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+            lines = [piece for line in lines for piece in wrapper.wrap(line)]
         for number, line in enumerate(lines):
             label, style = first if number == 0 else ("", "")
             self.say((label.ljust(indent), style), line)

@@ -20,9 +20,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
     if not (options.key or options.identity):
-        raise BadInput(
-            "anybody can sign an image.", "say whom you trust, with --key or --identity."
-        )
+        fix = "say whom you trust, with --key or --identity."
+        raise BadInput("anybody can sign an image.", fix)
     signer = Sign(key=options.key or "", identity=options.identity or "", issuer=options.issuer)
     terminal.answer["verified"] = False
     found = verify(options.image, Cosign(signer), not options.no_layers, terminal)

@@ -8,8 +8,8 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from smokehouse.facts.archive import Readable
 from smokehouse.facts.fatbin import read_units
-from smokehouse.facts.members import Readable
 from smokehouse.facts.model import Damaged, Library
 
 SYMBOL = struct.Struct("<IBBHQQ")  # name, info, other, section, value, size
@@ -120,9 +120,8 @@ def version_needs(table: bytes, strings: bytes) -> Iterator[tuple[int, str, str]
 
 def library_from(path: str, tables: Tables) -> Library:
     strings = tables.strings
-    needs = {
-        index: (file, name) for index, file, name in version_needs(tables.version_needs, strings)
-    }
+    entries = version_needs(tables.version_needs, strings)
+    needs = {index: (file, name) for index, file, name in entries}
     indexes = memoryview(tables.symbol_versions[: len(tables.symbol_versions) & ~1]).cast("H")
     whole = tables.symbols[: len(tables.symbols) // SYMBOL.size * SYMBOL.size]
     imports, exports = {}, []
@@ -209,6 +208,5 @@ def _matches(
 ) -> Iterator[re.Match[bytes]]:
     step = 2**24
     for at in range(0, section.size, step):
-        yield from pattern.finditer(
-            file.read(section.offset + at, min(step + overlap, section.size - at))
-        )
+        size = min(step + overlap, section.size - at)
+        yield from pattern.finditer(file.read(section.offset + at, size))

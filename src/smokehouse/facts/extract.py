@@ -1,22 +1,19 @@
 """From a package's bytes to its facts."""
 
 import re
-import tomllib
 from collections.abc import Sequence
 from contextlib import closing
 from email.parser import HeaderParser
-from importlib.resources import files
 from typing import Any
 
 from smokehouse.facts import elf
-from smokehouse.facts.archive import MAX_PYTHON_BYTES
-from smokehouse.facts.members import Member, members_in
-from smokehouse.facts.model import BuildInfoPattern, Damaged, Facts, Library, Module, Reading
-from smokehouse.facts.op_calls import ops_in
+from smokehouse.facts.archive import MAX_PYTHON_BYTES, Member, members_in
+from smokehouse.facts.model import BuildInfoPattern, Damaged, Facts, Library, Module, Reading, When
+from smokehouse.files import own_table
 from smokehouse.portable.paths import module_name
 
 READER = ("facts/*.py", "facts/*.toml", "portable/paths.py")  # the files that shape facts
-_READING = tomllib.loads((files("smokehouse.facts") / "reading.toml").read_text(encoding="utf-8"))
+_READING = own_table("facts/reading.toml")
 _PATTERNS = tuple(
     BuildInfoPattern(name, rule["file"], pattern)
     for rule in _READING["build-info"]
@@ -32,6 +29,8 @@ _CUDA_RELEASE = re.compile(rb"Cuda compilation tools, release (\d+\.\d+),")
 _OTHER_PLATFORM = re.compile(
     r"aarch64|arm|amd64|darwin|macos|i[36]86|x86|ppc|s390|riscv|loong|mips", re.I
 )
+_OP = re.compile(r"""torch\.ops\.(\w+)\.(\w+)|register_fake\(["'](\w+)::(\w+)""")
+_AT_LOAD = re.compile(r"@[\w.]*|\w+ = ")  # what stands before it in a decorator or a constant
 
 
 def installed_path(member: str) -> str:
@@ -170,3 +169,20 @@ def _without_other_platforms(libraries: list[Library]) -> tuple[Library, ...]:
         for library in libraries
         if not (library.defect.startswith(elf.FOREIGN) and _OTHER_PLATFORM.search(library.path))
     )
+
+
+def ops_in(text: str) -> dict[str, When]:
+    if "torch.ops." not in text and "register_fake" not in text:
+        return {}
+    pieces = text.replace("\r\n", "\n").split('"""')
+    if len(pieces) % 2:
+        text = '""'.join(pieces[::2])  # without its docstrings
+    ops: dict[str, When] = {}
+    for found in _OP.finditer(text):
+        before = text[max(0, found.start() - 500) : found.start()].rpartition("\n")[2]
+        name = "::".join(filter(None, found.groups()))
+        if _AT_LOAD.fullmatch(before):
+            ops[name] = "load"
+        elif "#" not in before:
+            ops.setdefault(name, "later")
+    return ops

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Literal
 
-from smokehouse.facts.members import Readable
+from smokehouse.facts.archive import Readable
 from smokehouse.facts.model import Code, Damaged, Units
 
 MAX_HEADERS = 1_000_000

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
+from smokehouse.facts.archive import OnDisk
 from smokehouse.facts.extract import READER, facts_of
-from smokehouse.facts.members import OnDisk
 from smokehouse.facts.model import Damaged, Facts, Reading
 from smokehouse.files import cache_folder, checksum_of, code_version, write_bytes
 from smokehouse.progress import Progress

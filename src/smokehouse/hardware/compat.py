@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from smokehouse.hardware import cuda, table
+from smokehouse.files import own_table
+from smokehouse.hardware import cuda
 from smokehouse.hardware.systems import numbers
 from smokehouse.portable import compat
 
 FOLDER = "/opt/compat/cuda-compat"
-_BRANCHES: dict[str, list[int]] = table("cuda")["compat"]
+_BRANCHES: dict[str, list[int]] = own_table("hardware/cuda.toml")["compat"]
 
 
 def version_for(drivers: Iterable[str]) -> str:

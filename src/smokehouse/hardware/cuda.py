@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping
 from functools import cache
-from importlib.resources import files
 
-from smokehouse.hardware import table
+from smokehouse.files import own_table
 from smokehouse.hardware.systems import numbers
+from smokehouse.virtual_gpu.description import driver_functions
 
-_CUDA = table("cuda")
+_CUDA = own_table("hardware/cuda.toml")
 NVCC = "nvidia-cuda-nvcc"  # The wheel of that name with -cu12 is no compiler: it has ptxas alone.
 PARTS_OF_NVCC = {
     "nvidia-cuda-runtime": "headers",
@@ -55,13 +55,6 @@ def driver_for_capability(capability: int) -> str | None:
 
 
 @cache
-def _first_cuda_of_functions() -> dict[str, int]:
-    text = (files("smokehouse") / "virtual_gpu/api/driver.txt").read_text(encoding="utf-8")
-    rows = (line.split() for line in text.splitlines() if not line.startswith("#"))
-    return {name: int(version) for name, version in rows}
-
-
-@cache
 def _drivers_by_cuda() -> dict[str, str]:
     """The oldest first."""
     rows = (*PTX_TOOLKITS.values(), *_CUDA["other-toolkits"].items())
@@ -71,7 +64,7 @@ def _drivers_by_cuda() -> dict[str, str]:
 
 def driver_for_function(symbol: str) -> str | None:
     """The first that exports it. None for one that is not the driver's, or is in every driver."""
-    since = _first_cuda_of_functions().get(re.sub(r"_pt(ds|sz)$", "", symbol), 0)
+    since = driver_functions(2**31).get(re.sub(r"_pt(ds|sz)$", "", symbol), 0)
     drivers = _drivers_by_cuda()
     return None if since <= int(next(iter(drivers))) else _at_least(drivers, since)
 

@@ -8,10 +8,10 @@ from functools import cache
 
 from pydantic import Field
 
-from smokehouse.hardware import table
+from smokehouse.files import own_table
 from smokehouse.stored import Frozen
 
-_SYSTEMS = table("systems")
+_SYSTEMS = own_table("hardware/systems.toml")
 EVERYWHERE = frozenset(_SYSTEMS["everywhere"])
 COMMON_LIBRARIES = frozenset(_SYSTEMS["libraries"])
 DRIVER_LIBRARIES = frozenset(_SYSTEMS["driver"])

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from smokehouse.errors import suggest
-from smokehouse.hardware import table
+from smokehouse.files import own_table
 
 X86, ARM = "x86_64", "aarch64"
 _ARCHES = {"x8664": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}
@@ -33,7 +33,7 @@ def fold_spelling(spelling: str) -> str:
     return re.sub(r"^(?:sm)?(\d+)\.(\d)$", r"sm\1\2", word)
 
 
-_TABLE = table("targets")
+_TABLE = own_table("hardware/targets.toml")
 _PRODUCTS: dict[str, list[str]] = _TABLE["products"]
 _VARIANT = re.compile(_TABLE["variant"], re.I)
 TARGETS = tuple(Target(name) for name in _PRODUCTS)
@@ -58,9 +58,8 @@ def _product_in(name: str) -> str | None:
     for pattern, product in _TABLE["series"].items():
         if re.fullmatch(pattern, folded):
             return str(product)
-    return next(
-        (each for each in (folded, folded.removesuffix("ti")) if each in _BY_SPELLING), None
-    )
+    spellings = (folded, folded.removesuffix("ti"))
+    return next((each for each in spellings if each in _BY_SPELLING), None)
 
 
 def find_target(spelling: str) -> Target | None:

@@ -19,7 +19,7 @@ from smokehouse.files import checksum_of, link_or_copy, scratch_folder, sha256_o
 from smokehouse.hardware.targets import Target
 from smokehouse.image.context import BAKED
 from smokehouse.image.request import BuildJob
-from smokehouse.models.local import files_of_model
+from smokehouse.models import files_of_model
 from smokehouse.oci.layer import Layer, LayerWriter, Piece
 from smokehouse.oci.registry import Repository
 from smokehouse.portable.baked import FOLDER
@@ -110,14 +110,11 @@ def _fetch(baked: Baked, order: BuildJob, target: Target) -> None:
         return None
     if order.options.registry:
         with suppress(Unavailable):
-            return Repository(parse_reference(order.options.registry)).download_blob(
-                baked.digest, path
-            )
-    raise Unavailable(
-        f"neither this machine nor the registry has the layer that was baked for {target}.",
-        "run `smokehouse build --push` where it was baked, or delete this file to bake again.",
-        order.stack.folder / BAKED,
-    )
+            registry = Repository(parse_reference(order.options.registry))
+            return registry.download_blob(baked.digest, path)
+    message = f"neither this machine nor the registry has the layer that was baked for {target}."
+    fix = "run `smokehouse build --push` where it was baked, or delete this file to bake again."
+    raise Unavailable(message, fix, order.stack.folder / BAKED)
 
 
 def compiled_files(cache: tarfile.TarFile) -> Iterator[tuple[str, tarfile.TarInfo]]:

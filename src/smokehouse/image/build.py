@@ -135,9 +135,8 @@ def build_image(order: BuildJob, report: Report, baker: Baker, progress: Progres
         )
         try:
             pushed = _deliver(image, stack, order.engine, options, progress)
-            build = build.model_copy(
-                update={"repository": options.repository, "pushed_bytes": pushed}
-            )
+            delivery = {"repository": options.repository, "pushed_bytes": pushed}
+            build = build.model_copy(update=delivery)
         finally:  # The digest and the audit hold, though a push fails.
             seconds = round(time.monotonic() - started, 1)
             save_build(stack, build := build.model_copy(update={"seconds": seconds, "time": now()}))

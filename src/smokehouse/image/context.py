@@ -5,7 +5,6 @@ import json
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 
 from smokehouse.engines.vllm import source as recipe
@@ -16,19 +15,19 @@ from smokehouse.engines.vllm.start import (
     start_settings,
 )
 from smokehouse.errors import BadInput
-from smokehouse.files import replacing, sha256_of, write_text
+from smokehouse.files import PACKAGE, replacing, sha256_of, write_text
 from smokehouse.image import contents
 from smokehouse.image.dockerfile import render_dockerfile
 from smokehouse.lock.lockfile import Lock, patches_of
 from smokehouse.lock.resolve import KNOWN
 from smokehouse.matrix.stack import Matrix, Stack
+from smokehouse.parallel import if_killed
 from smokehouse.portable import edits
-from smokehouse.watchdog import if_killed
 from smokehouse.wheels import conda
 from smokehouse.wheels.store import stored_path
 from smokehouse.wheels.wheel import Download, Source, Wheel
 
-SCRIPTS = Path(str(files("smokehouse.image") / "scripts"))
+SCRIPTS = PACKAGE / "image/scripts"
 BAKED = "baked.json"  # `build` writes it, and it shapes the baked layers alone
 _BAKE_HOOKS = ("baked_triton.py", "flashinfer_jit_cache.py")
 SYSTEM_FILES = (
@@ -74,9 +73,8 @@ class Context:
         """The files that `write` would change. Line endings do not count: git may change them."""
         expected = {*self.texts, *self.local_wheels}
         present = {str(p.relative_to(self.folder)) for g in _OPTIONAL for p in self.folder.glob(g)}
-        return sorted(
-            present - expected | {name for name in expected if not self._is_current(name)}
-        )
+        outdated = {name for name in expected if not self._is_current(name)}
+        return sorted(present - expected | outdated)
 
     def _is_current(self, name: str) -> bool:
         path = self.folder / name
@@ -105,9 +103,8 @@ def script_text(name: str) -> str:
 
 def patching_texts() -> dict[str, str]:
     """The scripts that apply a lock's patches."""
-    texts = {
-        name: script_text(name) for name in ("apply_patches.py", "install_wheels.py", "bytecode.py")
-    }
+    scripts = ("apply_patches.py", "install_wheels.py", "bytecode.py")
+    texts = {name: script_text(name) for name in scripts}
     return texts | {"edits.py": Path(edits.__file__).read_text(encoding="utf-8")}
 
 
@@ -182,11 +179,9 @@ def current_context(stack: Stack, lock: Lock) -> Context:
     context = context_of(stack, lock)
     # A local wheel is built from the store, so its copy need not have been committed.
     if drifted := [name for name in context.drift() if name not in context.local_wheels]:
-        raise BadInput(
-            f"out of step with the matrix, the lock or the template: {', '.join(drifted)}.",
-            f"run `smokehouse render {stack.name}`. Steps of your own go in a `template`.",
-            stack.folder,
-        )
+        message = f"out of step with the matrix, the lock or the template: {', '.join(drifted)}."
+        fix = f"run `smokehouse render {stack.name}`. Steps of your own go in a `template`."
+        raise BadInput(message, fix, stack.folder)
     return context
 
 

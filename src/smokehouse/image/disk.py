@@ -39,12 +39,7 @@ def check_disk_for_pull(lock: Lock, engine_folder: Path | None) -> None:
 
 def check_disk_for_environment(wheels: Sequence[Wheel]) -> None:
     """A wheel that is in the store has most likely been unpacked for another environment."""
-    needed = (1 + INSTALLED) * missing_bytes(wheels)
-    if (free := shutil.disk_usage(cache_folder()).free) < needed:
-        raise Unavailable(
-            f"the stack needs about {human_size(needed)} of disk, and {human_size(free)} is free.",
-            "free some (`smokehouse cache --prune`), or move SMOKEHOUSE_CACHE to another disk.",
-        )
+    _require("the stack", [(cache_folder(), (1 + INSTALLED) * missing_bytes(wheels))])
 
 
 def _check(
@@ -57,13 +52,16 @@ def _check(
     needs = [(cache_folder(), missing_bytes(wheels) + in_cache * _bytes_of(wheels))]
     if engine_folder:
         needs.append((engine_folder, SYSTEM_BYTES + in_engine * _bytes_of(lock.wheels)))
-    cache_folder().mkdir(parents=True, exist_ok=True)
+    _require(lock.stack, needs)
+
+
+def _require(subject: str, needs: list[tuple[Path, float]]) -> None:
     for folder, _ in needs:
         needed = sum(size for other, size in needs if other.stat().st_dev == folder.stat().st_dev)
         if (free := shutil.disk_usage(folder).free) < needed:
             raise Unavailable(
-                f"{lock.stack} needs about {human_size(needed)} on the disk of {folder}, "
+                f"{subject} needs about {human_size(needed)} on the disk of {folder}, "
                 f"and {human_size(free)} is free.",
-                "free some (`smokehouse cache --prune`, `docker builder prune`), move "
-                "SMOKEHOUSE_CACHE to another disk, or try anyway with --no-disk-check.",
+                "free some (`smokehouse cache --prune`, `docker builder prune`), or move "
+                "SMOKEHOUSE_CACHE to another disk. --no-disk-check lets a build try anyway.",
             )

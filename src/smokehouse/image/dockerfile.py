@@ -5,7 +5,6 @@ import re
 import shlex
 import traceback
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,13 +12,14 @@ import jinja2
 
 from smokehouse.engines.vllm.start import ENTRYPOINT_SCRIPTS
 from smokehouse.errors import BadInput, suggest
+from smokehouse.files import PACKAGE
 from smokehouse.image import contents
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.expand import DEFAULT_BASE
 from smokehouse.matrix.stack import Stack
 from smokehouse.wheels.wheel import Wheel
 
-TEMPLATES = Path(str(files("smokehouse") / "templates"))
+TEMPLATES = PACKAGE / "templates"
 OUR_TEMPLATE = "smokehouse/Dockerfile.j2"
 BLOCKS = ("system", "image")
 INSTALL = f"{contents.PREFIX}/bin/python -E -s -B /mnt/installer/install_wheels.py /mnt/wheels"

@@ -3,24 +3,25 @@
 import hashlib
 import secrets
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from smokehouse.credentials import redact
-from smokehouse.files import link_or_copy, write_text
-from smokehouse.image.conda_parts import unpacked_parts
+from smokehouse.files import link_or_copy, scratch_folder, sha256_of, write_text
 from smokehouse.image.context import Context, current_context
+from smokehouse.image.splice import cache
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.oci import buildkit
 from smokehouse.oci.engine import Engine
 from smokehouse.reference import parse_reference
+from smokehouse.wheels import conda
 from smokehouse.wheels.index import Catalog
-from smokehouse.wheels.store import stored_path
-from smokehouse.wheels.wheel import Download, Wheel
+from smokehouse.wheels.store import fetch, stored_path
+from smokehouse.wheels.wheel import CondaPackage, Download, Wheel
 
 Builder = Literal["splice", "dockerfile"]
 
@@ -49,9 +50,8 @@ class Options:
     @property
     def overrides(self) -> dict[str, str]:
         mirrors = ",".join(map(redact, (self.apt_mirror or "").split(",")))
-        return {
-            key: value for key, value in (("base", self.base), ("apt-mirror", mirrors)) if value
-        }
+        overridden = {"base": self.base, "apt-mirror": mirrors}
+        return {key: value for key, value in overridden.items() if value}
 
 
 @dataclass(frozen=True)
@@ -125,3 +125,20 @@ def request_of(
     return buildkit.Request(
         folder, folders, arguments, secret_files, options.network, options.no_cache
     )
+
+
+def unpacked_parts(packages: Sequence[CondaPackage], catalog: Catalog) -> Path:
+    """A folder with one folder for each part."""
+    listing = conda.listing(packages)
+
+    def make(folder: Path) -> None:
+        with scratch_folder() as work:
+            write_text(work / "packages.json", listing)
+            for package in packages:
+                link_or_copy(fetch(package, catalog), work / package.file)
+            arguments = ("unpack", work / "packages.json", work, folder / "parts")
+            conda.run_script("unpack the packages of conda-forge", *arguments)
+
+    entry = cache.entry_for("conda", listing, sha256_of(conda.SCRIPT))
+    cache.ensure(entry, make, anew=False)
+    return entry / "parts"

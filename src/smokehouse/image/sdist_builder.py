@@ -7,10 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from packaging.utils import parse_wheel_filename
-
 from smokehouse.errors import Broken, Unavailable
-from smokehouse.files import link_or_copy, scratch_folder, sha256_of
+from smokehouse.files import scratch_folder
 from smokehouse.image.context import install_argument, script_text
 from smokehouse.image.dockerfile import render_stage
 from smokehouse.image.request import Options, request_of
@@ -22,7 +20,7 @@ from smokehouse.oci.engine import Engine, NoEngine
 from smokehouse.oci.layout import EPOCH
 from smokehouse.progress import Progress
 from smokehouse.wheels.index import Catalog
-from smokehouse.wheels.store import fetch, fetch_all, stored_path
+from smokehouse.wheels.store import fetch, fetch_all, keep_built
 from smokehouse.wheels.wheel import Wheel
 
 _SCRIPTS = ("apt-install.sh", "build_dependency.py", "install_wheels.py", "bytecode.py")
@@ -39,21 +37,11 @@ class ContainerSdistBuilder:
 
     def build(self, job: Job) -> Wheel:
         with self._made(job, "wheel") as folder:
-            (path,) = folder.glob("*.whl")
-            name, version, *_ = parse_wheel_filename(path.name)
-            if name != job.name:
-                message = f"the source of {job.name} gives a wheel of {name}."
-                raise Broken(message, "correct its name.", job.stack.where(job.name))
-            wheel = Wheel(
-                name=name,
-                version=str(version),
-                file=path.name,
-                sha256=sha256_of(path),
-                size=path.stat().st_size,
-                built_from=job.origin,
-            )
-            link_or_copy(path, stored_path(wheel))
-            return wheel
+            (wheel,) = (keep_built(path, job.origin) for path in folder.glob("*.whl"))
+        if wheel.name != job.name:
+            message = f"the source of {job.name} gives a wheel of {wheel.name}."
+            raise Broken(message, "correct its name.", job.stack.where(job.name))
+        return wheel
 
     def restore(self, wheel: Wheel, stack: Stack, lock: Lock, catalog: Catalog) -> None:
         assert wheel.built_from
@@ -85,14 +73,12 @@ class ContainerSdistBuilder:
         with scratch_folder() as work, self.progress.step(f"Building the {wanted} of {job.name}"):
             project = job.unpack(work / "source")
             texts = _texts(job, wanted, project, project.relative_to(work / "source"))
-            request = request_of(
-                work, texts, job.lock, job.catalog, self.options, {"wheels": wheels}
-            )
+            stages = {"wheels": wheels}
+            request = request_of(work, texts, job.lock, job.catalog, self.options, stages)
             folders = {**request.named_contexts, "source": work / "source"}
             try:
-                buildkit.build_files(
-                    replace(request, named_contexts=folders), "built", work / "out"
-                )
+                request = replace(request, named_contexts=folders)
+                buildkit.build_files(request, "built", work / "out")
             except Broken as failure:
                 fix = "put the headers that it needs in `apt`, or list a wheel of it in `packages`."
                 raise Broken(f"{job.name}: {failure.message}", fix) from None

@@ -2,13 +2,13 @@
 
 from filelock import FileLock
 
-from smokehouse.files import checksum_of, link_or_copy, scratch_folder, sha256_of, write_text
+from smokehouse.files import checksum_of, scratch_folder, write_text
 from smokehouse.image.request import BuildJob, request_for
 from smokehouse.image.sdist_builder import ContainerSdistBuilder
 from smokehouse.image.source_records import recorded, records_of
 from smokehouse.oci import buildkit
 from smokehouse.progress import Progress
-from smokehouse.wheels.store import fetch_all, stored_path
+from smokehouse.wheels.store import fetch_all, keep_built
 from smokehouse.wheels.wheel import Wheel
 
 
@@ -29,14 +29,6 @@ def built_wheel(order: BuildJob, progress: Progress) -> Wheel | None:
         with scratch_folder() as work, progress.step(title):
             request = request_for(work, order, downloads=(source, *source.build))
             buildkit.build_files(request, "built", work / "built")
-            path = work / "built" / source.wheel_file(lock.python)
-            wheel = Wheel(
-                name=source.name,
-                version=source.version,
-                file=path.name,
-                sha256=sha256_of(path),
-                size=path.stat().st_size,
-            )
-            link_or_copy(path, stored_path(wheel))
+            wheel = keep_built(work / "built" / source.wheel_file(lock.python))
         write_text(record, wheel.model_dump_json())
         return wheel

@@ -132,12 +132,9 @@ class DependencyBuilder:
         """A release with wheels for other systems alone is no sdist's job, and nor is torch."""
         if name in PIN_KEYS.values() or not self.stack.can_be_built:
             return {}
-
-        def offered(suffix: str) -> list[Offer]:
-            return self.catalog.in_folders(name, suffix) + self.catalog.on_indexes(name, suffix)
-
-        with_wheels = {offer.version for offer in offered(".whl")}
-        return {o.version: o for o in offered(SDIST_SUFFIX) if o.version not in with_wheels}
+        with_wheels = {offer.version for offer in self.catalog.anywhere(name)}
+        sdists = self.catalog.anywhere(name, SDIST_SUFFIX)
+        return {offer.version: offer for offer in sdists if offer.version not in with_wheels}
 
     def _sdists(
         self, wanted: ResolverInput, failure: Unresolved, built: set[str]
@@ -200,11 +197,12 @@ class DependencyBuilder:
         try:
             pins = tuple(parse_requirement(text, Path()) for text in texts)
             if any(pin.file for pin in pins):
-                raise Invalid("it names a wheel by its address.", "")
+                raise Unresolved("it names a wheel by its address.")
             own = ResolverInput(wanted.python, wanted.glibc, pins, wanted.as_of, arch=wanted.arch)
             build = resolve(own, self.stack, self.catalog)
         except (Invalid, Unresolved) as error:
-            message = f"what builds {job.name} cannot be locked:\n{tail(str(error), 6)}"
+            said = error.message if isinstance(error, Invalid) else error.output
+            message = f"what builds {job.name} cannot be locked:\n{tail(said, 6)}"
             raise Broken(message, _USE_A_WHEEL, self.stack.where(job.name)) from None
         return replace(job, origin=job.origin.model_copy(update={"build": build}))
 

@@ -16,6 +16,10 @@ _ABSENT = rf"{_NAME} was not found in the|there (?:are|is) no versions? of {_NAM
 _KEYS = {package: key for key, package in PIN_KEYS.items()}
 
 
+class OtherPython(Broken):
+    """The stack may resolve for another."""
+
+
 def undated(stack: Stack) -> Unavailable:
     return Unavailable(
         f"the index gives no upload times, so {stack.name} cannot be resolved as of a date.",
@@ -63,7 +67,7 @@ def explain(
         catalog.on_indexes(lacking[0])  # Raises if the index refuses us, which uv calls absence.
     cause, fix, package = _diagnosis(failure, wanted, stack)
     message = f"{stack.name} cannot be locked: {cause}\n{_reasoning(output)}"
-    return Broken(message, fix, stack.where(package))
+    return (OtherPython if package == "python" else Broken)(message, fix, stack.where(package))
 
 
 def _diagnosis(failure: Unresolved, wanted: ResolverInput, stack: Stack) -> tuple[str, str, str]:

@@ -12,9 +12,9 @@ from unidiff.errors import UnidiffParseError
 from unidiff.patch import Hunk, PatchedFile, PatchSet
 
 from smokehouse.errors import BadInput, Broken, Unavailable, suggest
+from smokehouse.facts.archive import Zipped, members_in
 from smokehouse.facts.extract import installed_path
 from smokehouse.facts.gather import read_with
-from smokehouse.facts.members import Zipped, members_in
 from smokehouse.facts.model import Damaged
 from smokehouse.lock.lockfile import Entry, Patch, read_patches
 from smokehouse.matrix.stack import Stack

@@ -1,10 +1,8 @@
 """From what is wanted to one exact wheel for each package."""
 
-import tomllib
 from collections.abc import Set
 from dataclasses import replace
 from functools import cache
-from importlib.resources import files
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -14,6 +12,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_wheel_filename
 
 from smokehouse.errors import Broken
+from smokehouse.files import own_table
 from smokehouse.lock.uv import ResolverInput, ask_uv
 from smokehouse.matrix.pins import Pin
 from smokehouse.matrix.stack import Stack
@@ -23,7 +22,7 @@ from smokehouse.wheels.session import PARALLEL, unreachable
 from smokehouse.wheels.store import measure
 from smokehouse.wheels.wheel import Wheel
 
-KNOWN = tomllib.loads((files("smokehouse.lock") / "known.toml").read_text(encoding="utf-8"))
+KNOWN = own_table("lock/known.toml")
 INSTALLER = Wheel(**KNOWN["installer"])
 NEWEST_GLIBC = "2.99"
 _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
@@ -117,11 +116,9 @@ def _best_wheel(
     by_file = {_file_name(entry): entry for entry in entries}
     fitting = [file for file in by_file if file.endswith(".whl") and rank_of(file, ranks)]
     if not fitting:
-        raise Broken(
-            f"{package['name']} has no wheel for Python {stack.python} on {stack.arch} Linux.",
-            "pin a wheel that was built for it, or change `python`.",
-            stack.where(package["name"]),
-        )
+        message = f"{package['name']} has no wheel for Python {stack.python} on {stack.arch} Linux."
+        fix = "pin a wheel that was built for it, or change `python`."
+        raise Broken(message, fix, stack.where(package["name"]))
     kept = [file for file in fitting if by_file[file].get("hashes", {}).get("sha256") in keep]
     file = max(
         kept or fitting,

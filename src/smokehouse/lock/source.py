@@ -40,7 +40,7 @@ def _offered_sdists(stack: Stack, catalog: Catalog, as_of: date | None) -> list[
     pin = stack.pin("vllm")
     if not pin or stack.is_gpu or pin.file or "+" in pin.specifier or stack.index_of("vllm"):
         return []
-    offers = catalog.in_folders("vllm", SDIST_SUFFIX) + catalog.on_indexes("vllm", SDIST_SUFFIX)
+    offers = catalog.anywhere("vllm", SDIST_SUFFIX)
     allowed = set(SpecifierSet(pin.specifier).filter(offer.version for offer in offers))
     fitting = [offer for offer in offers if offer.version in allowed]
     if pin.version:
@@ -104,7 +104,7 @@ def _requirements(sdist: Sdist, names: list[str], stack: Stack) -> list[Pin]:
     try:
         pins = [parse_requirement(line, Path()) for line in _lines(sdist, name, set())]
     except Invalid as error:
-        raise Broken(f"{sdist.offer.file}: {error}", _USE_A_WHEEL) from None
+        raise Broken(f"{sdist.offer.file}: {error.message}", _USE_A_WHEEL) from None
     pins = [p for p in pins if marker_holds(p.marker, stack.python) and p.name not in stack.omit]
     for pin in pins:
         if pin.file and not stack.pin(pin.name):  # A lock holds no address, so the matrix must.

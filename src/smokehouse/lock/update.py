@@ -20,7 +20,7 @@ from smokehouse.lock.source import at_run_time, sdist_for, source_entry
 from smokehouse.lock.uv import ResolverInput, Unresolved
 from smokehouse.matrix.pins import PIN_KEYS
 from smokehouse.matrix.stack import Stack
-from smokehouse.models.hub import revision_of
+from smokehouse.models import revision_of
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.wheel import Source
 
@@ -96,9 +96,8 @@ def updated_lock(
         *system.compat_for(stack, glibc, None if "compat" in changed else held),
         *system.toolkit_for(stack, versions, glibc, held),
     )
-    return draft.model_copy(
-        update={"packages": packages, "past_date": past_date, "conda": conda or None}
-    )
+    resolved = {"packages": packages, "past_date": past_date, "conda": conda or None}
+    return draft.model_copy(update=resolved)
 
 
 def _models(stack: Stack, old: Lock | None) -> dict[str, str] | None:
@@ -121,9 +120,7 @@ def _as_of(
 def _snapshot(as_of: date | None, old: Lock | None, earliest: date) -> date:
     if old and (as_of is None or as_of == old.as_of):
         return old.apt_snapshot
-    day = min(
-        max(as_of or today(), earliest), today()
-    )  # A snapshot of the future would keep changing.
+    day = min(max(as_of or today(), earliest), today())  # A future snapshot would keep changing.
     was_upgraded = old and old.as_of and old.apt_snapshot > max(old.as_of, earliest)
     return max(day, old.apt_snapshot) if old and was_upgraded else day
 
@@ -180,7 +177,5 @@ def _refuse_changed_bytes(held: list[Entry], packages: tuple[Entry, ...], stack:
     for wheel in packages:
         pin = stack.pin(wheel.name)
         if hashes.get(wheel.file, wheel.sha256) != wheel.sha256 and not (pin and pin.file):
-            raise Broken(
-                f"{wheel.file} now has other bytes than the locked ones.",
-                f"find out why. If you trust the new file, add --upgrade-package {wheel.name}.",
-            )
+            fix = f"find out why. If you trust the new file, add --upgrade-package {wheel.name}."
+            raise Broken(f"{wheel.file} now has other bytes than the locked ones.", fix)

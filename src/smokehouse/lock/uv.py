@@ -17,7 +17,7 @@ from uv import find_uv_bin
 from smokehouse.files import cache_folder, scratch_folder
 from smokehouse.hardware.targets import X86
 from smokehouse.matrix.pins import Pin
-from smokehouse.parallel import die_with_parent
+from smokehouse.parallel import die_with_parent, run_child
 from smokehouse.wheels.index import Catalog, local_path
 
 # In seconds. A sound resolution takes a few, and a hopeless one backtracks for many minutes.
@@ -59,13 +59,13 @@ def ask_uv(wanted: ResolverInput, catalog: Catalog) -> list[dict[str, Any]]:
     with scratch_folder() as folder:
         _write_inputs(folder, wanted, catalog)
         try:
-            done = subprocess.run(
-                [find_uv_bin(), "pip", "compile", *_arguments(wanted, catalog)],
+            done = run_child(
+                find_uv_bin(),
+                "pip",
+                "compile",
+                *_arguments(wanted, catalog),
                 cwd=folder,
                 env=_environment(catalog),
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                errors="replace",
                 timeout=min(DEADLINE, wanted.patience or DEADLINE),
                 preexec_fn=die_with_parent,
             )
@@ -125,11 +125,8 @@ def _arguments(wanted: ResolverInput, catalog: Catalog) -> list[str]:
         arguments += [f"--no-binary={name}" for name in wanted.unbuilt]
     else:
         arguments += ["--no-config", "--no-build"]
-    arguments += [
-        "--overrides=overrides.txt",
-        "--constraints=constraints.txt",
-        "--excludes=omit.txt",
-    ]
+    arguments += ["--overrides=overrides.txt", "--constraints=constraints.txt"]
+    arguments += ["--excludes=omit.txt"]
     arguments += [f"--python={sys.executable}", f"--python-version={wanted.python}"]
     arguments += [f"--python-platform={wanted.arch}-{wanted.platform}", "--no-python-downloads"]
     arguments += [f"--cache-dir={cache_folder() / 'uv'}", "--color=never", "--no-progress"]

@@ -9,10 +9,10 @@ from datetime import date
 from pathlib import Path
 from typing import Any, Literal
 
+from smokehouse.document import Node, fold_key
 from smokehouse.engines.vllm.backends import BACKEND_VARIABLE, BACKENDS, find_backend
 from smokehouse.errors import BadInput, suggest
 from smokehouse.hardware.targets import X86, Target, arches_of, find_target
-from smokehouse.matrix.document import Node, fold_key
 from smokehouse.matrix.pins import (
     PIN_KEYS,
     Invalid,
@@ -60,7 +60,7 @@ class Entry:
         try:
             yield
         except Invalid as error:
-            raise self.refuse(key, str(error), error.fix) from None
+            raise self.refuse(key, error.message, error.fix) from None
         except ValueError as error:
             raise self.refuse(key, f"{error}.", f"correct `{key}`.") from None
 

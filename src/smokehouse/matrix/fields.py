@@ -56,24 +56,24 @@ def _one_line(text: str) -> str:
     return text
 
 
-def _target(text: str) -> str:
+def target_named(text: str) -> str:
     if target := find_target(text):
         return target.name
     raise Invalid(f"unknown target `{text}`.", nearest_target(text))
 
 
 def _known_target(text: str) -> str:
-    _target(text)
+    target_named(text)
     return text
 
 
-def _arch(text: str) -> str:
+def arch_named(text: str) -> str:
     if arch := find_arch(text):
         return arch
     raise Invalid(f"unknown processor `{text}`.", f"write {X86} or {ARM}.")
 
 
-def _backend(text: str) -> str:
+def backend_named(text: str) -> str:
     if backend := find_backend(text):
         return backend.name
     raise Invalid(f"unknown backend `{text}`.", suggest(text, BACKENDS))
@@ -97,22 +97,13 @@ def _as_of(text: str) -> str:
     return "none" if text.lower() == "none" else _day(text).isoformat()
 
 
-def _rule(text: str) -> str:
-    if text.lower() not in RULE_NAMES:
-        raise Invalid(f"unknown rule `{text}`.", suggest(text, RULE_NAMES))
-    return text.lower()
+def _one_of(kind: str, words: tuple[str, ...]) -> AfterValidator:
+    def check(text: str) -> str:
+        if text.lower() not in words:
+            raise Invalid(f"unknown {kind} `{text}`.", suggest(text, words))
+        return text.lower()
 
-
-def _rung(text: str) -> str:
-    if text.lower() not in RUNG_NAMES:
-        raise Invalid(f"unknown rung `{text}`.", suggest(text, RUNG_NAMES))
-    return text.lower()
-
-
-def _severity(text: str) -> str:
-    if text.lower() not in SEVERITIES:
-        raise Invalid(f"unknown severity `{text}`.", suggest(text, SEVERITIES))
-    return text.lower()
+    return AfterValidator(check)
 
 
 def _feature(text: str) -> str:
@@ -140,10 +131,8 @@ def no_credentials(variables: dict[str, str]) -> dict[str, str]:
         if (_SECRET_NAME.search(name) and not _SWITCH.fullmatch(value)) or (
             "://" in value and redact(value) != value
         ):
-            raise Invalid(
-                f"{name} looks like a credential, and `env` is written into the image.",
-                f"give it when the container starts: docker run -e {name}.",
-            )
+            message = f"{name} looks like a credential, and `env` is written into the image."
+            raise Invalid(message, f"give it when the container starts: docker run -e {name}.")
     return variables
 
 
@@ -182,10 +171,12 @@ Python = Annotated[PinText, _shaped(r"3\.(9|[1-9]\d)", "a Python from 3.9 on", "
 Cuda = Annotated[PinText, _shaped(r"\d\d\.\d\d?", "a CUDA version", "12.8")]
 Driver = Annotated[PinText, _shaped(r"\d{3}(\.\d+){0,2}", "a driver version", "570.86.10")]
 Day = Annotated[date, BeforeValidator(_day)]
-RuleName = Annotated[Text, AfterValidator(_rule)]
+RuleName = Annotated[Text, _one_of("rule", RULE_NAMES)]
 Feature = Annotated[Text, AfterValidator(_feature), WithJsonSchema({"enum": list(FEATURES)})]
-Severity = Annotated[Text, AfterValidator(_severity), WithJsonSchema({"enum": list(SEVERITIES)})]
-RungName = Annotated[Text, AfterValidator(_rung), WithJsonSchema({"enum": list(RUNG_NAMES)})]
+Severity = Annotated[
+    Text, _one_of("severity", SEVERITIES), WithJsonSchema({"enum": list(SEVERITIES)})
+]
+RungName = Annotated[Text, _one_of("rung", RUNG_NAMES), WithJsonSchema({"enum": list(RUNG_NAMES)})]
 HubName = Annotated[
     Text, _shaped(r"([\w.-]+/)?[\w.-]+(@[\w./-]+)?", "a name on the hub", "org/model")
 ]
@@ -200,9 +191,9 @@ Switch = Annotated[bool, BeforeValidator(_switch)]
 Count = Annotated[int, BeforeValidator(_count)]
 ModelName = Annotated[Text, _shaped(r"[A-Za-z0-9][\w.-]{0,59}", "a name for a model", "llama-awq")]
 AsOf = Annotated[Text, AfterValidator(_as_of)]
-TargetName = Annotated[Text, AfterValidator(_target), WithJsonSchema(_ANY_TARGET)]
+TargetName = Annotated[Text, AfterValidator(target_named), WithJsonSchema(_ANY_TARGET)]
 TargetAsWritten = Annotated[Text, AfterValidator(_known_target), WithJsonSchema(_ANY_TARGET)]
-BackendName = Annotated[Text, AfterValidator(_backend)]
+BackendName = Annotated[Text, AfterValidator(backend_named)]
 PackageName = Annotated[Text, AfterValidator(_package)]
 Address = Annotated[Text, AfterValidator(public_address)]
 IndexName = Annotated[Text, _shaped(r"[A-Za-z0-9][\w-]*", "a name for an index", "pytorch-cpu")]
@@ -211,7 +202,7 @@ AptPackage = Annotated[
     BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text),
     _shaped(r"[a-z0-9][a-z0-9+.-]*[a-z0-9+](=[a-z0-9.+:~-]+)?", "a Debian package", "libnuma1"),
 ]
-Arch = Annotated[Text, AfterValidator(_arch)]
+Arch = Annotated[Text, AfterValidator(arch_named)]
 VariableName = Annotated[Text, _shaped(r"[A-Za-z_]\w*", "a variable's name", "HF_HOME")]
 VariableValue = Annotated[
     Text,

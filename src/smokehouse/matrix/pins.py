@@ -14,6 +14,7 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 from packaging.version import InvalidVersion, Version
 
 from smokehouse.credentials import userinfo_in
+from smokehouse.errors import BadInput
 from smokehouse.hardware.targets import X86
 
 # The matrix's keys for the packages that a stack is about.
@@ -40,12 +41,8 @@ _GIT = re.compile(
 _GIT_EXAMPLE = "name @ git+https://host/repository@COMMIT"
 
 
-class Invalid(ValueError):
-    """A value that cannot be used. Whoever knows its line makes it a `BadInput`."""
-
-    def __init__(self, message: str, fix: str) -> None:
-        super().__init__(message)
-        self.fix = fix
+class Invalid(BadInput, ValueError):
+    """A value that cannot be used. Whoever knows its line raises it again with that."""
 
 
 class GitSource(NamedTuple):
@@ -110,10 +107,8 @@ def public_address(url: str) -> str:
     """An address that may be copied into an image's build context."""
     parts = urlsplit(url)
     if userinfo_in(url) or parts.query:
-        raise Invalid(
-            "an address in the matrix may carry no password and no query.",
-            "put credentials in ~/.netrc, or in UV_INDEX_<NAME>_USERNAME and _PASSWORD.",
-        )
+        fix = "put credentials in ~/.netrc, or in UV_INDEX_<NAME>_USERNAME and _PASSWORD."
+        raise Invalid("an address in the matrix may carry no password and no query.", fix)
     if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"[\s\\$]", url):
         raise Invalid(f"`{url}` is not a web address.", "write https://host/path.")
     return url
@@ -131,10 +126,8 @@ def _wheel_pin(place: str, folder: Path) -> Pin:
             raise InvalidWheelFilename
         return replace(pin, name=parse_wheel_filename(pin.file or "")[0])
     except (InvalidWheelFilename, InvalidVersion):
-        raise Invalid(
-            f"`{pin.file}` is not a wheel's file name.",
-            "name a wheel as it was built: name-version-python-abi-platform.whl.",
-        ) from None
+        fix = "name a wheel as it was built: name-version-python-abi-platform.whl."
+        raise Invalid(f"`{pin.file}` is not a wheel's file name.", fix) from None
 
 
 def _is_place(text: str) -> bool:
@@ -180,9 +173,8 @@ def parse_package(text: str, folder: Path) -> Pin:
     try:
         parsed = Requirement(text)
     except (InvalidRequirement, RecursionError):
-        raise Invalid(
-            "a git address needs its package's name.", f"write `{_GIT_EXAMPLE}`."
-        ) from None
+        fix = f"write `{_GIT_EXAMPLE}`."
+        raise Invalid("a git address needs its package's name.", fix) from None
     return Pin(
         canonicalize_name(parsed.name),
         extras=tuple(sorted(parsed.extras)),

@@ -6,36 +6,25 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from smokehouse.document import Node, fold_key, read_document
 from smokehouse.errors import BadInput, suggest
-from smokehouse.matrix.document import Node, fold_key, read_document
+from smokehouse.matrix import schema
 from smokehouse.matrix.expand import MAX_STACKS, Entry
 from smokehouse.matrix.pins import Invalid
-from smokehouse.matrix.schema import (
-    FailureWaiver,
-    Index,
-    MatrixFile,
-    Model,
-    Settings,
-    Sign,
-    SourceBuild,
-    Vulnerabilities,
-    VulnerabilityWaiver,
-    Waiver,
-)
 from smokehouse.matrix.stack import Matrix, Stack
 
 _INNER: dict[object, type[BaseModel]] = {
-    "indexes": Index,
-    "waive": Waiver,
-    "models": Model,
-    "source": SourceBuild,
-    "waive-failures": FailureWaiver,
+    "indexes": schema.Index,
+    "waive": schema.Waiver,
+    "models": schema.Model,
+    "source": schema.SourceBuild,
+    "waive-failures": schema.FailureWaiver,
 }
 _AT_THE_TOP: dict[tuple[object, ...], type[BaseModel]] = {
-    (): MatrixFile,
-    ("sign",): Sign,
-    ("vulnerabilities",): Vulnerabilities,
-    ("vulnerabilities", "waive"): VulnerabilityWaiver,
+    (): schema.MatrixFile,
+    ("sign",): schema.Sign,
+    ("vulnerabilities",): schema.Vulnerabilities,
+    ("vulnerabilities", "waive"): schema.VulnerabilityWaiver,
 }
 _EXPECTED = {
     "string_type": "a single value",
@@ -52,7 +41,7 @@ def read_matrix(file: Path) -> Matrix:
         raise BadInput(f"there is no file {file}.", fix)
     root = read_document(file)
     try:
-        written = MatrixFile.model_validate(root.plain())
+        written = schema.MatrixFile.model_validate(root.plain())
     except ValidationError as error:
         raise _refusal(file, root, min(error.errors(), key=_precedence)) from None
     stacks: dict[str, Stack] = {}
@@ -85,15 +74,13 @@ def _refusal(file: Path, root: Node, error: ErrorDetails) -> BadInput:
     where = f"{file}:{root.nearest(*path).line}"
     key = next((s for s in reversed(path) if isinstance(s, str) and "[" not in s), "the file")
     if isinstance(cause := error.get("ctx", {}).get("error"), Invalid):
-        return BadInput(str(cause), cause.fix, where)
+        return BadInput(cause.message, cause.fix, where)
     if error["type"] == "extra_forbidden":
-        inner = next(
-            (_INNER[step] for step in path[1 + (path[0] == "stacks") : -1] if step in _INNER),
-            Settings,
-        )
+        steps = path[1 + (path[0] == "stacks") : -1]
+        inner = next((_INNER[step] for step in steps if step in _INNER), schema.Settings)
         section = _AT_THE_TOP.get(path[:-1][:2], inner)
         fix = suggest(key, map(fold_key, section.model_fields))
-        if section is MatrixFile and key in map(fold_key, Settings.model_fields):
+        if section is schema.MatrixFile and key in map(fold_key, schema.Settings.model_fields):
             fix = "indent it under a stack or under `defaults`."
         return BadInput(f"unknown key `{key}`.", fix, where)
     if error["type"] == "missing":

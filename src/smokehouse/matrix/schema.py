@@ -12,10 +12,10 @@ from pydantic import (
     model_validator,
 )
 
+from smokehouse.document import fold_key
 from smokehouse.engines.vllm.backends import find_backend
 from smokehouse.hardware.targets import find_target
 from smokehouse.matrix import fields as f
-from smokehouse.matrix.document import fold_key
 from smokehouse.matrix.pins import Invalid
 
 GITHUB_ISSUER = "https://token.actions.githubusercontent.com"

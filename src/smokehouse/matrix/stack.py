@@ -1,26 +1,19 @@
 """Stacks and cells: the matrix once its defaults are applied and its lists multiplied out."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
 from smokehouse import actions
 from smokehouse.engines.vllm.source import RUN_TIME_APT
-from smokehouse.errors import BadInput
-from smokehouse.hardware.targets import X86, Target
+from smokehouse.errors import BadInput, suggest
+from smokehouse.hardware.targets import X86, Target, find_target
+from smokehouse.matrix import schema
 from smokehouse.matrix.pins import Pin
-from smokehouse.matrix.schema import (
-    FailureWaiver,
-    Index,
-    Model,
-    Sign,
-    SourceBuild,
-    Vulnerabilities,
-    Waiver,
-)
 from smokehouse.reference import parse_reference
 
 
@@ -40,13 +33,13 @@ class Stack:
     omit: Mapping[str, str] = field(default_factory=dict)
     apt: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
-    indexes: Mapping[str, Index] = field(default_factory=dict)
+    indexes: Mapping[str, schema.Index] = field(default_factory=dict)
     template: Path | None = None
-    source: SourceBuild = field(default_factory=SourceBuild)
+    source: schema.SourceBuild = field(default_factory=schema.SourceBuild)
     features: tuple[str, ...] = ()
-    models: Mapping[str, Model] = field(default_factory=dict)
-    waivers: tuple[Waiver, ...] = ()
-    failure_waivers: tuple[FailureWaiver, ...] = ()
+    models: Mapping[str, schema.Model] = field(default_factory=dict)
+    waivers: tuple[schema.Waiver, ...] = ()
+    failure_waivers: tuple[schema.FailureWaiver, ...] = ()
     required: Mapping[str, str] = field(default_factory=dict)  # a rung, by target's name
     target_names: tuple[str, ...] = ()  # as they were written, since a product names its card
     runners: Mapping[str, list[str]] = field(default_factory=dict)
@@ -55,7 +48,7 @@ class Stack:
     compat: bool = False
     toolkit: bool = False
     bake: bool = False
-    sign: Sign | None = None  # This and the next are the whole matrix's.
+    sign: schema.Sign | None = None  # This and the next are the whole matrix's.
     repository: str | None = None
     lines: Mapping[str, int] = field(default_factory=dict)  # by key or package; "" is the stack's
 
@@ -106,8 +99,8 @@ class Matrix:
     file: Path
     registry: str | None
     stacks: tuple[Stack, ...]
-    sign: Sign | None = None
-    vulnerabilities: Vulnerabilities | None = None
+    sign: schema.Sign | None = None
+    vulnerabilities: schema.Vulnerabilities | None = None
 
     @property
     def buildable(self) -> list[Stack]:
@@ -128,3 +121,43 @@ class Matrix:
         except ValueError:
             raise BadInput(f"`{repository}` is not a repository.", fix) from None
         return repository
+
+
+Selection = list[tuple[Stack, tuple[Target, ...]]]
+
+
+def select(matrix: Matrix, words: Sequence[str]) -> Selection:
+    """The cells of any named stack on any named target. Every word must count for something."""
+    stacks: dict[str, set[str]] = {}
+    targets: dict[str, set[str]] = {}
+    stack_names = [stack.name for stack in matrix.stacks]
+    target_names = list(dict.fromkeys(t.name for stack in matrix.stacks for t in stack.targets))
+    for word in words:
+        if matching := _matching(word, stack_names):
+            stacks[word] = matching
+        elif matching := _matching(str(find_target(word) or word), target_names):
+            targets[word] = matching
+        else:
+            fix = suggest(word, [*stack_names, *target_names])
+            raise BadInput(f"`{word}` matches no stack and no target.", fix, matrix.file)
+    wanted_stacks = set().union(*stacks.values()) or set(stack_names)
+    wanted_targets = set().union(*targets.values()) or set(target_names)
+    named = [stack for stack in matrix.stacks if stack.name in wanted_stacks]
+    chosen = [(s, tuple(t for t in s.targets if t.name in wanted_targets)) for s in named]
+    offered = list(dict.fromkeys(t.name for stack in named for t in stack.targets))
+    for word, matching in targets.items():
+        if matching.isdisjoint(offered):
+            message = f"{named[0].name} has no target `{word}`."
+            raise BadInput(message, suggest(word, offered), named[0].where("targets"))
+    selection = [(stack, cells) for stack, cells in chosen if cells]
+    for word, matching in stacks.items():
+        if matching.isdisjoint(stack.name for stack, _ in selection):
+            stack = next(stack for stack in named if stack.name in matching)
+            message = f"`{word}` has none of the targets {', '.join(targets)}."
+            fix = f"name one of {', '.join(map(str, stack.targets))}, or leave that stack out."
+            raise BadInput(message, fix, stack.where("targets"))
+    return selection
+
+
+def _matching(word: str, names: list[str]) -> set[str]:
+    return {name for name in names if fnmatchcase(name.lower(), word.lower())}

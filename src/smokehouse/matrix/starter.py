@@ -1,25 +1,33 @@
 """The files that `smokehouse init` writes."""
 
+import csv
 import hashlib
+import io
 import itertools
 import json
+import os
+import zipfile
 from collections.abc import Callable
-from importlib.resources import files
+from importlib.metadata import distribution
 from pathlib import Path
 
+from smokehouse import __version__
 from smokehouse.errors import BadInput
-from smokehouse.files import write_bytes, write_text
-from smokehouse.matrix import own_wheel
+from smokehouse.files import PACKAGE, write_bytes, write_text
 from smokehouse.matrix.schema import json_schema
+from smokehouse.portable.edits import record_digest
 from smokehouse.progress import Progress
 
 ACTION = ".github/actions/smokehouse"
 # The start of the sha256 of each workflow file of an earlier release, which is safe to replace.
 _RELEASED = {"503b36cd75c06c83", "1ca097f7fe29a88c", "f6f7510fd5a53701"}
+_WHEEL_FILE = f"smokehouse-{__version__}-py3-none-any.whl"
+_INFO = f"smokehouse-{__version__}.dist-info"
+_WHEEL = "Wheel-Version: 1.0\nGenerator: smokehouse\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
 def starter_text(name: str) -> str:
-    return (files("smokehouse") / "templates/starter" / name).read_text(encoding="utf-8")
+    return (PACKAGE / "templates/starter" / name).read_text(encoding="utf-8")
 
 
 def _workflows(folder: Path) -> dict[Path, str]:
@@ -70,7 +78,7 @@ def update_starter(folder: Path, progress: Progress) -> list[Path]:
 
 
 def _write_wheel(folder: Path) -> list[Path]:
-    path, wheel = folder / ACTION / own_wheel.FILE, own_wheel.own_wheel()
+    path, wheel = folder / ACTION / _WHEEL_FILE, own_wheel()
     if (folder / "src/smokehouse").is_dir() or (path.is_file() and path.read_bytes() == wheel):
         return []
     write_bytes(path, wheel)
@@ -101,3 +109,22 @@ def write_starter(
     for path, text in texts.items():
         write_text(path, text)
     return [*texts, *_write_wheel(folder)]
+
+
+def own_wheel() -> bytes:
+    """Workflows need no address to install it from. One installation gives the same bytes."""
+    paths = (Path(top, name) for top, _, own in os.walk(PACKAGE, followlinks=True) for name in own)
+    sources = (path for path in paths if path.parent.name != "__pycache__")
+    members = {str(path.relative_to(PACKAGE.parent)): path.read_bytes() for path in sources}
+    for name in ("METADATA", "entry_points.txt"):
+        members[f"{_INFO}/{name}"] = (distribution("smokehouse").read_text(name) or "").encode()
+    members[f"{_INFO}/WHEEL"] = _WHEEL.encode()
+    record = io.StringIO()
+    rows = [(name, record_digest(data), len(data)) for name, data in sorted(members.items())]
+    csv.writer(record, lineterminator="\n").writerows([*rows, (f"{_INFO}/RECORD", "", "")])
+    members[f"{_INFO}/RECORD"] = record.getvalue().encode()
+    wheel = io.BytesIO()
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for name, data in sorted(members.items()):
+            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+    return wheel.getvalue()

@@ -16,10 +16,9 @@ from smokehouse.lock.dates import today
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.pins import PIN_KEYS, Pin
 from smokehouse.matrix.stack import Stack
-from smokehouse.nightly.bisect import Culprit, culprits
-from smokehouse.nightly.trials import Search, Trials
+from smokehouse.nightly.trials import Culprit, Search, Trials, culprits
 from smokehouse.progress import Progress
-from smokehouse.release.grouping import once
+from smokehouse.release.gate import once
 from smokehouse.results.cells import Cell, combined
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import Sources
@@ -77,9 +76,8 @@ def _furthest_ahead(locked: Iterable[tuple[Stack, Lock]]) -> tuple[Stack, Lock]:
 def _unpinned(stack: Stack, sources: Sources) -> Stack:
     """Pinned to the newest vLLM, so that the resolver cannot settle for an older one."""
     offers = Catalog(replace(stack, indexes={}), sources).on_indexes("vllm")
-    versions = [
-        offer.version for offer in offers if not (offer.yanked or offer.version.is_prerelease)
-    ]
+    usable = (offer for offer in offers if not (offer.yanked or offer.version.is_prerelease))
+    versions = [offer.version for offer in usable]
     if not versions:
         raise Unavailable("the index has no release of vLLM.", "check the index.")
     named = set(PIN_KEYS.values())
@@ -136,9 +134,8 @@ def forecast(
         except (Broken, Unavailable) as error:
             return Forecast(stack.name, None, is_newest, verdict_after(error), [], [error.message])
         moved = changes(lock, lock.model_copy(update={"packages": new.packages}))
-        found = replace(
-            _judged(stack, new, is_newest, cells), moved=moved, day=str(day) if day else None
-        )
+        found = _judged(stack, new, is_newest, cells)
+        found = replace(found, moved=moved, day=str(day) if day else None)
         if found.verdict != "broken" or not moved or is_newest:
             return found
         search = Search(tried, lock, new, tried.first_fault(cells), progress)
@@ -155,9 +152,8 @@ def _judged(stack: Stack, lock: Lock, is_newest: bool, cells: list[Cell]) -> For
     causes = []
     for cell in cells:
         own = (c for c in cell.checks if outcome == "fail" or c.rung in ("audit", "import"))
-        causes += [
-            (cell.target, f"{c.name}: {c.detail}") for c in own if c.outcome == outcome != "pass"
-        ]
+        deciding = (check for check in own if check.outcome == outcome != "pass")
+        causes += [(cell.target, f"{check.name}: {check.detail}") for check in deciding]
     served = (cell.virtual_card for cell in cells if cell.rungs.get("launch") == "pass")
     return Forecast(
         stack=stack.name,

@@ -13,7 +13,7 @@ from smokehouse.image.disk import check_disk_for_splice
 from smokehouse.lock.lockfile import Lock, current_lock
 from smokehouse.matrix.stack import Matrix
 from smokehouse.matrix.starter import outdated_workflows
-from smokehouse.nightly.readiness import skipped_stacks
+from smokehouse.nightly.jobs import skipped_stacks
 from smokehouse.oci import buildkit
 from smokehouse.oci.engine import Engine
 from smokehouse.oci.registry import Repository

@@ -1,18 +1,37 @@
-"""The matrix as jobs. Each job works out the same plan, so only its number passes through YAML."""
+"""The matrix as jobs, and the commands that each runs.
 
-from collections.abc import Container
+Each job works out the same plan, so only its number passes through YAML.
+"""
+
+from collections.abc import Callable, Container, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from smokehouse.errors import BadInput
+from smokehouse.errors import BadInput, SmokehouseError
 from smokehouse.hardware.targets import Target
+from smokehouse.image.context import context_of
+from smokehouse.image.disk import check_disk_for_pull
+from smokehouse.image.request import Options
+from smokehouse.image.sdist_builder import ContainerSdistBuilder
+from smokehouse.lock.lockfile import current_lock, lock_path, read_lock
+from smokehouse.lock.update import Upgrade, updated_lock
 from smokehouse.matrix.stack import Matrix, Stack
+from smokehouse.nightly.runner import forget_images
+from smokehouse.oci.engine import Engine
+from smokehouse.progress import Progress
+from smokehouse.smoke.cluster import image_by_digest
+from smokehouse.wheels.index import Catalog
+from smokehouse.wheels.sources import Sources, read_sources
 
 HOSTED = ("ubuntu-latest",)
 # With the plan, the gate and the canary's job for the newest vLLM, that is 253 of GitHub's 256.
 MAX_STACK_JOBS, MAX_SMOKE_JOBS = 50, 150
 
 Work = tuple[Stack, tuple[Target, ...]]
+# It makes the runner ready, which may fail, and gives the command's arguments.
+Preparation = Callable[[], list[str]]
 
 
 @dataclass(frozen=True)
@@ -75,3 +94,84 @@ def plan_of(matrix: Matrix, skipped: Container[str]) -> dict[str, list[dict[str,
         "smoke": listed(smoke_jobs(matrix)),
         "canary": [*listed(builds), newest],
     }
+
+
+def lacking_setting(stack: Stack, sources: Sources) -> str | None:
+    """The default index holds no version with a `+`. No network is used, so all jobs agree."""
+    if sources.folders or sources.extras or sources.mirror:
+        return None
+    try:
+        lock = read_lock(stack)
+    except BadInput:
+        return None  # Its own job says so.
+    for wheel in lock.wheels if lock else ():
+        pin = stack.pin(wheel.name)
+        has_a_place = stack.index_of(wheel.name) or (pin and pin.file) or wheel.built_from
+        if "+" in wheel.version and not has_a_place:
+            return (
+                f"the default index has no {wheel.name} {wheel.version}. Let the variable "
+                "PIP_FIND_LINKS name a page that has it, or tie it to its index under `indexes`."
+            )
+    return None
+
+
+def skipped_stacks(matrix: Matrix) -> dict[str, str]:
+    """Each with its reason."""
+    sources = read_sources(matrix.file.parent)
+    reasons = {stack.name: lacking_setting(stack, sources) for stack in matrix.buildable}
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
+def lock_if_it_never_was(stack: Stack, progress: Progress) -> None:
+    """As after a bare `init`. It resolves as of a fixed date, so each job gets the same lock."""
+    if lock_path(stack).exists():
+        return
+    catalog = Catalog(stack, read_sources(stack.matrix_file.parent))
+    with progress.step(f"Locking {stack.name} for this job, since no lock of it is committed"):
+        sdist_builder = ContainerSdistBuilder(Options(), progress)
+        context_of(stack, updated_lock(stack, catalog, None, Upgrade(), sdist_builder)).write()
+
+
+def commands_of_job(
+    matrix: Matrix, step: str, number: int | None, progress: Progress
+) -> Iterator[Preparation]:
+    skipped = skipped_stacks(matrix)
+    wanted = [stack for stack in matrix.buildable if stack.name not in skipped]
+    jobs = smoke_jobs(matrix) if step == "smoke" else stack_jobs(matrix)
+    if step == "release":
+        yield partial(_for_all, ["release", "--allow-candidates"], wanted, progress)
+    elif step == "scan":
+        yield from [lambda: ["scan"]] if matrix.vulnerabilities else []
+    elif step == "canary" and number == len(jobs):
+        yield partial(_for_all, ["canary", "--only=newest"], wanted, progress)
+    elif number is None or number not in range(len(jobs)):
+        fix = "see `smokehouse nightly plan`."
+        raise BadInput(f"--job must be from 0 to {len(jobs) - 1}.", fix)
+    else:
+        own = (work for work in jobs[number].work if work[0].name not in skipped)
+        for position, work in enumerate(own):
+            yield partial(_prepare, step, work, position == 0, progress)
+
+
+def _for_all(command: list[str], stacks: list[Stack], progress: Progress) -> list[str]:
+    for stack in stacks:
+        with suppress(SmokehouseError):  # The command says that it has no lock, and goes on.
+            lock_if_it_never_was(stack, progress)
+    return [*command, *(stack.name for stack in stacks)]
+
+
+def _prepare(step: str, work: Work, is_first: bool, progress: Progress) -> list[str]:
+    stack, targets = work
+    if not is_first:
+        forget_images()
+    lock_if_it_never_was(stack, progress)
+    if step == "build":
+        return ["build", stack.name, "--push"]
+    if step == "canary":
+        return ["canary", stack.name, "--only=today"]
+    lock, engine = current_lock(stack), Engine()
+    image = image_by_digest(stack, lock, None)
+    if not engine.image_id(image):
+        check_disk_for_pull(lock, engine.data_folder)
+    # What each cell must reach is the gate's to say. Here, only a failure is one.
+    return ["smoke", stack.name, *map(str, targets), f"--image={image}", "--require=audit"]

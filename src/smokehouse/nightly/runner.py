@@ -10,6 +10,7 @@ from smokehouse import actions
 from smokehouse.cache import prune
 from smokehouse.errors import Unavailable, tail
 from smokehouse.nightly import github
+from smokehouse.parallel import run_child
 from smokehouse.progress import Progress, human_size
 from smokehouse.reference import parse_reference
 
@@ -34,9 +35,8 @@ def prepare(progress: Progress) -> None:
         subprocess.run(["sudo", "rm", "-rf", *_UNUSED], check=False)
         forget_images()
         # The engine's own builder writes an OCI layout only on the containerd store.
-        subprocess.run(
-            ["docker", "buildx", "create", "--use", f"--driver-opt=image={BUILDKIT}"], check=False
-        )
+        command = ["docker", "buildx", "create", "--use", f"--driver-opt=image={BUILDKIT}"]
+        subprocess.run(command, check=False)
     progress.note(f"{human_size(shutil.disk_usage(Path.cwd()).free)} of disk is free.")
 
 
@@ -53,11 +53,12 @@ def _amazons_password(region: str) -> str:
     token = Path(github.variable("RUNNER_TEMP"), "aws-token")
     token.touch(mode=0o600)
     token.write_text(github.identity_token("sts.amazonaws.com"), encoding="utf-8")
-    done = subprocess.run(
-        ["aws", "ecr", "get-login-password", f"--region={region}"],
+    done = run_child(
+        "aws",
+        "ecr",
+        "get-login-password",
+        f"--region={region}",
         env=os.environ | {"AWS_WEB_IDENTITY_TOKEN_FILE": str(token)},
-        capture_output=True,
-        text=True,
     )
     token.unlink()
     if done.returncode:
@@ -89,11 +90,14 @@ def log_in(repository: str, progress: Progress) -> None:
     for name in ("cli-plugins", "certs.d"):
         if (usual / name).is_dir() and not (own / name).exists():
             (own / name).symlink_to((usual / name).resolve())
-    done = subprocess.run(
-        ["docker", f"--config={own}", "login", f"--username={user}", "--password-stdin", host],
+    done = run_child(
+        "docker",
+        f"--config={own}",
+        "login",
+        f"--username={user}",
+        "--password-stdin",
+        host,
         input=password,
-        capture_output=True,
-        text=True,
     )
     if done.returncode:
         fix = "check the secrets REGISTRY_USERNAME and REGISTRY_PASSWORD."

@@ -4,7 +4,6 @@ import csv
 import io
 import re
 import shutil
-import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from smokehouse.errors import Broken, SmokehouseError, Unavailable, tail
 from smokehouse.hardware.systems import numbers
 from smokehouse.oci.engine import Engine
 from smokehouse.oci.layout import EPOCH, Image
+from smokehouse.parallel import run_child
 
 OLDEST_BUILDKIT = (0, 13)  # the first that rewrites timestamps
 OLDEST_ENGINE = (26, 0)  # the first that holds it
@@ -46,9 +46,7 @@ class Request:
 def check_builder(engine: Engine) -> None:
     if not shutil.which("docker"):
         raise Unavailable("there is no `docker` command on PATH.", "install Docker's client.")
-    done = subprocess.run(
-        ["docker", "buildx", "inspect", "--bootstrap"], capture_output=True, text=True
-    )
+    done = run_child("docker", "buildx", "inspect", "--bootstrap")
     if done.returncode:
         fix = "install Docker's buildx plugin, version 0.13 or later."
         raise Unavailable(f"`docker buildx` does not work:\n{tail(done.stderr, 5)}", fix)
@@ -102,12 +100,7 @@ def _run(request: Request, stage: str | None, output: str) -> None:
         command.append(f"--network={request.network}")
     if request.no_cache:
         command.append("--no-cache")
-    done = subprocess.run(
-        [*command, str(request.context)],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        errors="replace",
-    )
+    done = run_child(*command, str(request.context))
     if done.returncode:
         raise _failure(done.stderr)
 
@@ -117,6 +110,5 @@ def _failure(log: str) -> SmokehouseError:
     for pattern, fix in _INFRASTRUCTURE.items():
         if re.search(pattern, message, re.I):
             return Unavailable(message, fix)
-    return Broken(
-        message, "correct the stack's `apt`, `base`, `source` or `template`, as the output shows."
-    )
+    fix = "correct the stack's `apt`, `base`, `source` or `template`, as the output shows."
+    return Broken(message, fix)

@@ -20,8 +20,8 @@ from docker.types import DeviceRequest, LogConfig, Mount
 from smokehouse.errors import Unavailable
 from smokehouse.files import replacing
 from smokehouse.oci.layout import Image
+from smokehouse.parallel import if_killed
 from smokehouse.verbose import cache_hit
-from smokehouse.watchdog import if_killed
 
 CONTAINER_LABEL = "io.smokehouse.probe"
 _PATIENCE = 3600  # seconds; an engine unpacks a large image before it answers
@@ -69,13 +69,10 @@ class Engine:
             self._client = docker.from_env(timeout=20, use_ssh_client=True)
             self.version = str(self._client.version()["Version"])
         except (DockerException, requests.RequestException) as error:
-            denied = "Permission denied" in str(error)
-            raise NoEngine(
-                "this user may not use the Docker engine."
-                if denied
-                else "no Docker engine answers.",
-                "join the group `docker`." if denied else "start Docker, or set DOCKER_HOST.",
-            ) from None
+            message, fix = "no Docker engine answers.", "start Docker, or set DOCKER_HOST."
+            if "Permission denied" in str(error):
+                message, fix = "this user may not use Docker's engine.", "join the group `docker`."
+            raise NoEngine(message, fix) from None
         self._client.api.timeout = _PATIENCE
         self._running: set[DockerContainer] = set()
         self._is_ending = False
@@ -213,9 +210,8 @@ class Engine:
 
     def _create(self, wanted: Container) -> DockerContainer:
         mounts = [Mount(folder, None) for folder in wanted.volumes]
-        mounts += [
-            Mount(at, str(path), "bind", read_only=True) for at, path in wanted.binds.items()
-        ]
+        for place, path in wanted.binds.items():
+            mounts.append(Mount(place, str(path), "bind", read_only=True))
         cards = {"device_ids": list(wanted.gpus)} if wanted.gpus else {"count": -1}
         request = DeviceRequest(capabilities=[["gpu"]], **cards)
         create = partial(

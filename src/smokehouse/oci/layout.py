@@ -94,9 +94,8 @@ class Image:
         with FileLock(folder / ".index.lock"):
             listed = json.loads(index.read_bytes())["manifests"] if index.exists() else []
             others = [m for m in listed if m.get("annotations", {}).get(REF_NAME) != name]
-            write_text(
-                index, _index([*others, self.descriptor | {"annotations": {REF_NAME: name}}])
-            )
+            named = self.descriptor | {"annotations": {REF_NAME: name}}
+            write_text(index, _index([*others, named]))
 
     def archive(self, name: str, without: Sequence[str] = ()) -> Iterator[bytes]:
         """A tar stream for `docker load`. manifest.json is for engines with no containerd store."""

@@ -36,9 +36,8 @@ def _held(engine: Engine, layers: list[str]) -> list[str]:
             earlier = _Loaded.model_validate_json(path.read_bytes())
             pairs = zip(layers, earlier.layers, strict=False)
             prefixes.append((len(list(takewhile(lambda p: p[0] == p[1], pairs))), earlier.image_id))
-    held = (
-        count for count, image_id in sorted(prefixes)[::-1] if count and engine.image_id(image_id)
-    )
+    longest_first = sorted(prefixes, reverse=True)
+    held = (count for count, image_id in longest_first if count and engine.image_id(image_id))
     return layers[: next(held, 0)]
 
 

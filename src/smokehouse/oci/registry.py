@@ -41,6 +41,7 @@ _LINK_THE_PACKAGE = (
     "linked: set `repository` in the matrix, or give the repository Actions access to the package."
 )
 
+EXEMPT_THE_TAGS = "exempt the stack's own tag and its -candidate from immutability. No other moves."
 Result = TypeVar("Result")
 
 
@@ -155,9 +156,8 @@ class Repository:
         try:
             return dict(response.json())
         except (ValueError, TypeError):
-            raise Unavailable(
-                f"{response.url} is not a registry's answer.", "check its name."
-            ) from None
+            fix = "check its name."
+            raise Unavailable(f"{response.url} is not a registry's answer.", fix) from None
 
     def config_of(self, digest: str) -> dict[str, Any]:
         manifest = self._parsed(self._call("GET", f"manifests/{digest}", headers=_ACCEPT))
@@ -239,7 +239,7 @@ class Repository:
         if isinstance(error, requests.exceptions.SSLError):
             fix = f"put its authority in /etc/docker/certs.d/{self.host}/ca.crt."
         elif re.search(r"(?i)immutab|cannot be overwritten", said):
-            fix = "exempt the stack's own tag and its -candidate from immutability. No other moves."
+            fix = EXEMPT_THE_TAGS
         elif getattr(response, "status_code", None) in (401, 403):
             fix = f"check the repository's name, and run `docker login {self.host}`."
             if self.host == actions.own_registry():
@@ -269,9 +269,8 @@ class Repository:
         if body is None:
             return self._session.request(method, url, timeout=_TIMEOUT, **options)
         with body.open("rb") as stream:
-            return self._session.request(
-                method, url, data=stream, timeout=_UPLOAD_TIMEOUT, **options
-            )
+            options |= {"data": stream, "timeout": _UPLOAD_TIMEOUT}
+            return self._session.request(method, url, **options)
 
     def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         request.headers["Authorization"] = self._authorization or ""

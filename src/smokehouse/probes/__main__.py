@@ -18,7 +18,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from smokehouse.portable.model_files import checksum, checksum_without_weights
-from smokehouse.probes.start import as_started
+from smokehouse.probes.cards import as_started
 from smokehouse.run.protocol import (
     HEADER,
     MARKER,
@@ -35,8 +35,8 @@ from smokehouse.run.protocol import (
 from smokehouse.virtual_gpu.build import CannotBuild, build_driver_without_card
 
 from .isolation import isolate
-from .launch.virtual_machine import VirtualMachine
 from .supervise import fresh_process, run_probe
+from .virtual_machine import VirtualMachine
 
 _ALWAYS = dict.fromkeys(("DO_NOT_TRACK", "HF_HUB_OFFLINE", "PYTHONFAULTHANDLER"), "1")
 

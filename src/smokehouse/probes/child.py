@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import faulthandler
-import importlib
 import os
 import pickle
+import pkgutil
 import signal
 import sys
 import traceback
@@ -28,7 +28,7 @@ def note_cause(error: BaseException | None) -> None:
 def _run(probe: Probe, known: Known) -> tuple[Ending, Account]:
     expected = () if probe.expect is None else (probe.expect,)
     try:
-        said = importlib.import_module(probe.module).run(known, *expected)
+        said = pkgutil.resolve_name(probe.function)(known, *expected)
         return "finished", Account(said) if isinstance(said, str) else said
     except CannotTell as reason:
         return "cannot-tell", Account(str(reason))

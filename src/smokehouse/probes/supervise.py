@@ -1,25 +1,120 @@
-"""One probe's process: started, watched, and turned into an observation however it ends."""
+"""One probe's process: started, watched, and turned into an observation however it ends.
+
+A deadline is the time that may pass with no new step and no compiler at work. Time on the CPU is no
+sign of progress in itself, since a hang may spin.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import json
+import linecache
 import os
 import pickle
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 from smokehouse.portable import inventory, machine
-from smokehouse.run.protocol import LONGEST, Account, Ending, Known, Machine, Observation, Probe
+from smokehouse.portable.paths import in_wheel
+from smokehouse.run.protocol import (
+    LONGEST,
+    Account,
+    Ending,
+    Frame,
+    Known,
+    Machine,
+    Observation,
+    Probe,
+    Raised,
+)
 
-from .events import with_events
-from .watch import Hung, Process, TooLong, wait_for
-
+_COMPILERS = ("cc1", "cicc", "cudafe", "ptxas", "nvlink", "tileiras")
+_LOOK_EVERY = 0.5
 _FULL_DISK = 2**24  # free bytes. A writer that fails removes its file, and so leaves some.
+_MOST_ERRORS = 5
+
+
+class Hung(Exception):
+    pass
+
+
+class TooLong(Exception):
+    pass
+
+
+class Process(Protocol):
+    pid: int
+
+    def wait(self, timeout: float | None = None) -> int: ...
+
+
 Starter = Callable[[Path], Process]  # It starts the probe whose folder it is given.
+
+
+class Member(NamedTuple):
+    pid: int
+    program: str
+    ticks: int  # its time on the CPU
+
+
+def _session_of(leader: int) -> Iterator[Member]:
+    """ninja gives each compiler a process group of its own, so only the session has them all."""
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            before, _, after = (path / "stat").read_text(errors="replace").rpartition(")")
+            fields = after.split()
+            if fields and int(fields[3]) == leader:
+                ticks = int(fields[11]) + int(fields[12])
+                yield Member(int(path.name), before.partition("(")[2], ticks)
+
+
+def _wait_while_it_progresses(
+    process: Process, deadline: float, activity: Path, longest: float
+) -> int:
+    started = progressed = time.monotonic()
+    before: tuple[bytes, set[Member]] = (b"", set())
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.wait(_LOOK_EVERY)
+        compilers = {m for m in _session_of(process.pid) if m.program.startswith(_COMPILERS)}
+        step, now = activity.read_bytes(), time.monotonic()
+        if step != before[0] or compilers - before[1]:
+            progressed = now
+        before = (step, compilers)
+        if now - progressed >= deadline:
+            raise Hung
+        if now - started >= longest:
+            raise TooLong
+
+
+def wait_for(process: Process, deadline: float, activity: Path, longest: float) -> int:
+    """The exit status of a session's leader. However it ends, nothing of the session is left."""
+    try:
+        return _wait_while_it_progresses(process, deadline, activity, longest)
+    except Hung:
+        # On the first the probe writes its Python stack; on the second its children do.
+        for send, number in ((os.kill, signal.SIGUSR1), (os.killpg, signal.SIGABRT)):
+            with contextlib.suppress(ProcessLookupError):
+                send(process.pid, number)
+            time.sleep(0.3)
+        raise
+    finally:
+        end_session(process)
+
+
+def end_session(process: Process) -> None:
+    for member in _session_of(process.pid):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(member.pid, signal.SIGKILL)
+    process.wait()
 
 
 def fresh_process(environment: dict[str, str]) -> Starter:
@@ -96,3 +191,65 @@ def run_probe(probe: Probe, known: Known, start: Starter, folder: Path) -> Obser
         log=f"{log}\nThe probe's stack at its deadline:\n{stack}" if stack else log,
     )
     return with_events(seen, folder / "events")
+
+
+def _raised(event: dict[str, Any]) -> Raised:
+    frames, code = [], ""
+    for path, line, function in event["frames"]:
+        is_installed = in_wheel(path) != path
+        frames.append(Frame(in_wheel(path), line or 0, function, is_installed))
+        if is_installed:
+            code = linecache.getline(path, line or 0).strip()
+    return Raised(
+        event["kind"],
+        in_wheel(event["text"]),
+        tuple(frames),
+        code,
+        event["module"],
+        tuple(event["kinds"]),
+        tuple(event["errnos"]),
+    )
+
+
+def _distinct(events: list[dict[str, Any]]) -> tuple[Raised, ...]:
+    by_words = {(event["kind"], event["text"]): event for event in events}
+    return tuple(map(_raised, list(by_words.values())[:_MOST_ERRORS]))
+
+
+def _causes(errors: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A process's error is the one that ended it, or else the last that it logged.
+
+    The process that failed first comes first, since the others mostly report its end.
+    """
+    by_process: dict[int, dict[str, Any]] = {}
+    for error in errors:
+        if by_process.get(error["pid"], {}).get("event") != "fatal":
+            by_process[error["pid"]] = error
+    first_seen = [(error["kind"], error["text"]) for error in errors]
+    return sorted(by_process.values(), key=lambda e: first_seen.index((e["kind"], e["text"])))
+
+
+def with_events(seen: Observation, path: Path) -> Observation:
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    errors: list[dict[str, Any]] = []
+    of_plugins, deaths, kills = [], set(), set()
+    for event in map(json.loads, lines):
+        if event["event"] == "plugin":
+            of_plugins.append(event)
+        elif event["event"] == "outlived":
+            errors.clear()
+        elif event["event"] == "death":
+            deaths.add((event["child"], event["signal"]))
+        elif event["event"] == "kill":
+            kills.add((event["child"], event["signal"]))
+        else:
+            errors.append(event)
+    plugin_errors = _distinct(of_plugins)
+    swallowed = {(error["kind"], error["text"]) for error in of_plugins}
+    errors = [e for e in errors if e["event"] == "fatal" or (e["kind"], e["text"]) not in swallowed]
+    return replace(
+        seen,
+        errors=_distinct(_causes(errors)),
+        plugin_errors=plugin_errors,
+        signals=tuple(sorted({signal for _, signal in deaths - kills})),
+    )

@@ -8,14 +8,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from smokehouse.audit.findings import Report
 from smokehouse.hardware.cuda import is_older
-from smokehouse.hardware.systems import System
 from smokehouse.hardware.targets import Target
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.release.models import CurrentModel
+from smokehouse.results.audit_rung import expectations_checksum
 from smokehouse.results.builds import Audited, Build
 from smokehouse.results.cells import (
+    ON_VIRTUAL_CARD,
     RUNGS,
     Cell,
     Check,
@@ -23,11 +25,10 @@ from smokehouse.results.cells import (
     Outcome,
     Rung,
     combined,
+    is_outdated,
     rungs_needed,
     rungs_of,
 )
-from smokehouse.results.expectations import expectations_checksum
-from smokehouse.results.revisions import ON_VIRTUAL_CARD, is_outdated
 from smokehouse.run.plan import Conditions, plan_for
 from smokehouse.run.protocol import Device, Learned
 from smokehouse.virtual_gpu.cards import CARDS, card_for
@@ -149,13 +150,10 @@ def evidence_on(
     if not known and (counted or audits):
         known = counted[-1] if counted else audits[-1]
     backend = known.backend if known else None
-    found = Learned(
-        backend if target.is_gpu else "cpu", also_uses=selected_in.also_uses if selected_in else ()
-    )
-    checks = [
-        _as_counted(best.get(name), rung, name)
-        for rung, name in _asked_for(stack, lock, target, found)
-    ]
+    also_uses = selected_in.also_uses if selected_in else ()
+    found = Learned(backend if target.is_gpu else "cpu", also_uses=also_uses)
+    wanted = _asked_for(stack, lock, target, found)
+    checks = [_as_counted(best.get(name), rung, name) for rung, name in wanted]
     if all(run.check.outcome == "pass" for run in checks if run.check.rung == "forward"):
         # The real card has stood in for the virtual one.
         checks = [r for r in checks if r.check.rung != "launch" or r.check.outcome == "pass"]
@@ -264,9 +262,8 @@ def _best_of_each(runs: Sequence[CheckRun]) -> dict[str, CheckRun]:
 
 def _as_counted(run: CheckRun | None, rung: Rung, name: str) -> CheckRun:
     if not run:
-        never_run = Check(
-            rung=rung, name=name, outcome="not-run", detail="no result has this check."
-        )
+        detail = "no result has this check."
+        never_run = Check(rung=rung, name=name, outcome="not-run", detail=detail)
         return CheckRun(never_run, None)
     if run.check.outcome == "fail":  # A waiver lifts the block, but it is no pass.
         return run.as_not_run("it has failed, and never passed.")
@@ -277,7 +274,7 @@ def _asked_for(
     stack: Stack, lock: Lock, target: Target, found: Learned
 ) -> Iterator[tuple[Rung, str]]:
     yield "audit", "audit"
-    plan = plan_for(stack, lock, [target], Conditions(System()))
+    plan = plan_for(stack, lock, [target], Conditions(Report((), (), verified=False)))
     known = plan.targets[target.name].after(found)
     any_card = Device("")  # A card that was absent does not excuse its checks.
     for probe in plan.probes:

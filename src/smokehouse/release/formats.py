@@ -2,16 +2,16 @@
 
 import re
 from dataclasses import fields
-from importlib.resources import files
 from typing import Any
 from xml.etree import ElementTree
 
 import jinja2
 from markupsafe import Markup, escape
 
+from smokehouse.files import PACKAGE
 from smokehouse.progress import SYMBOLS
-from smokehouse.release.grid import Grid, GridCell, Row
-from smokehouse.release.grouping import by_targets
+from smokehouse.release.gate import by_targets
+from smokehouse.release.grid import NO_IMAGE, Grid, GridCell, Row
 from smokehouse.results import now
 
 SUMMARY_BYTES = 1_000_000  # GitHub drops a job's summary that is over 1 MiB.
@@ -43,8 +43,8 @@ def remarks_of(row: Row) -> list[str]:
         (grid_cell.target, text)
         for grid_cell in row.cells.values()
         for text in (*grid_cell.causes, *filter(None, [grid_cell.aside]))
-        if not (row.digest is None and text.startswith("no image"))
-        if grid_cell.outcome == "pass" or not row.digest or text == grid_cell.aside
+        if grid_cell.outcome == "pass" or text == grid_cell.aside or not row.digest
+        if text is not NO_IMAGE
     )
     return [*row.reasons, *by_targets(said)]
 
@@ -83,9 +83,8 @@ def as_json(grid: Grid) -> list[dict[str, Any]]:
 
 
 def markdown_text(text: str) -> str:
-    return re.sub(
-        r"[\\`*_\[\]<>|&~@#$:!]", lambda found: f"&#{ord(found[0])};", " ".join(plain(text).split())
-    )
+    line = " ".join(plain(text).split())
+    return re.sub(r"[\\`*_\[\]<>|&~@#$:!]", lambda found: f"&#{ord(found[0])};", line)
 
 
 def as_markdown(grid: Grid) -> str:
@@ -154,7 +153,6 @@ def as_html(grid: Grid) -> str:
     )
     environment.filters |= {"plain": plain, "facts": facts_of, "remarks": remarks_of}
     environment.filters["with_code"] = with_code
-    template = (files("smokehouse") / "templates/report.html.j2").read_text(encoding="utf-8")
-    return environment.from_string(template).render(
-        grid=grid, marks=SYMBOLS, time=now(), legend=LEGEND
-    )
+    template = (PACKAGE / "templates/report.html.j2").read_text(encoding="utf-8")
+    page = environment.from_string(template)
+    return page.render(grid=grid, marks=SYMBOLS, time=now(), legend=LEGEND)

@@ -1,6 +1,7 @@
 """Whether a stack's newest image may be released, from the results alone."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from smokehouse.hardware.cuda import is_older
@@ -10,9 +11,10 @@ from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.reference import parse_reference
 from smokehouse.release.evidence import CheckRun, TargetEvidence, evidence_on
-from smokehouse.release.grouping import by_targets
 from smokehouse.results.builds import IMAGE_REVISION, Build, builds_of
 from smokehouse.results.cells import Cell, cells_of
+
+_NEEDS_A_CARD = re.compile(r"a GPU of sm\d+(, such as the [\w-]+)?")
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,8 @@ class Candidate:
         for waiver in self.stack.waivers:
             finding = f"the audit's `{waiver.rule}` on {waiver.package}"
             yield f"{finding} is waived until {waiver.until}: {waiver.reason}"
-        yield from by_targets(
-            (each.target.name, note) for each in self.targets for note in _notes(self.stack, each)
-        )
+        own = ((e.target.name, note) for e in self.targets for note in _notes(self.stack, e))
+        yield from by_targets(own)
 
 
 def candidate_of(stack: Stack, lock: Lock) -> Candidate:
@@ -163,3 +164,21 @@ def _notes(stack: Stack, evidence: TargetEvidence) -> Iterator[str]:
             yield f"the evidence's driver is unknown, and the stack allows {allowed}."
         elif is_older(allowed, driver):
             yield f"the evidence is from driver {driver}, and the stack allows the older {allowed}."
+
+
+def once(said: Iterable[tuple[str, str]]) -> list[tuple[list[str], str]]:
+    """From pairs of a target and a text. Texts that differ only in naming their target are one."""
+    groups: dict[str, dict[str, str]] = {}
+    for target, text in said:
+        general = _NEEDS_A_CARD.sub("a GPU of the target", text)
+        general = re.sub(rf"\b{re.escape(target)}\b(?=[]:])", "TARGET", general)
+        general = re.sub(rf"\b{re.escape(target)}\b", "the target", general)
+        groups.setdefault(general, {})[target] = text
+    return [
+        (list(texts), general if len(set(texts.values())) > 1 else next(iter(texts.values())))
+        for general, texts in groups.items()
+    ]
+
+
+def by_targets(said: Iterable[tuple[str, str]]) -> list[str]:
+    return [f"{', '.join(targets)}: {text}" for targets, text in once(said)]

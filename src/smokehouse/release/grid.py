@@ -8,21 +8,14 @@ from smokehouse.errors import BadInput
 from smokehouse.hardware.targets import TARGETS, Target, find_target, fold_spelling, usual_product
 from smokehouse.lock.lockfile import current_lock
 from smokehouse.matrix.stack import Stack
+from smokehouse.release import gate
 from smokehouse.release.evidence import CheckRun, TargetEvidence, failures_of
-from smokehouse.release.gate import (
-    Candidate,
-    candidate_of,
-    describe_disputes,
-    describe_failure,
-    describe_holds,
-    describe_missing,
-)
-from smokehouse.release.sbom import sbom_of, versions_in
-from smokehouse.results.cells import Cell, Outcome, Rung, rungs_needed, rungs_of
+from smokehouse.release.statements import sbom_of, versions_in
+from smokehouse.results.cells import ON_VIRTUAL_CARD, Cell, Outcome, Rung, rungs_needed, rungs_of
 from smokehouse.results.releases import Release, last_release
-from smokehouse.results.revisions import ON_VIRTUAL_CARD
 
 Standing = Literal["released", "ready", "candidate", "unproven", "blocked", "unknown"]
+NO_IMAGE = "no image is built from today's matrix."
 _HEADLINES: dict[Standing, str] = {
     "released": "is released",
     "ready": "has the evidence for a release",
@@ -114,7 +107,7 @@ def grid_of(selection: Sequence[tuple[Stack, Sequence[Target]]]) -> Grid:
 
 def _row(stack: Stack, targets: Sequence[Target]) -> Row:
     try:
-        candidate, release = candidate_of(stack, current_lock(stack)), last_release(stack)
+        candidate, release = gate.candidate_of(stack, current_lock(stack)), last_release(stack)
     except BadInput as error:  # One stack's stale lock should not cost the others their report.
         return Row(stack.name, alarms=[f"{error.message} Fix: {error.fix}"])
     digest = candidate.build.digest if candidate.build else None
@@ -127,14 +120,11 @@ def _row(stack: Stack, targets: Sequence[Target]) -> Row:
     return Row(stack.name, digest, release, alarms, cells, standing, reasons, models, changes)
 
 
-def _standing(candidate: Candidate, release: Release | None) -> tuple[Standing, list[str]]:
+def _standing(candidate: gate.Candidate, release: Release | None) -> tuple[Standing, list[str]]:
     """The scan and the registry are known only from the last turn at the gate."""
     reasons = list(candidate.reasons())
-    judged = (
-        release
-        if release and candidate.build and release.digest == candidate.build.digest
-        else None
-    )
+    digest = candidate.build and candidate.build.digest
+    judged = release if release and digest and release.digest == digest else None
     if judged and judged.status == "refused":
         reasons += judged.other_reasons
     if candidate.is_broken or (judged and judged.other_reasons and judged.is_broken):
@@ -145,7 +135,7 @@ def _standing(candidate: Candidate, release: Release | None) -> tuple[Standing, 
     return "released" if judged and judged.serving == judged.digest else "ready", []
 
 
-def _models(candidate: Candidate) -> dict[str, str]:
+def _models(candidate: gate.Candidate) -> dict[str, str]:
     models = {}
     for name, model in candidate.stack.models.items():
         places: dict[str, list[str]] = {}
@@ -168,7 +158,7 @@ def _how_far(model: str, evidence: TargetEvidence) -> str:
     return "served virtually" if virtual in passed else "not run"
 
 
-def _changes(candidate: Candidate, release: Release | None) -> list[str] | None:
+def _changes(candidate: gate.Candidate, release: Release | None) -> list[str] | None:
     if not (release and candidate.build):
         return None
     is_new_there = release.serving == release.digest == candidate.build.digest
@@ -199,19 +189,19 @@ def _steps(evidence: TargetEvidence) -> list[Step]:
     return steps
 
 
-def _alarms(candidate: Candidate, release: Release) -> Iterator[str]:
+def _alarms(candidate: gate.Candidate, release: Release) -> Iterator[str]:
     if serving := release.serving:
         for failure in failures_of(candidate.stack, serving, candidate.all_builds, candidate.cells):
             if failure.cell and failure.blocks:
                 yield (
                     f"The released image {serving[:19]} now fails on {failure.cell.target}. "
-                    f"{describe_failure(failure)}"
+                    f"{gate.describe_failure(failure)}"
                 )
     if release.status == "interrupted":
         yield f"Its release was interrupted: {' '.join(release.reasons)}"
 
 
-def _last_without_image(candidate: Candidate, evidence: TargetEvidence) -> Cell | None:
+def _last_without_image(candidate: gate.Candidate, evidence: TargetEvidence) -> Cell | None:
     """Where no image ran, the last word is that of a failed build or a virtual environment."""
     if evidence.failures or any(run.cell for run in evidence.checks):
         return None
@@ -220,7 +210,7 @@ def _last_without_image(candidate: Candidate, evidence: TargetEvidence) -> Cell 
     return own[-1] if own and not own[-1].image else None
 
 
-def _grid_cell(candidate: Candidate, evidence: TargetEvidence) -> GridCell:
+def _grid_cell(candidate: gate.Candidate, evidence: TargetEvidence) -> GridCell:
     outcome, failures, aside = evidence.outcome, evidence.failures, None
     failed = {failure.check.name for failure in evidence.blocking}
     checks = [run for run in evidence.checks if run.check.name not in failed]
@@ -233,12 +223,11 @@ def _grid_cell(candidate: Candidate, evidence: TargetEvidence) -> GridCell:
             aside = (
                 f"import {last.reached('import')} in a virtual environment, which proves no image"
             )
-    causes = [describe_failure(failure) for failure in failures if failure.blocks]
-    causes += describe_holds(evidence)
+    causes = [gate.describe_failure(failure) for failure in failures if failure.blocks]
+    causes += gate.describe_holds(evidence)
     if evidence.missing and not causes:
-        no_image = "no image is built from today's matrix."
-        causes = [describe_missing(evidence) if candidate.build else no_image]
-    causes += describe_disputes(evidence)
+        causes = [gate.describe_missing(evidence) if candidate.build else NO_IMAGE]
+    causes += gate.describe_disputes(evidence)
     return GridCell(
         target=evidence.target.name,
         card=_card(candidate.stack, evidence.target),

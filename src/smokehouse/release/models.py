@@ -6,7 +6,7 @@ from pathlib import Path
 from smokehouse.errors import BadInput
 from smokehouse.files import cache_folder, checksum_of, code_version, write_text
 from smokehouse.matrix.stack import Stack
-from smokehouse.models.local import files_of_model
+from smokehouse.models import files_of_model
 from smokehouse.portable.model_files import checksum, checksum_of_files, files_in
 from smokehouse.results.cells import Check, ModelFiles
 from smokehouse.verbose import cache_hit

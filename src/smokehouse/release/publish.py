@@ -15,15 +15,18 @@ from smokehouse.lock.dates import today
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.schema import Vulnerabilities
 from smokehouse.matrix.stack import Stack
-from smokehouse.oci.registry import Manifest, Repository
+from smokehouse.oci.registry import EXEMPT_THE_TAGS, Manifest, Repository
 from smokehouse.reference import parse_reference, short_digest
-from smokehouse.release import statements
-from smokehouse.release.artifact import EVIDENCE_TYPE, SBOM_TYPE, file_of, pushed_artifact
-from smokehouse.release.failures import pull_failures, push_failures
+from smokehouse.release import artifact, statements
 from smokehouse.release.gate import Candidate, candidate_of
-from smokehouse.release.sbom import sbom_of, versions_in
 from smokehouse.release.scan import Scan, scan
-from smokehouse.release.statements import evidence_of, provenance_of, sign_release
+from smokehouse.release.statements import (
+    evidence_of,
+    provenance_of,
+    sbom_of,
+    sign_release,
+    versions_in,
+)
 from smokehouse.results.builds import Build
 from smokehouse.results.releases import Release, Status
 from smokehouse.tools.cosign import Cosign
@@ -69,13 +72,13 @@ class Publisher:
 
     def exchange_failures(self, stack: Stack) -> None:
         if not self.dry_run:
-            push_failures(stack, self._registry, self._tags)
-        pull_failures(stack, self._registry, self._tags)
+            artifact.push_failures(stack, self._registry, self._tags)
+        artifact.pull_failures(stack, self._registry, self._tags)
 
     def sbom_at(self, stack: str, digest: str | None) -> dict[str, Any] | None:
         """Of a release."""
         tag = self._releases.get((stack, short_digest(digest or "")))
-        data = tag and file_of(self._registry, tag + EVIDENCE, SBOM_TYPE)
+        data = tag and artifact.file_of(self._registry, tag + EVIDENCE, artifact.SBOM_TYPE)
         return json.loads(data) if data else None
 
     def serving(self, stack: Stack) -> str | None:
@@ -160,16 +163,17 @@ class Publisher:
             sign_release(cosign, f"{self.name}@{build.digest}", said)
         writes: dict[str, Callable[[], Manifest]] = {}
         if not self._digest_at(tag + EVIDENCE):
-            documents = {SBOM_TYPE: sbom, EVIDENCE_TYPE: evidence(with_logs=True)}
-            writes[tag + EVIDENCE] = lambda: pushed_artifact(self._registry, image, documents)
+            documents = {artifact.SBOM_TYPE: sbom, artifact.EVIDENCE_TYPE: evidence(with_logs=True)}
+            writes[tag + EVIDENCE] = lambda: artifact.pushed_artifact(
+                self._registry, image, documents
+            )
         if not tagged:
             writes[tag] = lambda: image
         if release.serving != image.digest:
             writes[stack] = lambda: image
         release = self._write(_with(release, tag=tag), writes, "released")
-        return (
-            _with(release, contents=versions_in(sbom)) if release.status == "released" else release
-        )
+        is_released = release.status == "released"
+        return _with(release, contents=versions_in(sbom)) if is_released else release
 
     def _withdrawn_twin(self, stack: str, digest: str) -> str | None:
         """One of the same files that was rolled back. Another BuildKit gives another digest."""
@@ -246,7 +250,7 @@ def _cut_off(release: Release, error: Unavailable, writing: str | None, done: li
     moved = "may or may not have moved" if is_in_doubt else "has not moved"
     state = f"Written before that: {', '.join(done) or 'no tag'}. The tag {release.stack} {moved}."
     reasons = (f"while {doing}, {error.message}", f"{state} Run the same command again to finish.")
-    if "immutab" in error.fix:
+    if error.fix == EXEMPT_THE_TAGS:
         reasons = (reasons[0], f"{state} To finish, {error.fix}")
     serving = None if is_in_doubt else release.serving
     return _with(release, status="interrupted", reasons=reasons, serving=serving)

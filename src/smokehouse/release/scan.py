@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
@@ -12,6 +11,7 @@ from smokehouse.files import scratch_folder, write_text
 from smokehouse.lock.dates import today
 from smokehouse.matrix.fields import SEVERITIES
 from smokehouse.matrix.schema import Vulnerabilities, VulnerabilityWaiver
+from smokehouse.parallel import run_child
 from smokehouse.results import now
 from smokehouse.results.cells import Outcome
 from smokehouse.tools import program
@@ -45,9 +45,7 @@ def _run_grype(sbom: dict[str, Any]) -> dict[str, Any]:
         write_text(work / "sbom.json", json.dumps(sbom))
         write_text(work / "none.yaml", "{}")
         command = [program("grype"), "sbom:sbom.json", "--config=none.yaml", "--output=json"]
-        done = subprocess.run(
-            command, cwd=work, env=os.environ | ours, capture_output=True, errors="replace"
-        )
+        done = run_child(*command, cwd=work, env=os.environ | ours)
     if done.returncode:
         raise Unavailable(f"Grype fails:\n{tail(done.stderr, 4)}", "let it fetch its database.")
     return dict(json.loads(done.stdout))

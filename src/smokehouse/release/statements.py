@@ -1,17 +1,131 @@
-"""What is said of a release: its evidence and its provenance. With `sign`, it is attested."""
+"""What is said of a release: its CycloneDX bill, its evidence and its provenance."""
 
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import quote, urlencode
 
 from smokehouse import __version__
 from smokehouse.errors import Broken
+from smokehouse.lock.lockfile import Entry, Lock
+from smokehouse.portable.baked import FOLDER
 from smokehouse.release.evidence import TargetEvidence
 from smokehouse.release.gate import Candidate
 from smokehouse.results import now
-from smokehouse.results.builds import Build
+from smokehouse.results.builds import Baked, Build
 from smokehouse.tools.cosign import Cosign
+from smokehouse.wheels.wheel import CondaPackage
 
 PROVENANCE, SBOM, EVIDENCE = "slsaprovenance1", "cyclonedx", "urn:smokehouse:evidence:v1"
+
+
+def _component(kind: str, name: str, version: str, qualifier: str = "") -> dict[str, Any]:
+    purl = f"pkg:{kind}/{quote(name)}@{quote(version, safe='')}{qualifier}"
+    return {"type": "library", "bom-ref": purl, "name": name, "version": version, "purl": purl}
+
+
+def _traced(sha256: str, properties: dict[str, str]) -> dict[str, Any]:
+    return {
+        "hashes": [{"alg": "SHA-256", "content": sha256}],
+        "properties": [{"name": f"smokehouse:{k}", "value": v} for k, v in properties.items()],
+    }
+
+
+def _licensed(build: Build, key: str) -> dict[str, Any]:
+    """In the package's own words, which are not always an SPDX expression."""
+    names = (build.licenses or {}).get(key)
+    return {"licenses": [{"license": {"name": name}} for name in names]} if names else {}
+
+
+def _of_python(version: str) -> dict[str, str]:
+    """Scanners know an interpreter only by this name."""
+    return {"cpe": f"cpe:2.3:a:python:python:{version}:*:*:*:*:*:*:*"}
+
+
+def _of_dpkg(build: Build, distribution: str, release: str | None) -> list[dict[str, Any]]:
+    components = []
+    for name, version in sorted(build.os_packages.items()):
+        source = (build.os_sources or {}).get(name)
+        qualifiers = {"distro": release and f"{distribution}-{release}", "upstream": source}
+        query = urlencode({key: value for key, value in qualifiers.items() if value})
+        component = _component(f"deb/{distribution}", name, version, query and f"?{query}")
+        components.append(component | _licensed(build, f"deb/{name}"))
+    return components
+
+
+def versions_in(sbom: dict[str, Any]) -> dict[str, str]:
+    """By name. The system's packages are marked, since a wheel may have the same."""
+    versions = {}
+    for component in (each for each in sbom["components"] if "purl" in each):
+        kind = component["purl"].removeprefix("pkg:").partition("/")[0]
+        name = component["name"] if kind == "pypi" else f"{component['name']} ({kind})"
+        versions[name] = component["version"]
+    return versions
+
+
+def _package(entry: Entry, build: Build) -> dict[str, Any]:
+    installed = build.built if entry.kind == "source" and build.built else entry
+    # A scanner knows the advisories of 2.13.0, and none of 2.13.0+cpu.
+    component = _component("pypi", entry.name, entry.version.partition("+")[0])
+    component |= {"version": entry.version, **_licensed(build, f"pypi/{entry.name}")}
+    properties = {"file": installed.file}
+    if entry.kind == "source":
+        properties |= {"sdist": entry.file, "sdist-sha256": entry.sha256}
+        properties |= {f"patch:{name}": sha256 for name, sha256 in entry.patches.items()}
+    elif origin := entry.built_from:
+        if origin.sdist:
+            properties |= {"sdist": origin.sdist.file, "sdist-sha256": origin.sdist.sha256}
+        properties |= {"commit": origin.commit} if origin.commit else {}
+    if entry.kind == "wheel" and entry.patched:
+        properties |= {f"patch:{name}": sha256 for name, sha256 in entry.patched.patches}
+    return component | _traced(installed.sha256, properties)
+
+
+def _of_conda(package: CondaPackage) -> dict[str, Any]:
+    qualifiers = f"?channel=conda-forge&subdir={package.subdir}"
+    properties = {"file": package.file, "part": package.part}
+    component = _component("conda", package.name, package.version, qualifiers)
+    if package.license:
+        component["licenses"] = [{"expression": package.license}]
+    if package.name == "python":
+        component |= _of_python(package.version)
+    return component | _traced(package.sha256, properties)
+
+
+def _baked(target: str, baked: Baked) -> dict[str, Any]:
+    properties = {"flashinfer": " ".join(baked.flashinfer), "triton": str(baked.triton)}
+    component = {"type": "file", "bom-ref": f"baked-{target}", "name": f"{FOLDER}/{target}"}
+    return component | _traced(baked.digest.removeprefix("sha256:"), properties)
+
+
+def sbom_of(lock: Lock, build: Build) -> dict[str, Any]:
+    distribution, release = "debian", build.os_release
+    if lock.system and "base" not in build.overrides:
+        distribution, release = lock.system.distribution, lock.system.release
+    image = {
+        "type": "container",
+        "bom-ref": build.digest,
+        "name": build.stack,
+        "version": build.digest,
+        "properties": [{"name": "smokehouse:base", "value": build.base}],
+    }
+    components = [_package(entry, build) for entry in lock.packages]
+    components += map(_of_conda, lock.conda or ())
+    components += [_baked(target, baked) for target, baked in (build.baked or {}).items()]
+    components += _of_dpkg(build, distribution, release)
+    if build.python:
+        components.append(_component("generic", "python", build.python) | _of_python(build.python))
+    if release:
+        system = {"type": "operating-system", "bom-ref": "system", "name": distribution}
+        components.append(system | {"version": release})
+    tool = {"type": "application", "name": "smokehouse", "version": __version__}
+    return {
+        "bomFormat": "CycloneDX",
+        "specVersion": "1.6",
+        "version": 1,
+        "metadata": {"tools": {"components": [tool]}, "component": image},
+        "components": components,
+        "dependencies": [{"ref": build.digest, "dependsOn": [c["bom-ref"] for c in components]}],
+    }
 
 
 def _proof(evidence: TargetEvidence) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The record of one build."""
 
+import os
 from datetime import date
 
 from pydantic import AwareDatetime, Field
@@ -75,10 +76,7 @@ def save_build(stack: Stack, build: Build) -> None:
 
 def builds_of(stack: Stack) -> list[Build]:
     """The newest first. With `sign` set, only those that are signed."""
-    paths = sorted(
-        results_folder(stack).glob("build-*.json"), key=lambda path: path.stat().st_mtime
-    )
-    builds = [
-        Build.read(path, "delete the file.") for path in paths if is_trusted(stack.sign, path)
-    ]
+    paths = sorted(results_folder(stack).glob("build-*.json"), key=os.path.getmtime)
+    trusted = (path for path in paths if is_trusted(stack.sign, path))
+    builds = [Build.read(path, "delete the file.") for path in trusted]
     return sorted((b for b in builds if b.stack == stack.name), key=lambda build: build.time)[::-1]

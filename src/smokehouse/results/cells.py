@@ -1,6 +1,7 @@
 """The result of smoking one cell."""
 
 from collections.abc import Container, Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -16,6 +17,16 @@ from smokehouse.stored import Frozen, Stored
 Outcome = Literal["pass", "fail", "not-run"]
 Runner = Literal["container", "venv"]
 RUNGS: tuple[Rung, ...] = get_args(Rung)
+ON_VIRTUAL_CARD = "launch-"  # before the name of a forward check, it names the same on that rung
+# By a glob for the checks' names. Any other check is at its first.
+_REVISIONS = {
+    "flash-attn-op": 2,
+    "triton-kernel": 2,
+    "selector": 2,
+    "gemma2-*": 3,
+    "serving": 3,
+    "model-*": 2,
+}
 
 
 def rungs_of(target: Target) -> tuple[Rung, ...]:
@@ -136,3 +147,14 @@ def cells_of(stack: Stack) -> list[Cell]:
     own = (path for path in paths if not path.name.startswith(("build-", "release-")))
     cells = (_read(stack, path) for path in own)
     return sorted((cell for cell in cells if cell.stack == stack.name), key=lambda cell: cell.time)
+
+
+def revision_of(check: str) -> int:
+    name = check.removeprefix(ON_VIRTUAL_CARD)
+    return next((number for glob, number in _REVISIONS.items() if fnmatchcase(name, glob)), 1)
+
+
+def is_outdated(check: Check) -> bool:
+    if "gemma2-" in check.name and check.outcome == "pass" and not check.limit:
+        return False  # Only what counts as a refusal has changed.
+    return (check.revision or 1) < revision_of(check.name)

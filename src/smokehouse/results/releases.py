@@ -1,5 +1,6 @@
 """The record of one stack's turn at the gate."""
 
+import os
 from typing import Literal
 
 from pydantic import AwareDatetime, Field
@@ -33,8 +34,6 @@ def save_release(stack: Stack, release: Release) -> None:
 
 
 def last_release(stack: Stack) -> Release | None:
-    paths = sorted(
-        results_folder(stack).glob("release-*.json"), key=lambda path: path.stat().st_mtime
-    )
+    paths = sorted(results_folder(stack).glob("release-*.json"), key=os.path.getmtime)
     releases = [Release.read(path, "delete the file.") for path in paths]
     return max(reversed(releases), key=lambda release: release.time, default=None)

@@ -5,7 +5,6 @@ import os
 import platform
 import re
 import shutil
-import subprocess
 import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -27,11 +26,11 @@ from smokehouse.files import (
     write_text,
 )
 from smokehouse.image.disk import check_disk_for_environment
+from smokehouse.parallel import if_killed, run_child
 from smokehouse.portable.edits import edited
 from smokehouse.progress import Progress
 from smokehouse.pythons import with_pythons
 from smokehouse.verbose import cache_hit
-from smokehouse.watchdog import if_killed
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.store import fetch_all, stored_path
 from smokehouse.wheels.wheel import Wheel
@@ -119,9 +118,7 @@ def _check_machine(wheels: Sequence[Wheel]) -> None:
 
 def _create_venv(folder: Path, python: str) -> None:
     command = [find_uv_bin(), "venv", "--no-project", "--no-config", f"--python=cpython{python}"]
-    done = subprocess.run(
-        [*command, folder], env=with_pythons(python), capture_output=True, text=True
-    )
+    done = run_child(*command, folder, env=with_pythons(python))
     if done.returncode:
         message = f"uv can neither find nor get Python {python}:\n{tail(done.stderr, 5)}"
         raise Unavailable(message, f"put python{python} on PATH.")
@@ -136,11 +133,11 @@ def _link_all(
     files: dict[Path, None] = {}
     with progress.step(f"Installing {len(wheels)} wheels", sum(w.size for w in wheels)) as advance:
         for wheel in wheels:
-            done = subprocess.run(
-                [*command, "--link-mode=hardlink", stored_path(wheel)],
+            done = run_child(
+                *command,
+                "--link-mode=hardlink",
+                stored_path(wheel),
                 env={"HOME": str(packages)},
-                capture_output=True,
-                errors="replace",
                 pass_fds=[until_it_ends],
             )
             if done.returncode:

@@ -9,14 +9,13 @@ from smokehouse.engines.vllm.layout import LAYOUT, name_in_version
 from smokehouse.engines.vllm.serve_arguments import ServeArguments
 from smokehouse.engines.vllm.start import fallback_of
 from smokehouse.hardware import compat, cuda
-from smokehouse.hardware.systems import System, numbers
+from smokehouse.hardware.systems import numbers
 from smokehouse.hardware.targets import Target, usual_product
 from smokehouse.image import contents
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
-from smokehouse.models.local import Files
-from smokehouse.results.cells import RUNGS, Rung
-from smokehouse.results.revisions import ON_VIRTUAL_CARD, revision_of
+from smokehouse.models import Files
+from smokehouse.results.cells import ON_VIRTUAL_CARD, RUNGS, Rung, revision_of
 from smokehouse.run.protocol import (
     AssumedSystem,
     Known,
@@ -36,38 +35,31 @@ _IMPORT_DEADLINE = 300  # Above that rung it is longer, since torch.compile is s
 _WHOLE_LOG = 2**23  # bytes
 _GENERAL, _OF_VLLM = "smokehouse.probes", "smokehouse.engines.vllm.probes"
 _KERNELS = {
-    "flash-attn": f"{_OF_VLLM}.forward.flash_attention",
-    "flashinfer": f"{_GENERAL}.forward.flashinfer_attention",
-    "xformers": f"{_GENERAL}.forward.xformers_attention",
-    "triton": f"{_OF_VLLM}.forward.triton_attention",
-    "cpu": f"{_OF_VLLM}.forward.cpu_attention",
+    "flash-attn": f"{_OF_VLLM}.forward.kernels:flash_attn",
+    "flashinfer": f"{_GENERAL}.forward.kernels:flashinfer",
+    "xformers": f"{_GENERAL}.forward.kernels:xformers",
+    "triton": f"{_OF_VLLM}.forward.kernels:triton",
+    "cpu": f"{_OF_VLLM}.forward.kernels:cpu",
 }
-_SERVING, _WEIGHTLESS = f"{_OF_VLLM}.forward.serving", f"{_OF_VLLM}.forward.weightless"
-CARD = Probe("launch", f"{ON_VIRTUAL_CARD}card", f"{_GENERAL}.launch.card")
+_SERVING, _WEIGHTLESS = (
+    f"{_OF_VLLM}.forward.serving:run",
+    f"{_OF_VLLM}.forward.serving:without_weights",
+)
+CARD = Probe("launch", f"{ON_VIRTUAL_CARD}card", f"{_GENERAL}.cards:virtual_card")
 
 
 @dataclass(frozen=True)
 class Conditions:
     """Where the probes will run, and what is asked of them."""
 
-    system: System | None  # what the audit assumed of the image; None in a virtual environment
-    # By target, from the audit: its guess of the default backend, and the oldest driver.
-    backends: Mapping[str, str | None] = field(default_factory=dict)
-    oldest_drivers: Mapping[str, str | None] = field(default_factory=dict)
+    report: Report  # of the audit, with its guess of each target's backend and oldest driver
+    in_image: bool = True  # or else in a virtual environment
     deadline: float | None = None
     entrypoint: Sequence[str] = contents.ENTRYPOINT
     models_hint: str = ""  # how to bring the stack's own models there
     model_files: Mapping[str, Files] = field(default_factory=dict)  # those that travel along
     rungs: Sequence[Rung] = RUNGS
     compat_folder: str = compat.FOLDER
-
-
-def conditions_in_image(stack: Stack, lock: Lock, report: Report) -> Conditions:
-    return Conditions(
-        system=replace(system_of(stack, lock), libraries=frozenset(report.system_libraries)),
-        backends={cell.target: cell.backend for cell in report.cells},
-        oldest_drivers={cell.target: cell.oldest_driver for cell in report.cells},
-    )
 
 
 def _dtypes_of(target: Target) -> tuple[str, ...]:
@@ -81,20 +73,16 @@ def _dtypes_of(target: Target) -> tuple[str, ...]:
 
 def plan_for(stack: Stack, lock: Lock, targets: Sequence[Target], conditions: Conditions) -> Plan:
     # Forward comes before launch, which is only for the targets that it found no card of.
-    probes = list(_import_probes(stack, lock, conditions.system))
+    probes = list(_import_probes(stack, lock, conditions))
     if stack.is_gpu:
         probes += _compile_probes(conditions)
-    if conditions.system:
+    if conditions.in_image:
         probes += _forward_probes(stack, lock, targets, conditions)
     if stack.is_gpu:
         probes += _launch_probes(stack, lock, targets, conditions)
-    return Plan(
-        probes=tuple(
-            _settled(each, conditions) for each in probes if each.rung in conditions.rungs
-        ),
-        targets={target.name: _known_of(target, stack, lock, conditions) for target in targets},
-        variables=LAYOUT["variables"]["offline"],
-    )
+    wanted = tuple(_settled(each, conditions) for each in probes if each.rung in conditions.rungs)
+    known = {target.name: _known_of(target, stack, lock, conditions) for target in targets}
+    return Plan(wanted, known, LAYOUT["variables"]["offline"])
 
 
 def _settled(probe: Probe, conditions: Conditions) -> Probe:
@@ -111,7 +99,9 @@ def plan_for_serving(known: Known, serving: Serving, gpus: int, files: Files) ->
 
 
 def _known_of(target: Target, stack: Stack, lock: Lock, conditions: Conditions) -> Known:
-    driver = _oldest_driver(target, stack, lock, conditions.oldest_drivers.get(target.name))
+    audited = next((each for each in conditions.report.cells if each.target == target.name), None)
+    driver = _oldest_driver(target, stack, lock, audited.oldest_driver if audited else None)
+    guessed = audited.backend if audited else None
     compat_rule = lock.compat_rule(stack.cuda, conditions.compat_folder)
     product, card = cards.card_for(target, stack.target_names), None
     if product and (card_driver := stack.drivers.get(target) or driver):
@@ -123,7 +113,7 @@ def _known_of(target: Target, stack: Stack, lock: Lock, conditions: Conditions) 
         cuda=stack.cuda,
         dtypes=_dtypes_of(target),
         shared_memory=cuda.shared_memory(target.capability) if target.is_gpu else 0,
-        backend=conditions.backends.get(target.name) if target.is_gpu else "cpu",
+        backend=guessed if target.is_gpu else "cpu",
         promised=tuple(stack.promised_on(target)),
         features=tuple(stack.features),
         fallback=fallback_of(stack, lock),
@@ -131,7 +121,7 @@ def _known_of(target: Target, stack: Stack, lock: Lock, conditions: Conditions) 
         oldest_driver=driver,
         oldest_cuda=cuda.number_of_driver(driver) if driver else 0,
         card=card,
-        on_host=not conditions.system,
+        on_host=not conditions.in_image,
         has_toolkit=bool(contents.toolkit(lock)),
     )
 
@@ -151,7 +141,7 @@ def driver_for(audited: str | None, cuda_major: int) -> str | None:
     return max(filter(None, floors), key=numbers, default=None)
 
 
-def _import_probes(stack: Stack, lock: Lock, system: System | None) -> Iterator[Probe]:
+def _import_probes(stack: Stack, lock: Lock, conditions: Conditions) -> Iterator[Probe]:
     """The image is one for all targets, so a backend is probed if any of them is promised it."""
 
     def expected(backend: str, *packages: str) -> bool:
@@ -164,36 +154,39 @@ def _import_probes(stack: Stack, lock: Lock, system: System | None) -> Iterator[
         patches={w.name: dict(w.patched.patches) for w in lock.wheels if w.patched},
         source=lock.source.model_dump(mode="json", exclude_none=True) if lock.source else None,
         conda=tuple(package.sha256 for package in lock.conda or ()),
-        lock_file=contents.LOCK_IN_IMAGE if system else None,
+        lock_file=contents.LOCK_IN_IMAGE if conditions.in_image else None,
     )
-    yield Probe("import", "versions", f"{_GENERAL}.versions", expect=locked)
-    if system:
-        assumed = AssumedSystem(system.glibc, system.glibcxx, tuple(sorted(system.libraries)))
-        yield Probe("import", "system", f"{_GENERAL}.system", expect=assumed)
-    yield Probe("import", "device", f"{_OF_VLLM}.device")
-    yield Probe("import", "extensions", f"{_OF_VLLM}.extensions")
+    yield Probe("import", "versions", f"{_GENERAL}.contents:versions", expect=locked)
+    if conditions.in_image:
+        system = system_of(stack, lock)
+        assumed = AssumedSystem(system.glibc, system.glibcxx, conditions.report.system_libraries)
+        yield Probe("import", "system", f"{_GENERAL}.contents:system", expect=assumed)
+    yield Probe("import", "device", f"{_OF_VLLM}.imports:device")
+    yield Probe("import", "extensions", f"{_OF_VLLM}.extensions:extensions")
     if stack.is_gpu:
         is_promised = expected("flash-attn")
-        yield Probe("import", "flash-attn-op", f"{_OF_VLLM}.flash_attention", expect=is_promised)
+        yield Probe(
+            "import", "flash-attn-op", f"{_OF_VLLM}.extensions:flash_attn_op", expect=is_promised
+        )
     if expected("flashinfer", "flashinfer-python", "flashinfer"):
-        yield Probe("import", "flashinfer-wrappers", f"{_OF_VLLM}.flashinfer_wrappers")
+        yield Probe("import", "flashinfer-wrappers", f"{_OF_VLLM}.imports:flashinfer_wrappers")
     if expected("xformers", "xformers"):
-        yield Probe("import", "xformers-operators", f"{_GENERAL}.xformers_operators")
+        yield Probe("import", "xformers-operators", f"{_GENERAL}.xformers_operators:run")
     if expected("triton"):
-        yield Probe("import", "triton-backend", f"{_OF_VLLM}.triton_backend")
-    yield Probe("import", "server", f"{_OF_VLLM}.server")
+        yield Probe("import", "triton-backend", f"{_OF_VLLM}.imports:triton_backend")
+    yield Probe("import", "server", f"{_OF_VLLM}.imports:server")
 
 
 def _compile_probes(conditions: Conditions) -> Iterator[Probe]:
-    yield Probe("compile", "selector", f"{_OF_VLLM}.selector")
-    yield Probe("compile", "toolchain", f"{_GENERAL}.compiling.toolchain")
-    module, users = f"{_GENERAL}.compiling.flashinfer_module", ("flashinfer", "flashinfer-sampler")
+    yield Probe("compile", "selector", f"{_OF_VLLM}.compiling:selector")
+    yield Probe("compile", "toolchain", f"{_GENERAL}.compilers:toolchain")
+    module, users = f"{_GENERAL}.compilers:flashinfer_module", ("flashinfer", "flashinfer-sampler")
     for probe in (
         Probe("compile", "flashinfer-module", module, backends=users),
-        Probe("compile", "triton-kernel", f"{_OF_VLLM}.triton_kernel"),
+        Probe("compile", "triton-kernel", f"{_OF_VLLM}.compiling:triton_kernel"),
     ):
         # In a virtual environment the compilers are the host's, whose faults are not the stack's.
-        yield probe if conditions.system else replace(probe, needs="has_compilers")
+        yield probe if conditions.in_image else replace(probe, needs="has_compilers")
 
 
 def _built_in_probes(
@@ -206,7 +199,7 @@ def _built_in_probes(
         for model in _tiny_models(target, [None, *stack.promised_on(target)]):
             name = f"{model.kind}-{model.backend or 'default'}-{model.dtype}"
             yield Probe(
-                "forward", name, f"{_OF_VLLM}.forward.model", expect=model, target=target.name
+                "forward", name, f"{_OF_VLLM}.forward.model:run", expect=model, target=target.name
             )
         serving = Serving(tuple(conditions.entrypoint), uid=ARBITRARY_UID)
         yield Probe("forward", "serving", _SERVING, expect=serving, target=target.name)
@@ -240,9 +233,8 @@ def _own_model_probes(
         )
         serving = serving_with(ServeArguments(tuple(model.args)), conditions.entrypoint, own)
         for target in (each for each in targets if each.name in (model.targets or [each.name])):
-            is_assumed = (
-                rung == "launch" and cards.card_for(target, stack.target_names) not in named_cards
-            )
+            is_named = cards.card_for(target, stack.target_names) in named_cards
+            is_assumed = rung == "launch" and not is_named
             yield Probe(
                 rung,
                 f"model-{name}",
@@ -257,7 +249,7 @@ def _own_model_probes(
 def _forward_probes(
     stack: Stack, lock: Lock, targets: Sequence[Target], conditions: Conditions
 ) -> Iterator[Probe]:
-    yield Probe("forward", "hardware", f"{_GENERAL}.forward.hardware")
+    yield Probe("forward", "hardware", f"{_GENERAL}.cards:real_card")
     own = _own_model_probes(stack, lock, targets, conditions, "forward")
     for probe in (*_built_in_probes(stack, targets, conditions), *own):
         yield replace(probe, needs="hardware")

@@ -127,7 +127,7 @@ class Serving:
 class Probe:
     rung: Rung
     name: str
-    module: str  # Its `run` takes a `Known`, and `expect` if there is one.
+    function: str  # as module:name. It takes a `Known`, and `expect` if there is one.
     revision: int = 1
     expect: Locked | AssumedSystem | TinyModel | Serving | bool | None = None
     deadline: float = 900  # seconds without progress

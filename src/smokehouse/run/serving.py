@@ -13,8 +13,7 @@ from smokehouse.engines.vllm.serve_arguments import (
 from smokehouse.errors import BadInput, Unavailable
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
-from smokehouse.models.hub import download_description, revision_of
-from smokehouse.models.local import MAX_BYTES, Files, files_of_model
+from smokehouse.models import MAX_BYTES, Files, download_description, files_of_model, revision_of
 from smokehouse.portable.model_files import TOKENIZERS, files_in
 from smokehouse.progress import Progress
 from smokehouse.run.protocol import SHIPPED_FILES, Serving, UserModel

@@ -1,15 +1,20 @@
-"""The files that are copied to where the probes run."""
+"""What is sent to where the stack is installed: the probes, and the script that describes it."""
 
 import json
 import pickle
 from dataclasses import replace
-from importlib.resources import files
 from pathlib import Path
+
+from pydantic import ValidationError
 
 from smokehouse.engines.vllm.backends import BACKENDS
 from smokehouse.engines.vllm.layout import BACKEND_MODULES, LAYOUT, LIBRARIES, MODULES, OPS
 from smokehouse.engines.vllm.symptoms import FIGURES
+from smokehouse.errors import Unavailable, tail
+from smokehouse.files import PACKAGE
+from smokehouse.portable import inventory
 from smokehouse.run.protocol import PLAN_FILE, Plan
+from smokehouse.stored import Frozen
 
 FOLDER = "/smokehouse-probes"  # in a container
 ARGUMENTS = ("-m", "smokehouse.probes")
@@ -19,16 +24,16 @@ SHIPPED = (
     *("virtual_gpu/[!c]*.py", "virtual_gpu/api/*.txt", "virtual_gpu/c/**/*.[ch]"),
     "virtual_gpu/cuda/*.cu",
 )
+SCRIPT = ("-B", "-s", "-c", Path(inventory.__file__).read_text(encoding="utf-8"))
 
 
 def probe_files(plan: Plan) -> dict[str, bytes]:
     """The part of this package that the probes need, with their plan and vLLM's layout."""
-    root = Path(str(files("smokehouse")))
     packages = ("", "run/", "engines/", "engines/vllm/", "engines/vllm/runtime/")
     shipped = {f"{package}__init__.py": b"" for package in packages}  # Ours import the host's code.
     for pattern in SHIPPED:
-        for source in sorted(root.glob(pattern)):
-            shipped[source.relative_to(root).as_posix()] = source.read_bytes()
+        for source in sorted(PACKAGE.glob(pattern)):
+            shipped[source.relative_to(PACKAGE).as_posix()] = source.read_bytes()
     layout = {
         "modules": MODULES,
         "backends": BACKEND_MODULES,
@@ -46,3 +51,20 @@ def probe_files(plan: Plan) -> dict[str, bytes]:
         in_package |= {name: Path(path).read_bytes() for name, path in probe.attached.items()}
     probes = tuple(replace(probe, attached={}) for probe in plan.probes)
     return in_package | {PLAN_FILE: pickle.dumps(replace(plan, probes=probes), protocol=4)}
+
+
+class Inventory(Frozen):
+    python: str
+    folders: tuple[str, ...]  # those with packages, in the order of importing
+    sources: tuple[str, ...]  # the other folders that are imported from, such as editable ones
+    glibc: str
+    libraries: tuple[str, ...]
+    compilers: dict[str, str]  # their versions; Python.h counts as one
+
+
+def read_inventory(output: bytes, subject: object, fix: str) -> Inventory:
+    text = output.decode(errors="replace").strip()
+    try:
+        return Inventory.model_validate_json(text.rpartition("\n")[2])
+    except ValidationError:
+        raise Unavailable(f"the Python of {subject} does not run:\n{tail(text, 5)}", fix) from None

@@ -18,8 +18,8 @@ from smokehouse.files import cache_folder, checksum_of, link_or_copy
 from smokehouse.hardware import cuda
 from smokehouse.hardware.systems import numbers
 from smokehouse.image import contents
-from smokehouse.image.conda_parts import unpacked_parts
 from smokehouse.image.context import SCRIPTS
+from smokehouse.image.request import unpacked_parts
 from smokehouse.lock.resolve import NEWEST_GLIBC, resolve
 from smokehouse.lock.system import solve_toolkit
 from smokehouse.lock.uv import ResolverInput, Unresolved
@@ -71,9 +71,8 @@ def own_toolkit(
         return [path for path in folder.rglob("*") if path.is_file()]
 
     keep(folder, identity, make)
-    return _assemble(
-        folder / "cuda", contents.conda_toolkit(versions, python, str(venv), str(folder))
-    )
+    parts = contents.conda_toolkit(versions, python, str(venv), str(folder))
+    return _assemble(folder / "cuda", parts)
 
 
 def _linked(source: str, destination: str) -> None:
@@ -104,9 +103,8 @@ def toolkit_for_check(
             wanted = ResolverInput(stack.python, NEWEST_GLIBC, tuple(pins), None)
             wheels = resolve(wanted, stack, catalog)
             lender = install(wheels, stack.python, catalog, progress)
-            toolkit = own_toolkit(
-                lender, {w.name: w.version for w in wheels}, stack.python, (), catalog
-            )
+            lent = {wheel.name: wheel.version for wheel in wheels}
+            toolkit = own_toolkit(lender, lent, stack.python, (), catalog)
         else:
             with progress.step(f"Fetching the toolkit of CUDA {release}"):
                 packages = solve_toolkit(release, NEWEST_GLIBC)

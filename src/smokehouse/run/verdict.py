@@ -8,7 +8,7 @@ from typing import Literal
 
 from smokehouse.credentials import redact
 from smokehouse.engines.vllm.backends import BACKENDS
-from smokehouse.engines.vllm.memory import narrow_fit
+from smokehouse.engines.vllm.remedies import narrow_fit
 from smokehouse.engines.vllm.symptoms import is_caused_by, symptom_of
 from smokehouse.hardware.targets import Target
 from smokehouse.results.cells import Check, ModelFiles, Outcome

@@ -2,11 +2,9 @@
 
 import re
 from collections import Counter
-from contextlib import suppress
 from pathlib import PurePath
 
-import pycxxfilt
-
+from smokehouse.audit.rules.linking import demangled
 from smokehouse.engines.vllm.symptoms import FIGURES, Symptom
 from smokehouse.hardware.cuda import driver_for_ptx
 from smokehouse.portable.paths import in_wheel
@@ -20,15 +18,9 @@ _NOISE = re.compile(  # what pydantic and torch add to their errors
 _FRAMES_SHOWN = 4
 
 
-def _demangled(symbol: str) -> str:
-    with suppress(ValueError):
-        return pycxxfilt.demangle(symbol) or symbol
-    return symbol
-
-
 def short_name(kernel: str) -> str:
     """Without its namespaces and template arguments, which fill pages."""
-    name = _demangled(kernel).replace("(anonymous namespace)::", "")
+    name = demangled(kernel).replace("(anonymous namespace)::", "")
     while (shorter := re.sub(r"<[^<>]*>", "", name)) != name:
         name = shorter
     return re.split(r"[<(]", name)[0].rpartition("::")[2].rpartition(" ")[2] or kernel
@@ -43,7 +35,7 @@ def _one_line(text: str, most: int) -> str:
 def of_error(error: Raised) -> str:
     # A build's output is mostly commands, and a bare `assert` has no words but its own.
     text = first_errors(error.text) if "build failed" in error.text[:100] else error.text
-    text = re.sub(r"(?<=undefined symbol: )\w+", lambda found: _demangled(found[0]), text)
+    text = re.sub(r"(?<=undefined symbol: )\w+", lambda found: demangled(found[0]), text)
     text = _one_line(text, 1000) or (error.code and f"`{error.code}` failed")
     places = [f" ({frame.file}:{frame.line})" for frame in error.frames if frame.is_installed]
     return f"{error.kind}: {text}{''.join(places[-1:])}"
@@ -104,10 +96,6 @@ def of_launches(card: Log, seen: Observation) -> str:
 
 def advice_for(symptom: Symptom, text: str, wheel: str | None, known: Known) -> str:
     ptx = re.search(r"only PTX (\d+)\.(\d)", text)
-    return symptom.advice.format(
-        wheel=wheel or "the package that has this kernel",
-        target=known.target,
-        driver=f"driver {driver_for_ptx(int(ptx[1] + ptx[2]))} or later"
-        if ptx
-        else "a newer driver",
-    )
+    driver = f"driver {driver_for_ptx(int(ptx[1] + ptx[2]))} or later" if ptx else "a newer driver"
+    wheel = wheel or "the package that has this kernel"
+    return symptom.advice.format(wheel=wheel, target=known.target, driver=driver)

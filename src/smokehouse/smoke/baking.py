@@ -3,14 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from smokehouse.engines.vllm.audit import audit_image
 from smokehouse.errors import Broken, Unavailable
 from smokehouse.hardware.targets import Target
 from smokehouse.image.baked import Started
+from smokehouse.image.build import audit_order
 from smokehouse.image.request import BuildJob
 from smokehouse.progress import Progress
 from smokehouse.results.cells import Check
-from smokehouse.run.plan import conditions_in_image, plan_for
+from smokehouse.run.plan import Conditions, plan_for
 from smokehouse.run.protocol import Plan, Serving
 from smokehouse.run.runners import compiled_entry, observe, probed
 from smokehouse.run.runners.container import MODELS_HINT, ContainerRunner
@@ -20,9 +20,8 @@ from smokehouse.run.serving import own_model_files
 def plan_of_starts(order: BuildJob, image_id: str, target: Target, progress: Progress) -> Plan:
     """The card, and then the stack's own models or else the built-in one."""
     stack, lock = order.stack, order.lock
-    report = audit_image(stack, lock, order.built, [target], order.catalog, progress)
-    conditions = replace(
-        conditions_in_image(stack, lock, report),
+    conditions = Conditions(
+        audit_order(order, [target], progress),
         entrypoint=order.engine.entrypoint(image_id),
         models_hint=MODELS_HINT,
         model_files=own_model_files(stack, lock, progress),
@@ -44,16 +43,12 @@ def bake_target(
     order: BuildJob, image_id: str, target: Target, inputs: str, progress: Progress
 ) -> Started:
     plan = plan_of_starts(order, image_id, target, progress)
-    cache = compiled_entry(inputs, None).with_suffix(
-        ".tar"
-    )  # A bake that failed goes on from there.
+    cache = compiled_entry(inputs, None).with_suffix(".tar")  # A failed bake goes on from there.
     with progress.step(f"Baking {order.stack.name} on a virtual {target}"):
         card, *starts = start_models(order, image_id, plan, cache)
     for check in starts:
         if check.outcome == "fail":
-            message = (
-                f"{check.name} fails on a virtual {target}, so nothing is baked: {check.detail}"
-            )
+            message = f"nothing is baked: on a virtual {target}, {check.name} fails: {check.detail}"
             raise Broken(message, check.fix or "mend it, or remove `bake`.")
     if card.outcome != "pass" or not cache.is_file():
         cause = card.detail if card.outcome != "pass" else "its /cache could not be kept."

@@ -11,9 +11,8 @@ from smokehouse.lock.lockfile import current_lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.oci.engine import Engine
 from smokehouse.progress import Progress
-from smokehouse.results.cells import Check
-from smokehouse.results.revisions import ON_VIRTUAL_CARD
-from smokehouse.run.plan import conditions_in_image, plan_for
+from smokehouse.results.cells import ON_VIRTUAL_CARD, Check
+from smokehouse.run.plan import Conditions, plan_for
 from smokehouse.run.protocol import Device, Plan, Probe
 from smokehouse.run.runners import Probed, run_plan
 from smokehouse.run.runners.container import ContainerRunner
@@ -21,7 +20,7 @@ from smokehouse.virtual_gpu.cards import CARDS, card_for, describe
 from smokehouse.virtual_gpu.description import Card
 from smokehouse.wheels.index import Catalog
 
-_PROGRAM = Probe("forward", "program", "smokehouse.probes.launch.program", needs="hardware")
+_PROGRAM = Probe("forward", "program", "smokehouse.probes.cards:program", needs="hardware")
 _VIRTUAL_PROGRAM = replace(
     _PROGRAM,
     rung="launch",
@@ -87,8 +86,7 @@ def built_in_plan(
     """Every probe of one cell, less the stack's own models."""
     lock = current_lock(stack)
     report = audit_image(stack, lock, None, [target], catalog, progress)
-    conditions = conditions_in_image(stack, lock, report)
-    conditions = replace(conditions, entrypoint=engine.entrypoint(image_id))
+    conditions = Conditions(report, entrypoint=engine.entrypoint(image_id))
     return plan_for(replace(stack, models={}), lock, [target], conditions)
 
 

@@ -10,15 +10,14 @@ from smokehouse.errors import BadInput, suggest
 from smokehouse.hardware.targets import Target
 from smokehouse.image.source_records import wheel_in
 from smokehouse.lock.lockfile import Lock, current_lock
-from smokehouse.matrix.select import Selection
-from smokehouse.matrix.stack import Matrix, Stack
+from smokehouse.matrix.stack import Matrix, Selection, Stack
 from smokehouse.oci.registry import Repository
 from smokehouse.progress import Progress
 from smokehouse.reference import parse_reference
+from smokehouse.results.audit_rung import expectations_checksum
 from smokehouse.results.builds import builds_of
 from smokehouse.results.cells import Cell, Rung, rungs_up_to
-from smokehouse.results.expectations import expectations_checksum
-from smokehouse.run.plan import conditions_in_image, plan_for
+from smokehouse.run.plan import Conditions, plan_for
 from smokehouse.run.protocol import HEADER
 from smokehouse.run.runners import observations_in, probed
 from smokehouse.run.runners.kubernetes import MODELS_HINT, Header, Nodes, job_for
@@ -40,9 +39,8 @@ def image_by_digest(stack: Stack, lock: Lock, named: str | None) -> str:
         if build.repository and build.lock == lock.checksum:
             return f"{build.repository}@{build.digest}"
     message = f"no image of {stack.name}'s lock is known to be in a registry."
-    raise BadInput(
-        message, f"run `smokehouse build {stack.name} --push`, or name one with --image."
-    )
+    fix = f"run `smokehouse build {stack.name} --push`, or name one with --image."
+    raise BadInput(message, fix)
 
 
 @dataclass(frozen=True)
@@ -66,13 +64,8 @@ class JobWriter:
         reference = parse_reference(image)
         built, catalog = wheel_in(stack, reference.digest), Catalog(stack, self.sources)
         report = audit_image(stack, lock, built, targets, catalog, self.progress)
-        conditions = conditions_in_image(stack, lock, report)
-        conditions = replace(
-            conditions,
-            deadline=self.deadline,
-            models_hint=MODELS_HINT,
-            rungs=rungs_up_to(self.up_to),
-        )
+        rungs = rungs_up_to(self.up_to)
+        conditions = Conditions(report, True, self.deadline, models_hint=MODELS_HINT, rungs=rungs)
         if stack.template:  # which may have changed the entrypoint
             config = Repository(reference).config_of(str(reference.digest))["config"]
             conditions = replace(conditions, entrypoint=config.get("Entrypoint") or [])
@@ -107,23 +100,18 @@ def collect(
     stacks = {stack.name: stack for stack in matrix.stacks}
     for header, output in list(_runs(log, place)):
         if not (stack := stacks.get(header.stack)):
-            raise BadInput(
-                f"the matrix has no stack {header.stack}.", suggest(header.stack, stacks), place
-            )
+            message = f"the matrix has no stack {header.stack}."
+            raise BadInput(message, suggest(header.stack, stacks), place)
         lock, target = current_lock(stack), Target(header.target)
-        if target not in stack.targets or header.asked != expectations_checksum(
-            stack, lock, target
-        ):
-            message = (
-                f"{stack.name} on {target} has changed in the matrix or the lock since this Job."
-            )
+        asked = expectations_checksum(stack, lock, target)
+        if target not in stack.targets or header.asked != asked:
+            message = f"the matrix or the lock has changed {stack.name} on {target} since this Job."
             raise BadInput(message, "emit the Job and run it again.", place)
         digest = header.image.partition("@")[2]
         built = wheel_in(stack, digest)
         report = audit_image(stack, lock, built, [target], Catalog(stack, sources), progress)
         rungs = rungs_up_to(header.up_to)
-        conditions = replace(conditions_in_image(stack, lock, report), rungs=rungs)
-        plan = plan_for(stack, lock, [target], conditions)
+        plan = plan_for(stack, lock, [target], Conditions(report, rungs=rungs))
         image = image_under_test(stack, header.image, digest)
         recorder = Recorder(
             stack, lock, report, "container", image, built, in_job=True, rungs=rungs

@@ -32,15 +32,13 @@ from smokehouse.wheels.wheel import Wheel
 
 def image_under_test(stack: Stack, reference: str, image_id: str) -> ImageUnderTest:
     """An engine knows one digest of an image. A build's record or its registry gives the others."""
-    image = ImageUnderTest(
-        reference=reference, id=image_id, digest=parse_reference(reference).digest
-    )
+    digest = parse_reference(reference).digest
+    image = ImageUnderTest(reference=reference, id=image_id, digest=digest)
     known: Build | Identity | None
     known = next((build for build in builds_of(stack) if image_id in build.digests), None)
     if known := known or _in_registry(image):
-        return image.model_copy(
-            update={"digest": known.digest, "config_digest": known.config_digest}
-        )
+        digests = {"digest": known.digest, "config_digest": known.config_digest}
+        return image.model_copy(update=digests)
     return image
 
 

@@ -14,19 +14,17 @@ from smokehouse.hardware import compat
 from smokehouse.hardware.targets import Target
 from smokehouse.image import contents
 from smokehouse.image.build import build_image, local_name, verified_audit
-from smokehouse.image.conda_parts import unpacked_parts
 from smokehouse.image.context import current_context
-from smokehouse.image.request import BuildJob, Options
+from smokehouse.image.request import BuildJob, Options, unpacked_parts
 from smokehouse.image.source import built_wheel
 from smokehouse.image.source_records import last_built, wheel_in
 from smokehouse.lock.lockfile import Lock, current_lock
-from smokehouse.matrix.select import Selection
-from smokehouse.matrix.stack import Stack
+from smokehouse.matrix.stack import Selection, Stack
 from smokehouse.oci.engine import Engine, NoEngine
 from smokehouse.progress import Progress
 from smokehouse.results.cells import RUNGS, Cell, Check, ImageUnderTest, Outcome, Rung, Runner
 from smokehouse.run.install import identity_of, install
-from smokehouse.run.plan import Conditions, conditions_in_image, plan_for
+from smokehouse.run.plan import Conditions, plan_for
 from smokehouse.run.protocol import Known, Probe
 from smokehouse.run.runners import Probed, run_plan
 from smokehouse.run.runners.container import MODELS_HINT, ContainerRunner, model_mounts
@@ -86,39 +84,35 @@ class StackTest:
         def audit() -> Report:
             return audit_image(stack, lock, built, targets, catalog, self.progress)
 
+        runner: HostRunner | ContainerRunner
         try:
-            if not self.engine:
-                built = last_built(stack, lock)
-                report = audit()
-                with scratch_folder() as work:
-                    host, compat_folder = self._install(stack, lock, catalog, built, work)
-                    conditions = conditions_in_image(stack, lock, report)
-                    conditions = replace(conditions, system=None, compat_folder=compat_folder)
-                    probed = self._probe(host, stack, lock, targets, conditions)
-            else:
-                if self.image:
-                    image_id = self.engine.image_id(self.image) or self.engine.pull(self.image)
-                    image = image_under_test(stack, self.image, image_id)
-                    built = wheel_in(stack, image.digest)
+            with scratch_folder() as work:
+                if not self.engine:
+                    built = last_built(stack, lock)
                     report = audit()
+                    runner, compat_folder = self._install(stack, lock, catalog, built, work)
+                    conditions = Conditions(report, in_image=False, compat_folder=compat_folder)
                 else:
-                    order = BuildJob(stack, lock, catalog, self.engine, self.options)
-                    built = built_wheel(order, self.progress)
-                    report = audit()
-                    image = self._build(replace(order, built=built), report)
-                container = ContainerRunner(
-                    self.engine, image.id, True, self.gpus, model_mounts(stack)
-                )
-                conditions = replace(
-                    conditions_in_image(stack, lock, report), models_hint=MODELS_HINT
-                )
-                probed = self._probe(container, stack, lock, targets, conditions)
+                    if self.image:
+                        image_id = self.engine.image_id(self.image) or self.engine.pull(self.image)
+                        image = image_under_test(stack, self.image, image_id)
+                        built = wheel_in(stack, image.digest)
+                        report = audit()
+                    else:
+                        order = BuildJob(stack, lock, catalog, self.engine, self.options)
+                        built = built_wheel(order, self.progress)
+                        report = audit()
+                        image = self._build(replace(order, built=built), report)
+                    models = model_mounts(stack)
+                    runner = ContainerRunner(self.engine, image.id, gpus=self.gpus, models=models)
+                    conditions = Conditions(report, models_hint=MODELS_HINT)
+                probed = self._probe(runner, stack, lock, targets, conditions)
         except (Broken, Unavailable) as error:
             probed = {target.name: Probed([_stopped(error)], Known()) for target in targets}
         if not (report and report.verified):  # The wheels may be in the store by now.
             report = audit()
-        runner: Runner = "container" if self.engine else "venv"
-        recorder = Recorder(stack, lock, report, runner, image, built, rungs=self.rungs)
+        kind: Runner = "container" if self.engine else "venv"
+        recorder = Recorder(stack, lock, report, kind, image, built, rungs=self.rungs)
         return recorder.save(targets, probed)
 
     def _build(self, order: BuildJob, report: Report) -> ImageUnderTest:
@@ -166,9 +160,8 @@ class StackTest:
         toolkit = own_toolkit(venv, lock.versions, lock.python, lock.conda_part("toolkit"), catalog)
         compat_folder = Path(compat.FOLDER)
         if packages := lock.conda_part("compat"):
-            compat_folder = unpacked_parts(packages, catalog) / compat_folder.relative_to(
-                contents.CONDA
-            )
+            within = compat_folder.relative_to(contents.CONDA)
+            compat_folder = unpacked_parts(packages, catalog) / within
         settings = {"start.json": json.dumps(start_settings(stack, lock, str(compat_folder)))}
         for name, text in (entrypoint_texts(lock) | settings).items():
             write_text(work / name, text)
@@ -180,6 +173,5 @@ class StackTest:
 
 def _stopped(error: SmokehouseError) -> Check:
     outcome: Outcome = "fail" if isinstance(error, Broken) else "not-run"
-    return Check(
-        rung="import", name="install", outcome=outcome, detail=error.message, fix=error.fix
-    )
+    detail = error.message
+    return Check(rung="import", name="install", outcome=outcome, detail=detail, fix=error.fix)

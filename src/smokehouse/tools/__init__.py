@@ -3,14 +3,12 @@
 import json
 import platform
 import shutil
-import tomllib
-from importlib.resources import files
 
 from smokehouse.errors import Unavailable
-from smokehouse.files import cache_folder, scratch_folder, write_text
+from smokehouse.files import cache_folder, own_table, scratch_folder, write_text
 from smokehouse.wheels import conda
 
-_PINS = tomllib.loads((files(__package__) / "pins.toml").read_text(encoding="utf-8"))
+_PINS = own_table("tools/pins.toml")
 
 
 def program(name: str) -> str:

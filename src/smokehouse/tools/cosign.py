@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from smokehouse.errors import BadInput, Broken, Unavailable, tail
 from smokehouse.files import scratch_folder, write_text
 from smokehouse.matrix.schema import Sign
 from smokehouse.oci.trust import authority_folders
+from smokehouse.parallel import run_child
 from smokehouse.reference import parse_reference
 from smokehouse.tools import program
 
@@ -79,13 +79,7 @@ class Cosign:
             usual = environment.get("SSL_CERT_DIR", "/etc/ssl/certs")
             environment["SSL_CERT_DIR"] = os.pathsep.join([*map(str, folders), usual])
         command = [program("cosign"), *map(str, arguments), *filter(None, [image])]
-        done = subprocess.run(
-            command,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-        )
+        done = run_child(*command, env=environment)
         if not done.returncode:
             return done.stdout
         said = done.stderr.rpartition("error during command execution:")[2]

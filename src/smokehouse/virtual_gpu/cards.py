@@ -1,17 +1,16 @@
 """The virtual cards, each described for build.py."""
 
-import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from importlib.resources import files
 from typing import Any
 
+from smokehouse.files import own_table
 from smokehouse.hardware import cuda
 from smokehouse.hardware.targets import Target, find_product, fold_spelling
 from smokehouse.portable import compat
 from smokehouse.virtual_gpu.description import Card, Driver
 
-_TABLE = tomllib.loads((files(__package__) / "cards.toml").read_text(encoding="utf-8"))
+_TABLE = own_table("virtual_gpu/cards.toml")
 CARDS: dict[str, dict[str, Any]] = _TABLE["cards"]
 MOST_CARDS = 16
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -37,6 +38,7 @@ def rows_of(name: str) -> list[list[str]]:
     return [line.split() for line in lines if line and not line.startswith("#")]
 
 
+@functools.cache
 def driver_functions(cuda: int) -> dict[str, int]:
     """Those that a driver has, each with the CUDA that brought it."""
     return {name: int(since) for name, since in rows_of("driver.txt") if int(since) <= cuda}

@@ -2,13 +2,13 @@
 
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from smokehouse.errors import Unavailable, tail
 from smokehouse.files import cache_folder
+from smokehouse.parallel import run_child
 from smokehouse.wheels.wheel import CondaPackage, Part
 
 SCRIPT = Path(__file__).with_name("conda_script.py")
@@ -22,18 +22,17 @@ def channel() -> str:
 
 
 def run_script(purpose: str, *arguments: object) -> str:
-    done = subprocess.run(
-        [sys.executable, "-P", SCRIPT, *map(str, arguments)],
+    done = run_child(
+        sys.executable,
+        "-P",
+        SCRIPT,
+        *arguments,
         env=os.environ | {"RATTLER_CACHE_DIR": str(cache_folder() / "conda")},
-        capture_output=True,
-        errors="replace",
     )
     if done.returncode:
         reason = done.stderr.rpartition("rattler.exceptions.")[2]
-        raise Unavailable(
-            f"cannot {purpose}:\n{tail(reason, 8)}",
-            f"check that conda-forge is in reach and has it, or name a mirror in {_MIRROR}.",
-        )
+        fix = f"check that conda-forge is in reach and has it, or name a mirror in {_MIRROR}."
+        raise Unavailable(f"cannot {purpose}:\n{tail(reason, 8)}", fix)
     return done.stdout
 
 

@@ -94,6 +94,9 @@ class Catalog:
         by_index = (self._offers(page, package, suffix) for page in self._pages_of(package))
         return next(filter(None, by_index), [])
 
+    def anywhere(self, package: str, suffix: str = ".whl") -> list[Offer]:
+        return self.in_folders(package, suffix) + self.on_indexes(package, suffix)
+
     def addresses(self, wanted: Download) -> Iterator[str]:
         """Each place that claims to have this file, the nearest first. The hash will decide."""
         name, file = wanted.name, wanted.file

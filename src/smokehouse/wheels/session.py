@@ -4,7 +4,6 @@ import functools
 import os
 import re
 import ssl
-import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from urllib3.util import Retry, create_urllib3_context
 
 from smokehouse import __version__
 from smokehouse.errors import BadInput, Unavailable
+from smokehouse.parallel import run_child
 from smokehouse.wheels.sources import Sources
 
 PARALLEL = 8
@@ -41,7 +41,7 @@ def _origin(url: str) -> str:
 
 def _from_keyring(url: str, user: str) -> str:
     for service in (url, urlsplit(url).hostname or ""):
-        done = subprocess.run(["keyring", "get", service, user], capture_output=True, text=True)
+        done = run_child("keyring", "get", service, user)
         if done.returncode == 0:
             return done.stdout.strip()
     return ""

@@ -46,9 +46,8 @@ class Sources:
 
     def local_files(self) -> list[tuple[Path, int]]:
         """Those of the folders and indexes on this machine, each with when it last changed."""
-        urls = [
-            url for url in (*self.folders, *self.extras, self.mirror or "") if url[:5] == "file:"
-        ]
+        places = (*self.folders, *self.extras, self.mirror or "")
+        urls = [url for url in places if url.startswith("file:")]
         roots = [Path(unquote(urlsplit(url).path)) for url in urls]
         paths = [path for root in roots for path in (root, *root.glob("*"), *root.glob("*/*"))]
         return [(path, path.stat().st_mtime_ns) for path in sorted(paths) if path.exists()]
@@ -140,9 +139,8 @@ def _settings_files(project: Path) -> Iterator[tuple[dict[str, Any], Path]]:
     elif env.get("UV_NO_CONFIG", "0").lower() not in ("", "0", "false"):
         paths = []
     else:
-        near = (
-            f / name for f in (project, *project.parents) for name in ("uv.toml", "pyproject.toml")
-        )
+        names = ("uv.toml", "pyproject.toml")
+        near = (folder / name for folder in (project, *project.parents) for name in names)
         system = [*env.get("XDG_CONFIG_DIRS", "/etc/xdg").split(":"), "/etc"]
         paths = [
             *_first_with_settings(near),
@@ -179,9 +177,8 @@ def _authorities(system: bool) -> Path:
     chosen = {name: os.environ.get(name) for name in ("SSL_CERT_FILE", "PIP_CERT")}
     for name, file in chosen.items():
         if file and not Path(file).is_file():
-            raise BadInput(
-                f"{name} names {file}, which is not a file.", f"correct or unset {name}."
-            )
+            fix = f"correct or unset {name}."
+            raise BadInput(f"{name} names {file}, which is not a file.", fix)
     files = [chosen["SSL_CERT_FILE"] or certifi.where(), chosen["PIP_CERT"]]
     if system:
         files.append(ssl.get_default_verify_paths().cafile)

@@ -7,21 +7,22 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import requests
+from packaging.utils import parse_wheel_filename
 
+from smokehouse import files
 from smokehouse.errors import Broken, Unavailable
-from smokehouse.files import CHUNK, cache_folder, chunks_of, replacing, scratch_folder, sha256_of
 from smokehouse.parallel import for_each
 from smokehouse.progress import Progress
 from smokehouse.verbose import cache_hit
 from smokehouse.wheels.index import Catalog, local_path
 from smokehouse.wheels.session import PARALLEL, retries, unreachable
-from smokehouse.wheels.wheel import Download, Wheel
+from smokehouse.wheels.wheel import Download, Origin, Wheel
 
 MAX_WHEEL_BYTES = 16 * 2**30
 
 
 def stored_file(sha256: str, file: str) -> Path:
-    return cache_folder() / "wheels" / sha256 / file
+    return files.cache_folder() / "wheels" / sha256 / file
 
 
 def stored_path(wheel: Download) -> Path:
@@ -43,7 +44,9 @@ def fetch(
     wheel: Download, catalog: Catalog, advance: Callable[[int], None] = lambda _: None
 ) -> Path:
     path = stored_path(wheel)
-    if path.is_file() and (wheel.sha256 in catalog.verified or sha256_of(path) == wheel.sha256):
+    if path.is_file() and (
+        wheel.sha256 in catalog.verified or files.sha256_of(path) == wheel.sha256
+    ):
         cache_hit(wheel.file)
         catalog.verified.add(wheel.sha256)
         os.utime(path.parent)  # `cache prune` goes by the last use
@@ -60,7 +63,7 @@ def fetch(
         )
     for url in catalog.addresses(wheel):
         try:
-            with replacing(path) as draft:
+            with files.replacing(path) as draft:
                 found = _download(url, draft, catalog, wheel.size, advance)
                 if found != wheel.sha256:
                     raise Broken(
@@ -78,7 +81,7 @@ def fetch(
 
 def measure(url: str, file: str, catalog: Catalog) -> tuple[str, int]:
     """The hash and size of a wheel whose index gives neither. The download is kept."""
-    with scratch_folder() as folder:
+    with files.scratch_folder() as folder:
         draft = folder / file
         sha256 = _download(url, draft, catalog, MAX_WHEEL_BYTES, lambda _: None)
         kept = stored_file(sha256, file)
@@ -112,8 +115,18 @@ def _download(
 
 def _chunks(url: str, catalog: Catalog) -> Iterator[bytes]:
     if path := local_path(url):
-        yield from chunks_of(path)
+        yield from files.chunks_of(path)
         return
     with catalog.session.get(url, stream=True, headers={"Accept-Encoding": "identity"}) as response:
         response.raise_for_status()
-        yield from response.iter_content(CHUNK)
+        yield from response.iter_content(files.CHUNK)
+
+
+def keep_built(path: Path, origin: Origin | None = None) -> Wheel:
+    """Puts a wheel that was just built into the store."""
+    name, version, *_ = parse_wheel_filename(path.name)
+    sha256, size = files.sha256_of(path), path.stat().st_size
+    files.link_or_copy(path, stored_file(sha256, path.name))
+    return Wheel(
+        name=name, version=str(version), file=path.name, sha256=sha256, size=size, built_from=origin
+    )

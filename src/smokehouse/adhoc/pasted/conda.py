@@ -9,9 +9,9 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from smokehouse.adhoc.pasted.lines import Kind, read_line
 from smokehouse.adhoc.pasted.mention import COMPILED, Mention, exactly, package_name
+from smokehouse.document import Node, parse_document
 from smokehouse.errors import BadInput
 from smokehouse.hardware.targets import ARM
-from smokehouse.matrix.document import Node, parse_document
 from smokehouse.matrix.pins import Pin
 
 _NAME = r"(?P<name>\w[\w.-]{0,99}+)"

@@ -56,9 +56,8 @@ def read_locked(text: str, source: str) -> Pasted | None:
     except (ValueError, PylockValidationError, RecursionError) as error:
         raise BadInput(f"the lock cannot be read: {error}.", _AGAIN, source) from None
     except (LookupError, TypeError, AttributeError) as error:
-        raise BadInput(
-            f"the lock lacks a part, or has a wrong one: {error}.", _AGAIN, source
-        ) from None
+        message = f"the lock lacks a part, or has a wrong one: {error}."
+        raise BadInput(message, _AGAIN, source) from None
     return None
 
 
@@ -76,9 +75,8 @@ def _lines_of_names(text: str) -> dict[str, int]:
 
 def _ours(text: str) -> Pasted:
     start = re.search(r'\{\s*"', text)
-    lock = Lock.model_validate(
-        json.JSONDecoder().raw_decode(text, start.start() if start else 0)[0]
-    )
+    fields, _ = json.JSONDecoder().raw_decode(text, start.start() if start else 0)
+    lock = Lock.model_validate(fields)
     packages = []
     for entry in lock.packages:
         unread = "is built from source, so its bytes are unknown" if entry.kind == "source" else ""
@@ -118,9 +116,8 @@ def _of_pylock(package: Package, line: int) -> _Locked:
         return _Locked(at_address(package.name, address, line), is_the_project=address in ("", "."))
     wheels = {}
     for wheel in package.wheels or ():
-        wheels[wheel.name or _file_of(wheel.url or wheel.path or "")] = wheel.hashes.get(
-            "sha256", ""
-        )
+        file = wheel.name or _file_of(wheel.url or wheel.path or "")
+        wheels[file] = wheel.hashes.get("sha256", "")
     version = package.version or next(iter(wheels), "-").split("-")[1]
     return _Locked(exactly(line, package.name, str(version)), wheels, package.index or "")
 
@@ -182,10 +179,8 @@ def _installed_on(
             if any(edge[key] != package.get(key) for key in ("version", "source") if key in edge):
                 continue
             yield entry
-            needs = {
-                "": package.get("dependencies", []),
-                **package.get("optional-dependencies", {}),
-            }
+            extras = package.get("optional-dependencies", {})
+            needs = {"": package.get("dependencies", []), **extras}
             for extra in ("", *edge.get("extra", edge.get("extras", []))):
                 if (id(entry), extra) not in seen:
                     seen.add((id(entry), extra))

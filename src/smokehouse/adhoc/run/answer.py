@@ -57,9 +57,8 @@ def _runs_of(
         return
     for product, stands_in_for in cards.items():
         card, is_memory_known = describe(product, driver), not (stands_in_for and question.model)
-        run, findings = CardRun(
-            runner, installation, question, card, is_memory_known, progress
-        ).answer()
+        card_run = CardRun(runner, installation, question, card, is_memory_known, progress)
+        run, findings = card_run.answer()
         if not is_memory_known:
             message = f"No virtual {stands_in_for} is described, and its memory may differ."
             findings.append(doubt(message, f"name {product}, if the two have the same memory."))

@@ -11,7 +11,7 @@ from smokehouse.engines.vllm.serve_arguments import (
     ServeArguments,
 )
 from smokehouse.errors import BadInput
-from smokehouse.models.local import Files, files_of_model
+from smokehouse.models import Files, files_of_model
 from smokehouse.progress import Progress
 from smokehouse.run.serving import files_on_the_hub
 from smokehouse.virtual_gpu.cards import MOST_CARDS

@@ -59,9 +59,8 @@ class Names:
         return definitions
 
     def _module_makers_of(self, package: Package) -> str:
-        texts = (
-            text for text in self._texts(package).values() if "sys.m" in text or "__path__" in text
-        )
+        own = self._texts(package).values()
+        texts = (text for text in own if "sys.m" in text or "__path__" in text)
         return "".join(text for text in texts if _MAKES_MODULES.search(text))
 
     def _mentions(self, package: Package, name: str, pattern: str) -> bool:

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 
-from smokehouse.audit.builds import cuda_of
-from smokehouse.audit.deployment import Deployment
+from smokehouse.audit.deployment import Deployment, cuda_of
 from smokehouse.audit.findings import Finding, error_if
 from smokehouse.audit.linkage import Binary
 from smokehouse.audit.package import POLICY
@@ -73,13 +72,9 @@ def dispatch(deployment: Deployment) -> Iterator[Finding]:
         for binary in deployment.linkage.of_package[package.name]:
             is_picked = re.fullmatch(rule["library"], binary.library.path) and binary.library.units
             if is_picked and not _newest_kernels_run(binary, target.capability):
-                yield Finding(
-                    "kernel-arch",
-                    "error",
-                    package.name,
-                    f"On {target}, {rule['file']} picks {binary}, which is for other cards.",
-                    f"try a later {package.name}, or drop the target.",
-                )
+                message = f"On {target}, {rule['file']} picks {binary}, which is for other cards."
+                fix = f"try a later {package.name}, or drop the target."
+                yield Finding("kernel-arch", "error", package.name, message, fix)
 
 
 def no_build_for_cuda(deployment: Deployment) -> Iterator[Finding]:

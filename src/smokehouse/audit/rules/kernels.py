@@ -141,15 +141,10 @@ def driver(deployment: Deployment) -> Iterator[Finding]:
         if floor := max(unmet, key=lambda each: numbers(each.version), default=None):
             fix = "upgrade the driver, or let `smokehouse suggest` find a stack that fits it."
             remark, fix = _with_compat(deployment, floor.version, fix)
-            yield Finding(
-                "driver",
-                error_if(is_required),
-                floor.package,
-                f"{floor.reason} needs driver {floor.version} or later. "
-                f"The driver is {deployment.host_driver}.{remark}"
-                + ("" if is_required else " The default path does not load it."),
-                fix,
-            )
+            message = f"{floor.reason} needs driver {floor.version} or later. "
+            message += f"The driver is {deployment.host_driver}.{remark}"
+            message += "" if is_required else " The default path does not load it."
+            yield Finding("driver", error_if(is_required), floor.package, message, fix)
             return
 
 

@@ -131,14 +131,12 @@ def library(deployment: Deployment) -> Iterator[Finding]:
         if other_versions:
             message += f" The stack has {first_few(other_versions)}."
         # A toolkit on an unknown system could give a CUDA library, but hardly one of another CUDA.
-        no_system_has_it = matches("stack-library", need) and (
-            other_versions or "torch" in need or "c10" in need
-        )
+        is_of_torch = "torch" in need or "c10" in need
+        no_system_has_it = matches("stack-library", need) and (other_versions or is_of_torch)
         # A package that was asked for by name must load with what the pins install.
         is_of_the_pins = matches("stack-library", need) and name in deployment.installation.meant
-        severity = error_if(
-            is_required and (system.is_complete or no_system_has_it or is_of_the_pins)
-        )
+        is_certain = system.is_complete or no_system_has_it or is_of_the_pins
+        severity = error_if(is_required and is_certain)
         fix = _fix_for_library(deployment, name, need)
         yield Finding.guessing("library", severity, name, message + remark, fix)
 
@@ -183,13 +181,10 @@ def _too_new(deployment: Deployment, family: str, have: str, is_certain: bool) -
 
     verb = "has" if is_certain else "probably has"
     for binary, is_required, (need,), remark in _first_of_each_package(deployment, needs):
-        yield Finding(
-            "glibc",
-            error_if(is_required and is_certain),
-            binary.package.name,
-            f"{binary} needs {need}, and the system {verb} {have}.{remark}",
-            f"use a newer system, or another release of {binary.package.name}.",
-        )
+        message = f"{binary} needs {need}, and the system {verb} {have}.{remark}"
+        fix = f"use a newer system, or another release of {binary.package.name}."
+        severity = error_if(is_required and is_certain)
+        yield Finding("glibc", severity, binary.package.name, message, fix)
 
 
 def file_clash(deployment: Deployment) -> Iterator[Finding]:

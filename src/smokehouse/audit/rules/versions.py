@@ -20,14 +20,10 @@ def requirement(deployment: Deployment) -> Iterator[Finding]:
             message = f"{package} requires {declared.name}, which is not installed."
             yield Finding("requirement", "warning", declared.name, message, "install it.")
         elif not installation.is_image:  # A matrix has given its reason for what it omits.
-            yield Finding(
-                "requirement",
-                "warning",
-                declared.name,
-                f"{package} requires {declared.name}, of which the index has no wheel. "
-                "It was left out of this check.",
-                f"build a wheel of it for `packages`, or write `omit: {{{declared.name}: why}}`.",
-            )
+            message = f"{package} requires {declared.name}, of which the index has no wheel. "
+            message += "It was left out of this check."
+            fix = f"build a wheel of it for `packages`, or write `omit: {{{declared.name}: why}}`."
+            yield Finding("requirement", "warning", declared.name, message, fix)
     for name, own in demands.items():
         yield _other_version(deployment, installation.packages[name], own)
 
@@ -55,13 +51,9 @@ def companion(deployment: Deployment) -> Iterator[Finding]:
     yield from _build_tags(deployment)
     torch, claimed = deployment.packages.get("torch"), deployment.installation.stack.cuda
     if torch and claimed and (linked := torch.build_info("cuda")) not in (None, claimed):
-        yield Finding(
-            "companion",
-            "error",
-            "torch",
-            f"The stack says CUDA {claimed}, and torch/version.py of {torch} says {linked}.",
-            f'write `cuda: "{linked}"`, or try a torch that was built for CUDA {claimed}.',
-        )
+        message = f"The stack says CUDA {claimed}, and torch/version.py of {torch} says {linked}."
+        fix = f'write `cuda: "{linked}"`, or try a torch that was built for CUDA {claimed}.'
+        yield Finding("companion", "error", "torch", message, fix)
 
 
 def _flashinfer_parts(deployment: Deployment) -> Iterator[Finding]:
@@ -100,13 +92,8 @@ def _build_tags(deployment: Deployment) -> Iterator[Finding]:
         for kind, pattern, ours in tags:
             found = re.search(pattern, local_version)
             if found and ours not in ("", found[1]) and package is not torch:
-                yield Finding(
-                    "companion",
-                    error_if(
-                        package.name in deployment.used_packages or deployment.loads_late(package)
-                    ),
-                    package.name,
-                    f"By its version number, {package} was built for {kind} {found[1]}, not this "
-                    f"stack's {ours}.",
-                    f"try the build of {package.name} for {kind} {ours}.",
-                )
+                is_used = package.name in deployment.used_packages or deployment.loads_late(package)
+                message = f"By its version number, {package} was built for {kind} {found[1]}, "
+                message += f"not this stack's {ours}."
+                fix = f"try the build of {package.name} for {kind} {ours}."
+                yield Finding("companion", error_if(is_used), package.name, message, fix)

@@ -4,19 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 
-from smokehouse.audit.findings import Report
+from smokehouse.audit.findings import Report, entry_for, keep_report, kept_report
 from smokehouse.audit.installation import Installation
-from smokehouse.audit.kept import entry_for, keep_report, kept_report
 from smokehouse.audit.package import Package, Unread
 from smokehouse.audit.rules import base, dispatch, imports, kernels, linking, versions
 from smokehouse.audit.run import apply_rules
-from smokehouse.engines.vllm.rules import backends, calls, isa, layout, toolchain
+from smokehouse.engines.vllm.rules import backends, calls, toolchain
 from smokehouse.engines.vllm.rules.deployment import VllmDeployment
 from smokehouse.engines.vllm.rules.wheel import VllmWheel, reading_of
 from smokehouse.errors import SmokehouseError
+from smokehouse.facts.archive import InMemory
 from smokehouse.facts.extract import with_files
 from smokehouse.facts.gather import gather
-from smokehouse.facts.members import InMemory
 from smokehouse.facts.model import Facts
 from smokehouse.hardware.systems import System, profile_of, profile_of_base
 from smokehouse.hardware.targets import Target
@@ -35,7 +34,7 @@ RULES = (
     linking.defective_library,
     backends.device,
     backends.backend,
-    isa.isa,
+    backends.isa,
     kernels.driver,
     kernels.kernel_arch,
     dispatch.dispatch,
@@ -53,7 +52,7 @@ RULES = (
     calls.other_imports,
     versions.companion,
     linking.file_clash,
-    layout.layout,
+    calls.layout,
     linking.unfound_library,
     kernels.ptx_driver,
     toolchain.flashinfer_toolchain,
@@ -75,18 +74,15 @@ def read_packages(
     wheels: Sequence[Wheel], catalog: Catalog, progress: Progress
 ) -> tuple[dict[str, Package], dict[str, Unread]]:
     """Every package, and the reason for each that could not be read."""
-    found = gather(
-        {wheel: reading_of(wheel.name, catalog.arch) for wheel in wheels}, catalog, progress
-    )
+    readings = {wheel: reading_of(wheel.name, catalog.arch) for wheel in wheels}
+    found = gather(readings, catalog, progress)
     packages, unread = {}, {}
     for wheel in wheels:
         name, outcome = wheel.name, found[wheel.name]
         if isinstance(outcome, SmokehouseError):
             why = f"{name} {wheel.version} was not read: {outcome.message}"
-            packages[name], unread[name] = (
-                Package(name, wheel.version, None),
-                Unread(why, outcome.fix),
-            )
+            packages[name] = Package(name, wheel.version, None)
+            unread[name] = Unread(why, outcome.fix)
         else:
             packages[name] = _as_patched(wheel, outcome, catalog.arch)
     return packages, unread
@@ -101,9 +97,8 @@ def _as_patched(wheel: Wheel, facts: Facts, arch: str) -> Package:
         for file in wheel.patched.files
         if file.path in package.python or file.path not in package.files  # Tests are not read.
     ]
-    return replace(
-        package, facts=with_files(wheel.name, reading_of(wheel.name, arch), facts, members)
-    )
+    patched = with_files(wheel.name, reading_of(wheel.name, arch), facts, members)
+    return replace(package, facts=patched)
 
 
 def system_of(stack: Stack, lock: Lock | None) -> System:

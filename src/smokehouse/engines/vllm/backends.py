@@ -9,9 +9,12 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import Field
+
 from smokehouse.engines.vllm.layout import LAYOUT
 from smokehouse.hardware.cuda import NVCC, toolkit_knows
 from smokehouse.hardware.targets import Target
+from smokehouse.stored import Frozen
 
 BACKEND_VARIABLE: str = LAYOUT["variables"]["backend"]
 FALLBACK = "triton"  # It needs no nvcc, and runs wherever FlashInfer does.
@@ -20,15 +23,14 @@ _FLASHINFER_DEFAULT_FROM = 100  # in releases whose backend names no lowest capa
 _OFF = ("0", "off", "false", "no")
 
 
-@dataclass(frozen=True)
-class Backend:
+class Backend(Frozen):
     name: str
     spellings: tuple[str, ...]
-    lowest_capability: int
+    lowest_capability: int = Field(alias="from")
     packages: tuple[str, ...]
-    may_be_default_on: tuple[int, ...]
-    never_default: tuple[str, ...]
-    imports: str | None
+    may_be_default_on: tuple[int, ...] = Field((), alias="may-be-default")
+    never_default: tuple[str, ...] = Field((), alias="never-default")
+    imports: str | None = None
 
     def runs_on(self, target: Target) -> bool:
         if self.name == "cpu":
@@ -36,18 +38,7 @@ class Backend:
         return target.capability >= self.lowest_capability
 
 
-BACKENDS = {
-    name: Backend(
-        name=name,
-        spellings=tuple(row["spellings"]),
-        lowest_capability=row["from"],
-        packages=tuple(row["packages"]),
-        may_be_default_on=tuple(row.get("may-be-default", ())),
-        never_default=tuple(row.get("never-default", ())),
-        imports=row.get("imports"),
-    )
-    for name, row in LAYOUT["backend"].items()
-}
+BACKENDS = {name: Backend(name=name, **row) for name, row in LAYOUT["backend"].items()}
 
 
 def _fold(spelling: str) -> str:

@@ -1,16 +1,16 @@
 """layout.toml, read once: the names that vLLM's releases give to each role."""
 
-import tomllib
 from dataclasses import dataclass
-from importlib.resources import files
 from typing import Any, Literal, get_args
 
 from packaging.version import Version
 
+from smokehouse.files import own_table
+
 Kind = Literal["modules", "backends", "libraries", "ops"]
 Names = dict[str, tuple[str, ...]]  # by role
 
-LAYOUT: dict[str, Any] = tomllib.loads((files(__package__) / "layout.toml").read_text("utf-8"))
+LAYOUT = own_table("engines/vllm/layout.toml")
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from pathlib import Path
 import yaml
 
 from smokehouse.credentials import is_secret, redact, userinfo_in
+from smokehouse.document import read_document
 from smokehouse.errors import BadInput
 
 _SHORT = {
@@ -29,7 +30,6 @@ OF_THE_ADDRESS = (
 )
 OF_THE_WEIGHTS = ("--load-format", "--model-loader-extra-config", "--download-dir")
 REVISIONS = ("--revision", "--tokenizer-revision", "--code-revision")
-_MAX_CONFIG_BYTES = 2**20
 _MASK = re.compile(r"SECRET__(\w+?)__")
 _VARIABLES = {"API_KEY": "VLLM_API_KEY"}
 Change = Callable[[str, str], str]  # It takes a value's dotted name, and the value.
@@ -163,13 +163,13 @@ def with_config_file(arguments: ServeArguments) -> ServeArguments:
     if (written := arguments.get("--config")) is None:
         return arguments
     path, fix = Path(written).expanduser(), "let --config name a YAML file of `flag: value` lines."
-    if not path.is_file() or path.stat().st_size > _MAX_CONFIG_BYTES:
-        raise BadInput("there is no such file of at most 1 MiB.", fix, written)
+    if not path.is_file():
+        raise BadInput("there is no such file.", fix, written)
+    read_document(path)  # which has the limits, and refuses a repeated key
     try:
-        settings = yaml.safe_load(path.read_bytes()) or {}
-    except (yaml.YAMLError, RecursionError, ValueError) as error:  # Its text may quote a secret.
-        mark = getattr(error, "problem_mark", None)
-        raise BadInput("not YAML.", fix, f"{path}:{mark.line + 1}" if mark else path) from None
+        settings = yaml.safe_load(path.read_bytes())  # with YAML's types, as vLLM reads it
+    except (yaml.YAMLError, ValueError):  # Its text may quote a secret.
+        raise BadInput("it has a tag or a date that YAML refuses.", fix, path) from None
     if not isinstance(settings, dict):
         raise BadInput("it holds no settings.", fix, path)
     words = []

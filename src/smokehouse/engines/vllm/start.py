@@ -57,9 +57,8 @@ def start_settings(stack: Stack, lock: Lock, compat_folder: str = COMPAT_FOLDER)
 
 def _cuda(stack: Stack, lock: Lock) -> dict[str, Any]:
     major = lock.cuda_major(stack.cuda)
-    library = name_in_version(
-        lock.vllm_version or "0", "libraries", "flash-attention-2", since=_FIRST_FOR_THOSE_CARDS
-    )
+    version = lock.vllm_version or "0"
+    library = name_in_version(version, "libraries", "flash-attention-2", _FIRST_FOR_THOSE_CARDS)
     drivers = {
         isa: (cuda.as_number(toolkit), driver)
         for isa, (toolkit, driver) in cuda.PTX_TOOLKITS.items()

@@ -1,9 +1,8 @@
 """symptoms.toml, read once."""
 
 import re
-import tomllib
-from importlib.resources import files
 
+from smokehouse.files import own_table
 from smokehouse.run.protocol import Raised
 from smokehouse.stored import Frozen
 
@@ -41,7 +40,7 @@ class _Table(Frozen):
     symptom: list[Symptom]
 
 
-TABLE = _Table(**tomllib.loads((files(__package__) / "symptoms.toml").read_text("utf-8")))
+TABLE = _Table(**own_table("engines/vllm/symptoms.toml"))
 FIGURES = {name: words.pattern for name, words in TABLE.figures.items()}
 
 

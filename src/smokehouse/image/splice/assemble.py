@@ -1,28 +1,36 @@
 """The system stage, the wheel layers and the lock, joined as the Dockerfile's last stage would."""
 
 import functools
+import hashlib
 import os
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from isal import isal_zlib
+
+from smokehouse.errors import Broken
 from smokehouse.files import checksum_of, scratch_folder
 from smokehouse.image import contents
 from smokehouse.image.context import SYSTEM_FILES
 from smokehouse.image.dockerfile import INSTALL, render_dockerfile, stages_of
 from smokehouse.image.request import BuildJob, request_for
+from smokehouse.image.scripts.bytecode import BATCH, GZIP_TRAILER, cache_path
 from smokehouse.image.splice import cache
 from smokehouse.image.splice.compiler import Compiler
+from smokehouse.image.splice.install import content_of, plan_install
 from smokehouse.image.splice.layers import WheelLayer, make_layers
-from smokehouse.image.splice.patches import write_patched
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.oci import buildkit
 from smokehouse.oci.layer import Layer, LayerWriter, Step, with_layers
 from smokehouse.oci.layout import Image
 from smokehouse.oci.loading import load
+from smokehouse.portable.edits import edited, record_with
 from smokehouse.progress import Progress
+from smokehouse.wheels.index import Catalog
+from smokehouse.wheels.store import fetch
 from smokehouse.wheels.wheel import Wheel
 
 MAX_WORKERS = 8  # Past that the disk is the limit, and memory grows.
@@ -32,9 +40,8 @@ def obstacle(stack: Stack, lock: Lock) -> str | None:
     """Why the splice cannot stand in for this stack's Dockerfile."""
     if not stack.template:
         return None
-    theirs, ours = (
-        stages_of(render_dockerfile(each, lock)) for each in (stack, replace(stack, template=None))
-    )
+    theirs = stages_of(render_dockerfile(stack, lock))
+    ours = stages_of(render_dockerfile(replace(stack, template=None), lock))
     if theirs.rest == ours.rest and theirs.system:
         return None
     return (
@@ -125,3 +132,32 @@ class Splice:
             "WorkingDir": contents.CACHE,
             "User": contents.USER,
         }
+
+
+def write_patched(
+    writer: LayerWriter, wheel: Wheel, python: str, catalog: Catalog, compiler: Compiler
+) -> None:
+    results = {}
+    with fetch(wheel, catalog).open("rb") as stream:
+        install = plan_install(stream, wheel, python)
+        for file in wheel.patched.files if wheel.patched else ():
+            path = f"{install.packages}/{file.path}"
+            mode, own, _ = install.files.get(path, (0o644, b"", ""))
+            data = edited(own if isinstance(own, bytes) else content_of(stream, own), file.edits)
+            if hashlib.sha256(data).hexdigest() != file.sha256:
+                message = f"{file.path} of {wheel.file} is not the file that was patched."
+                raise Broken(message, f"lock again with --upgrade-package {wheel.name}.")
+            writer.add_bytes(path, mode, data)
+            results[file.path] = data
+    mode, record, _ = install.files[install.record]
+    assert isinstance(record, bytes)
+    writer.add_bytes(install.record, mode, record_with(record, results))
+    paths = [f"{install.packages}/{path}" for path in results]
+    sources = list(zip(paths, results.values(), strict=True))
+    for at in range(0, len(sources), BATCH):
+        batch = sources[at : at + BATCH]
+        items = [item for path, data in batch for item in (f"/{path}".encode(), data)]
+        for (path, _), code in zip(batch, compiler.submit(items).result().read(), strict=True):
+            if code:
+                plain = isal_zlib.decompress(code[: -GZIP_TRAILER.size], -15)
+                writer.add_bytes(cache_path(path, python), 0o644, plain)

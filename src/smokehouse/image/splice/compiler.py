@@ -36,9 +36,7 @@ class Compiler:
     def __init__(self, image_id: Callable[[], str], workers: int) -> None:
         self._image_id = image_id
         self._pool = ThreadPoolExecutor(workers)
-        self._room = threading.Semaphore(
-            workers + 1
-        )  # or a layer's sources would all wait in memory
+        self._room = threading.Semaphore(workers + 1)  # or all sources would wait in memory
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115 - see close
         self._spooling = threading.Lock()
         self._starting = threading.Lock()

@@ -17,8 +17,7 @@ from smokehouse.image.contents import PREFIX
 from smokehouse.image.scripts.bytecode import BATCH, GZIP_TRAILER, cache_path
 from smokehouse.image.splice import cache
 from smokehouse.image.splice.compiler import Compiled, Compiler
-from smokehouse.image.splice.install import Install, plan_install
-from smokehouse.image.splice.members import pieces_of, small_pieces
+from smokehouse.image.splice.install import Install, pieces_of, plan_install, small_pieces
 from smokehouse.oci.layer import Layer, LayerWriter, Piece
 from smokehouse.parallel import Advance, for_each
 from smokehouse.progress import Progress

@@ -1,22 +1,46 @@
-"""The batches that attention kernels are given, and the verdict on what they return."""
+"""The batches that attention kernels are given, and the one comparison behind every number."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from smokehouse.probes.forward import reference
 from smokehouse.probes.installed import require
-from smokehouse.probes.outcome import doing
+from smokehouse.probes.outcome import Mismatch, doing
 from smokehouse.run.protocol import Known
 
-from . import compare, reference
-
+# The largest absolute error, by dtype. Attention's outputs are of the order of 1. On a GPU,
+# float32 may be multiplied as TF32, which is as coarse as float16.
+ATTENTION = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2}
+LOG_PROBABILITIES = {"float32": 1e-3, "float16": 5e-2, "bfloat16": 3e-1}
 HEADS, KV_HEADS = 4, 2
 # Each sequence's queries and keys. No length fills a page or a tile.
 PREFILL = ((1, 1), (37, 37), (130, 130), (7, 7))
 DECODE = ((1, 3), (1, 37), (1, 301))
+
+
+def tolerance(table: dict[str, float], dtype: str, on_gpu: bool) -> float:
+    return table["float16" if on_gpu and dtype == "float32" else dtype]
+
+
+def largest_error(got: Any, wanted: Any) -> float:
+    """Infinite for a NaN, for a wrong shape, and for no numbers at all."""
+    got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
+    if got.shape != wanted.shape or not got.size or not np.isfinite(got).all():
+        return math.inf
+    return float(np.abs(got - wanted).max())
+
+
+def require_close(subject: str, error: float, allowed: float) -> None:
+    if not error <= allowed:
+        wrong = f"is off by {error:.2g}, where {allowed:g} is allowed"
+        message = f"{subject} {wrong if math.isfinite(error) else 'has NaNs, or numbers missing'}."
+        fix = "do not serve with it here: pin another build, or choose another backend or dtype."
+        raise Mismatch(message, fix)
 
 
 def exact_in_any_dtype(values: Any) -> Any:
@@ -96,17 +120,16 @@ def judge(
 ) -> str:
     errors, is_virtual = dict.fromkeys(known.dtypes, 0.0), known.on_virtual_card
     for dtype in errors:
-        allowed = compare.tolerance(compare.ATTENTION, dtype, bool(known.capability))
+        allowed = tolerance(ATTENTION, dtype, bool(known.capability))
         for phase in phases:
             doing(f"running {kernel}'s {phase} in {dtype}")
             given = batch(PREFILL if phase == "prefill" else DECODE)
-            output = (
-                attend(given, dtype, "cuda" if known.capability else "cpu").double().cpu().numpy()
-            )
+            device = "cuda" if known.capability else "cpu"
+            output = attend(given, dtype, device).double().cpu().numpy()
             # A virtual card computes nothing, so only the shape of its answer can be wrong.
             wanted = np.zeros(given.q.shape) if is_virtual else given.expected()
-            error = compare.largest_error(np.zeros(output.shape) if is_virtual else output, wanted)
-            compare.require_close(f"{kernel}'s {phase} in {dtype}", error, allowed)
+            error = largest_error(np.zeros(output.shape) if is_virtual else output, wanted)
+            require_close(f"{kernel}'s {phase} in {dtype}", error, allowed)
             errors[dtype] = max(errors[dtype], error)
     if is_virtual:
         return f"{kernel} runs in {' and '.join(errors)}. No number is compared."

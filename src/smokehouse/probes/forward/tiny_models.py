@@ -13,8 +13,7 @@ import numpy as np
 from smokehouse.probes.outcome import CannotTell, Mismatch
 from smokehouse.run.protocol import Known
 
-from . import compare, reference
-from .cases import exact_in_any_dtype
+from . import cases, reference
 
 NEW_TOKENS, TOP, MAX_LENGTH = 8, 20, 256
 _SHAPE: dict[str, Any] = {
@@ -72,9 +71,8 @@ class Model(NamedTuple):
         text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
         text += b" " * (-len(text) % 8)
         data = (values.astype("<f4").tobytes() for values in self.weights.values())
-        (folder / "model.safetensors").write_bytes(
-            b"".join((struct.pack("<Q", len(text)), text, *data))
-        )
+        content = b"".join((struct.pack("<Q", len(text)), text, *data))
+        (folder / "model.safetensors").write_bytes(content)
 
     def error_of(self, completions: Sequence[Completion]) -> float:
         """The reference is fed the tokens that were chosen, so a near tie cannot derail it."""
@@ -84,7 +82,7 @@ class Model(NamedTuple):
                 return float("inf")
             rows = reference.log_probabilities(*self, prompt + tokens)[len(prompt) - 1 : -1]
             for row, token, reported in zip(rows, tokens, top):
-                errors.append(compare.largest_error(list(reported.values()), row[list(reported)]))
+                errors.append(cases.largest_error(list(reported.values()), row[list(reported)]))
                 errors.append((row.max() - row[token]) / 2)  # Two errors can swap two tokens.
         return float(max(errors, default="inf"))
 
@@ -124,7 +122,8 @@ def make_model(kind: str) -> Model:
     weights["model.norm"] = gains()
     if not is_gemma:
         weights["lm_head"] = matrix(config["vocab_size"], 2)
-    return Model(config, {f"{name}.weight": exact_in_any_dtype(w) for name, w in weights.items()})
+    exact = {f"{name}.weight": cases.exact_in_any_dtype(w) for name, w in weights.items()}
+    return Model(config, exact)
 
 
 def prompts() -> list[list[int]]:
@@ -153,9 +152,9 @@ def judge(
     subject: str, model: Model, completions: Sequence[Completion], dtype: str, on_gpu: bool
 ) -> str:
     """A pass counts only if the same answers would have failed against a spoiled reference."""
-    allowed = compare.tolerance(compare.LOG_PROBABILITIES, dtype, on_gpu)
+    allowed = cases.tolerance(cases.LOG_PROBABILITIES, dtype, on_gpu)
     error = model.error_of(completions)
-    compare.require_close(f"{subject}, in its log-probabilities,", error, allowed)
+    cases.require_close(f"{subject}, in its log-probabilities,", error, allowed)
     margins = {change: spoiled.error_of(completions) for change, spoiled in model.spoiled()}
     for change, margin in margins.items():
         if margin <= allowed:

@@ -100,9 +100,8 @@ def observe(runner: Runner, plan: Plan, side_by_side: int = 1) -> list[Observati
 
     def lines() -> Iterator[str]:
         try:
-            yield from runner.output(
-                replace(plan, compile_jobs=max(2, _jobs(runner) // side_by_side))
-            )
+            compile_jobs = max(2, _jobs(runner) // side_by_side)
+            yield from runner.output(replace(plan, compile_jobs=compile_jobs))
         except Unavailable as error:
             yield error.message
 

@@ -38,9 +38,8 @@ class ContainerRunner:
 
     def output(self, plan: Plan) -> Iterator[str]:
         """The lower rungs run as the image's user, and the others as any user."""
-        container = Container(
-            self.key, ["python3", *ARGUMENTS, f"{FOLDER}/scratch"], (FOLDER, CACHE)
-        )
+        command = ["python3", *ARGUMENTS, f"{FOLDER}/scratch"]
+        container = Container(self.key, command, (FOLDER, CACHE))
         if not self.is_ours:
             plan = replace(plan, variables={**plan.variables, **homes(f"{CACHE}/home")})
         elif plan.part("launch", "forward").probes:

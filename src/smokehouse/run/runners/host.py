@@ -9,23 +9,18 @@ from functools import cached_property
 from pathlib import Path
 
 from smokehouse.files import checksum_of, scratch_folder, write_bytes
-from smokehouse.run.inventory import SCRIPT, Inventory, read_inventory
+from smokehouse.parallel import if_killed
 from smokehouse.run.plan import ARBITRARY_UID
 from smokehouse.run.protocol import Isolation, Plan
 from smokehouse.run.runners import card_of, compiled_entry
-from smokehouse.run.shipping import ARGUMENTS, probe_files
+from smokehouse.run.shipping import ARGUMENTS, SCRIPT, Inventory, probe_files, read_inventory
 from smokehouse.run.toolkit import SYSTEM_PATH, Toolkit
-from smokehouse.watchdog import if_killed
 
 # Under the user's home. A run has a home of its own, and these are hidden as well.
 _CREDENTIALS = (
     *(".aws", ".azure", ".config", ".docker", ".git-credentials", ".gnupg", ".huggingface"),
     *(".kube", ".netrc", ".npmrc", ".pip", ".pypirc", ".ssh", ".local/share/keyrings"),
-    *(
-        ".local/share/uv/credentials",
-        ".cache/huggingface/token",
-        ".cache/huggingface/stored_tokens",
-    ),
+    ".local/share/uv/credentials",
 )
 
 
@@ -35,7 +30,7 @@ def homes(home: object) -> dict[str, str]:
 
 def _credentials() -> tuple[str, ...]:
     named = [os.environ.get(name) for name in ("HF_TOKEN_PATH", "NETRC", "DOCKER_CONFIG")]
-    if hub := os.environ.get("HF_HOME"):
+    for hub in filter(None, (os.environ.get("HF_HOME"), Path.home() / ".cache/huggingface")):
         named += [f"{hub}/token", f"{hub}/stored_tokens"]
     paths = [*(Path.home() / name for name in _CREDENTIALS), *map(Path, filter(None, named))]
     return tuple(str(path) for path in paths if path.exists())
@@ -90,9 +85,8 @@ class HostRunner:
             "FLASHINFER_WORKSPACE_BASE": str(shared),
             "TRITON_CACHE_DIR": f"{shared}/triton",
         }
-        return (
-            variables if self.is_ours else variables | {"PYTHONPYCACHEPREFIX": f"{shared}/bytecode"}
-        )
+        bytecode = {} if self.is_ours else {"PYTHONPYCACHEPREFIX": f"{shared}/bytecode"}
+        return variables | bytecode
 
     def end_runs(self) -> None:
         for supervisor in list(self._running):

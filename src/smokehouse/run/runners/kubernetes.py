@@ -66,9 +66,8 @@ def _placement(target: Target | None, nodes: Nodes) -> dict[str, Any]:
     placement: dict[str, Any] = {"nodeSelector": {"kubernetes.io/arch": "amd64", **nodes.selector}}
     taints = [*nodes.tolerated, *(["nvidia.com/gpu"] if target and target.is_gpu else [])]
     if taints:
-        placement["tolerations"] = [
-            {"key": key, "operator": "Exists"} for key in dict.fromkeys(taints)
-        ]
+        keys = dict.fromkeys(taints)
+        placement["tolerations"] = [{"key": key, "operator": "Exists"} for key in keys]
     if nodes.runtime_class:
         placement["runtimeClassName"] = nodes.runtime_class
     if nodes.selector or not target:

@@ -57,14 +57,11 @@ class VllmDeployment(Deployment):
         for role in roles("loaded", self.target.is_gpu):
             roots += self.wheel.modules_of(role)
         for role, functions in LAYOUT["roles"]["called"].items():
-            roots += [
-                f"{m}:{function}" for m in self.wheel.modules_of(role) for function in functions
-            ]
+            modules = self.wheel.modules_of(role)
+            roots += [f"{module}:{function}" for module in modules for function in functions]
         roots += [entry for entries in self._plugins.values() for entry in entries]
-        return [
-            *roots,
-            *self.main_modules_of((self._surely_used | self.installation.meant) - {"vllm"}),
-        ]
+        others = (self._surely_used | self.installation.meant) - {"vllm"}
+        return [*roots, *self.main_modules_of(others)]
 
     @cached_property
     def _plugins(self) -> dict[str, tuple[str, ...]]:
@@ -75,9 +72,8 @@ class VllmDeployment(Deployment):
 
     @cached_property
     def _meant_whole(self) -> set[str]:
-        return set(
-            filter(self.installation.is_used_whole, {*self.installation.meant, *self._plugins})
-        )
+        meant = {*self.installation.meant, *self._plugins}
+        return set(filter(self.installation.is_used_whole, meant))
 
     @cached_property
     def _surely_used(self) -> set[str]:
@@ -89,9 +85,8 @@ class VllmDeployment(Deployment):
         """Of those that others load, only the libraries that are imported are known to matter."""
         if not self.wheel:
             return {package.name for package in self.backend_packages} | super().used_packages
-        return self._surely_used | {
-            package.name for package in self.loading.used_by(self.wheel.package)
-        }
+        loaded = self.loading.used_by(self.wheel.package)
+        return self._surely_used | {package.name for package in loaded}
 
     def calls(self, package: Package) -> bool:
         """A matrix says on which targets a backend is to work, so naming its package does not."""
@@ -112,9 +107,8 @@ class VllmDeployment(Deployment):
         if package in self.backend_packages:
             # FlashInfer has libraries for one architecture each, beside its general ones.
             return binary.general_units.breadth > 1 or not self.has_other_build(binary)
-        return (
-            package.name == "torch" or not self.wheel or self.calls(package)
-        ) and super().launches(binary)
+        is_called = package.name == "torch" or not self.wheel or self.calls(package)
+        return is_called and super().launches(binary)
 
     def is_commonly_used(self, binary: Binary) -> bool:
         if self.wheel and binary.package is self.engine:

@@ -79,9 +79,8 @@ def system_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
     for name, package in (("gcc", "g++"), ("Python.h", "the Python's headers, as in python3-dev")):
         if name not in compilers:
             message = f"The image has no {name}, which {triton} needs before its first kernel."
-            yield Finding(
-                "toolchain", error_if(has_backend), triton.name, message, f"add {package}."
-            )
+            fix = f"add {package}."
+            yield Finding("toolchain", error_if(has_backend), triton.name, message, fix)
 
 
 def _samples_with_flashinfer(deployment: VllmDeployment) -> bool:

@@ -9,27 +9,12 @@ from smokehouse.audit.linkage import Binary
 from smokehouse.audit.python.loading import Unmet
 from smokehouse.audit.python.source import Import
 from smokehouse.audit.python.steps import IMPORT_ERROR
-from smokehouse.engines.vllm.backends import (
-    BACKENDS,
-    FALLBACK,
-    Offered,
-    fallback_rule,
-    find_backend,
-)
-from smokehouse.engines.vllm.layout import (
-    BACKEND_MODULES,
-    LAYOUT,
-    LIBRARIES,
-    MODULES,
-    OPS,
-    RELEASES,
-    Release,
-)
+from smokehouse.engines.vllm import backends, layout
 from smokehouse.facts.model import BuildInfoPattern, Facts, Reading
 from smokehouse.hardware.targets import X86
 from smokehouse.portable.paths import module_name
 
-SAMPLER_VARIABLE: str = LAYOUT["variables"]["flashinfer-sampler"]
+SAMPLER_VARIABLE: str = layout.LAYOUT["variables"]["flashinfer-sampler"]
 CPU_LIBRARY_ROLES = ("cpu", "cpu-avx512", "cpu-avx2")
 
 
@@ -40,35 +25,29 @@ def _files_of(modules: Iterable[str]) -> str:
 
 
 def _build_info() -> tuple[BuildInfoPattern, ...]:
-    fallback = BACKENDS[FALLBACK].spellings[0]
+    fallback = backends.BACKENDS[backends.FALLBACK].spellings[0]
     floor = r"(?s)def supports_compute_capability.{0,2000}?>= DeviceCapability\(\s*(\d+, \d+)"
     sampler = f"{SAMPLER_VARIABLE}: bool = (True)"
-    build_info = [
-        BuildInfoPattern("flashinfer-from", _files_of(BACKEND_MODULES["flashinfer"]), floor),
-        BuildInfoPattern("flashinfer-sampler", _files_of(MODULES["settings"]), sampler),
-        BuildInfoPattern(
-            "backend-flag", _files_of(MODULES["arguments"]), '"(--attention-backend)"'
-        ),
-        BuildInfoPattern(
-            "knows-fallback", _files_of(MODULES["cuda-platform"]), rf"\b({fallback})\b"
-        ),
+    rows = [
+        ("flashinfer-from", layout.BACKEND_MODULES["flashinfer"], floor),
+        ("flashinfer-sampler", layout.MODULES["settings"], sampler),
+        ("backend-flag", layout.MODULES["arguments"], '"(--attention-backend)"'),
+        ("knows-fallback", layout.MODULES["cuda-platform"], rf"\b({fallback})\b"),
     ]
     for role in ("cpu-avx512", "cpu-avx2"):
-        names = "|".join(map(re.escape, LIBRARIES[role]))
-        build_info.append(
-            BuildInfoPattern(role, _files_of(MODULES["cpu-platform"]), rf"import ({names})\b")
-        )
-    return tuple(build_info)
+        names = "|".join(map(re.escape, layout.LIBRARIES[role]))
+        rows.append((role, layout.MODULES["cpu-platform"], rf"import ({names})\b"))
+    return tuple(BuildInfoPattern(name, _files_of(own), pattern) for name, own, pattern in rows)
 
 
 def reading_of(package: str, arch: str = X86) -> Reading:
     if package != "vllm":
-        return Reading(plugin_groups=(LAYOUT["packages"]["plugin-groups"],), processor=arch)
+        return Reading(plugin_groups=(layout.LAYOUT["packages"]["plugin-groups"],), processor=arch)
     return Reading(
         op_calls=True,
         patterns=_build_info(),
         label=r'def get_name\(.{0,40}:\s+return "([\w-]+)"',  # a backend's own name
-        isa_of=tuple(name for role in CPU_LIBRARY_ROLES for name in LIBRARIES[role]),
+        isa_of=tuple(name for role in CPU_LIBRARY_ROLES for name in layout.LIBRARIES[role]),
         processor=arch,
     )
 
@@ -84,14 +63,14 @@ class VllmWheel:
         return str(self.package)
 
     def modules_of(self, role: str) -> list[str]:
-        return [name for name in MODULES[role] if name in self.importable]
+        return [name for name in layout.MODULES[role] if name in self.importable]
 
     def libraries_of(self, role: str) -> list[Binary]:
-        return [b for b in self.binaries if module_name(b.library.path) in LIBRARIES[role]]
+        return [b for b in self.binaries if module_name(b.library.path) in layout.LIBRARIES[role]]
 
     def ops_of(self, role: str) -> list[str]:
         """Those that the wheel's Python calls."""
-        return [name for name in OPS[role] if name in self.callers]
+        return [name for name in layout.OPS[role] if name in self.callers]
 
     @cached_property
     def callers(self) -> dict[str, str]:
@@ -101,8 +80,8 @@ class VllmWheel:
     @cached_property
     def backend_modules(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        for backend in BACKENDS.values():
-            names = [name for name in BACKEND_MODULES[backend.name] if name in self.modules]
+        for backend in backends.BACKENDS.values():
+            names = [name for name in layout.BACKEND_MODULES[backend.name] if name in self.modules]
             found[backend.name] = [name for name in names if self._uses(name, backend.imports)]
         return found
 
@@ -122,26 +101,26 @@ class VllmWheel:
         """Each backend that is not where we look, with the modules that answer to its name."""
         moved: dict[str, list[str]] = {}
         for name, module in self.modules.items():
-            backend = find_backend(module.label) if module.label else None
+            backend = backends.find_backend(module.label) if module.label else None
             if backend and not self.backend_modules[backend.name]:
                 moved.setdefault(backend.name, []).append(name)
         return moved
 
     @cached_property
-    def releases_reached(self) -> list[Release]:
+    def releases_reached(self) -> list[layout.Release]:
         """Up to the newest whose modules the wheel has. A fork's version number may be anything."""
         count = 1
-        for position, release in enumerate(RELEASES, start=1):
+        for position, release in enumerate(layout.RELEASES, start=1):
             by_role = (*release.names["modules"].values(), *release.names["backends"].values())
             if any(name in self.importable for names in by_role for name in names):
                 count = position
-        return RELEASES[:count]
+        return layout.RELEASES[:count]
 
     @cached_property
-    def offered(self) -> Offered:
+    def offered(self) -> backends.Offered:
         floor = self.package.build_info("flashinfer-from")  # such as "7, 5"
         stack, system = self.installation.stack, self.installation.system
-        return Offered(
+        return backends.Offered(
             modules=self.backend_modules,
             packages=self.installation.packages,
             bundles_flash_attention=bool(
@@ -149,7 +128,7 @@ class VllmWheel:
             ),
             flashinfer_from=int(floor.replace(", ", "")) if floor else None,
             knows_fallback=bool(self.package.build_info("knows-fallback")),
-            fallback=fallback_rule(
+            fallback=backends.fallback_rule(
                 self.installation.packages, system.toolkit, stack.targets, stack.promises
             ),
         )

@@ -40,11 +40,8 @@ def _complete(server: Server, subject: str, prompt: object, **sampling: float) -
     """Returns the number of the prompt's tokens."""
     request = {"prompt": prompt, **_SHORT, **sampling}
     usage = json.loads(server.answer(subject, "/v1/completions", request))["usage"]
-    _require(
-        server,
-        usage["completion_tokens"] == 4,
-        f"{subject} has {usage['completion_tokens']} tokens.",
-    )
+    count = usage["completion_tokens"]
+    _require(server, count == 4, f"{subject} has {count} tokens.")
     return int(usage["prompt_tokens"])
 
 
@@ -63,9 +60,8 @@ def _keep_to_a_schema(server: Server) -> None:
     request = {"messages": _GREETING, "max_tokens": 4, "response_format": _SCHEMA}
     answer = json.loads(server.answer("a JSON schema", "/v1/chat/completions", request))
     text = answer["choices"][0]["message"]["content"] or ""
-    _require(
-        server, re.fullmatch(r"\s*-?\d+\s*", text), f"asked for a JSON integer, it says {text!r}."
-    )
+    is_an_integer = re.fullmatch(r"\s*-?\d+\s*", text)
+    _require(server, is_an_integer, f"asked for a JSON integer, it says {text!r}.")
 
 
 def _take_a_schema(server: Server) -> None:
@@ -101,10 +97,8 @@ def _send_twice(server: Server, prompt: Sized) -> str:
         _require(server, tokens >= len(prompt), f"{subject} has only {tokens} tokens.")
     metrics = _read_metrics(server)
     hits = re.search(r"(?m)^vllm:(?:gpu_)?prefix_cache_hits\w*_total\S* ([1-9]\d*)", metrics)
-    return (
-        f"It took a prompt of {len(prompt):,} tokens twice, with {hits[1] if hits else 'none'} "
-        "from the prefix cache."
-    )
+    cached = hits[1] if hits else "none"
+    return f"It took a prompt of {len(prompt):,} tokens twice, with {cached} from the prefix cache."
 
 
 def converse(server: Server) -> str:

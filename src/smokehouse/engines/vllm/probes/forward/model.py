@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from smokehouse.engines.vllm.probes.forward import worker
-from smokehouse.engines.vllm.probes.forward.flash_attention import declines_soft_cap
+from smokehouse.engines.vllm.probes.forward.kernels import declines_soft_cap
 from smokehouse.engines.vllm.probes.installed_vllm import (
     imposed_backend,
     layout,

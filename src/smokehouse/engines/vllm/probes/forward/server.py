@@ -6,24 +6,49 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import tempfile
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from smokehouse.engines.vllm.probes.forward.model import CPU_CACHE
-from smokehouse.engines.vllm.probes.forward.startup import read_startup
 from smokehouse.engines.vllm.probes.installed_vllm import layout
 from smokehouse.portable.wording import death
 from smokehouse.probes import witness
 from smokehouse.probes.outcome import Account, Mismatch, doing
 from smokehouse.run.protocol import Known, Startup
 
+_OLD_NAMES = {"Flash Attention": "FLASH_ATTN", "Triton": "TRITON_ATTN"}
 GRACE_SECONDS = 30  # what Kubernetes gives a pod before it kills it
+
+
+def read_startup(log: str, patterns: Mapping[str, str]) -> Startup:
+    """Of several cards, the fullest counts."""
+    found = {name: re.findall(pattern, log) for name, pattern in patterns.items()}
+    weights = max(map(float, found["weights"]), default=None)
+    cache = min(map(float, found["grown-cache"] or found["cache"]), default=None)
+    tokens = context = None
+    for length, times in found["concurrency"][:1]:
+        context = int(length.replace(",", ""))
+        tokens = int(context * float(times))
+    backend = next(map("".join, reversed(found["backend"])), None)
+    return Startup(
+        backend=backend and _OLD_NAMES.get(backend, backend.upper().replace(" ", "_")),
+        dtype=next(iter(found["dtype"]), None),
+        weights=None if weights is None else int(weights * 2**30),
+        cache=None if cache is None else int(cache * 2**30),
+        tokens=next(map(int, found["fitting-context"]), tokens),
+        context=context,
+        step=next(map(int, found["step"]), None),
+        tasks=next(reversed(found["tasks"]), None),
+        takes_all=bool(found["takes-all"]),
+    )
 
 
 def _environment(command: list[str], known: Known) -> dict[str, str]:
@@ -33,10 +58,8 @@ def _environment(command: list[str], known: Known) -> dict[str, str]:
     folder = tempfile.mkdtemp()
     Path(folder, "sitecustomize.py").write_bytes(Path(witness.__file__).read_bytes())
     paths = filter(None, (folder, environment.get("PYTHONPATH")))
-    return environment | {
-        "PYTHONPATH": ":".join(paths),
-        witness.PLUGINS: " ".join(layout()["plugins"]),
-    }
+    plugins = " ".join(layout()["plugins"])
+    return environment | {"PYTHONPATH": ":".join(paths), witness.PLUGINS: plugins}
 
 
 class Server:

@@ -1,26 +1,81 @@
-"""The image's own entrypoint serves a model over HTTP, and stops on SIGTERM."""
+"""A model is served over HTTP, and the server stops on SIGTERM."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from smokehouse.engines.vllm.probes.forward import weightless
-from smokehouse.engines.vllm.probes.forward.conversation import BATCH_TOKENS, converse
+from smokehouse.engines.vllm.probes.forward import conversation
 from smokehouse.engines.vllm.probes.forward.model import ENGINE, ON_GPU
 from smokehouse.engines.vllm.probes.forward.server import Server
-from smokehouse.engines.vllm.probes.installed_vllm import our_name
+from smokehouse.engines.vllm.probes.installed_vllm import layout, our_name, sources_of, spelling_of
 from smokehouse.portable.model_files import lacks_weights
 from smokehouse.probes.forward import tiny_models
+from smokehouse.probes.forward.model_folder import write_model_folder, write_tokenizer
 from smokehouse.probes.forward.tiny_models import Completion
-from smokehouse.probes.forward.tokenizer import write_tokenizer
+from smokehouse.probes.installed import require
 from smokehouse.probes.outcome import Account, CannotTell, Mismatch
-from smokehouse.run.protocol import Known, Serving, UserModel
+from smokehouse.run.protocol import SHIPPED_FILES, Known, Serving, UserModel
+
+
+def _command(serving: Serving) -> list[str]:
+    if serving.entrypoint:
+        return list(serving.entrypoint)
+    folders = os.pathsep.join((str(Path(sys.executable).parent), os.environ["PATH"]))
+    if not (program := shutil.which("vllm", path=folders)):
+        raise CannotTell("the stack has no `vllm` command, which came with vLLM 0.5.3.")
+    return [program, "serve"]
+
+
+def _force_backend(backend: str | None) -> list[str]:
+    """Later releases dropped the variable for a flag."""
+    if not backend:
+        return []
+    if any(b'"--attention-backend"' in p.read_bytes() for p in sources_of("arguments").values()):
+        return [f"--attention-backend={spelling_of(backend)}"]
+    os.environ[layout()["variables"]["backend"]] = spelling_of(backend)
+    return []
+
+
+def _import_loader(load_format: str) -> None:
+    """No weights are loaded here, but production would need the package that loads them."""
+    module = layout()["load-formats"].get(load_format.lower())
+    if module is None:
+        raise CannotTell(f"it is not known what --load-format {load_format} needs.")
+    try:
+        if module:
+            require(module)
+    except Mismatch as failure:
+        raise Mismatch(f"--load-format {load_format} needs {module}.") from failure
+
+
+def without_weights(known: Known, serving: Serving) -> Account:
+    """The user's model, served with the user's arguments and with no weights."""
+    model = write_model_folder(Path(serving.model.folder) if serving.model else None)
+    _import_loader(serving.load_format or "auto")
+    os.environ.update(layout()["variables"]["patient"])
+    if known.on_virtual_card and known.card and known.card.count > 1:
+        os.environ.update(layout()["variables"]["without-multicast"])
+    given = [word.replace(SHIPPED_FILES, str(Path.cwd())) for word in serving.arguments]
+    arguments = [*given, *_force_backend(serving.backend), "--load-format=dummy"]
+    server = Server([*_command(serving), str(model.folder), *arguments], known, serving.api_key)
+    try:
+        server.wait_until_ready()
+        answered = conversation.converse_with_any_model(server, model, arguments)
+        server.stop()
+    except Mismatch as failure:
+        failure.account = replace(failure.account, lacks_processor=model.lacks_processor)
+        raise
+    startup = server.startup
+    text = " ".join([answered, "Its weights were not read.", *model.remarks])
+    return Account(text, backend=startup.backend and our_name(startup.backend), startup=startup)
 
 
 @contextlib.contextmanager
@@ -39,7 +94,7 @@ def serve_arguments(folder: Path, known: Known) -> list[str]:
     settings = {"dtype": known.dtypes[0], **ENGINE}
     if known.capability:
         del settings["skip_tokenizer_init"]
-        settings |= {**ON_GPU, "max_num_batched_tokens": BATCH_TOKENS}
+        settings |= {**ON_GPU, "max_num_batched_tokens": conversation.BATCH_TOKENS}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     flags = [flag.removesuffix("=True") for flag in flags]
     return [str(folder), *flags, "--return-tokens-as-token-ids"]
@@ -62,7 +117,7 @@ def _tiny_model(serving: Serving, known: Known) -> Account:
             top = [{_id(t): p for t, p in step.items()} for step in answer["top_logprobs"]]
             completions.append(Completion(prompt, list(map(_id, answer["tokens"])), top))
         if known.capability:
-            answered.append(converse(server))
+            answered.append(conversation.converse(server))
     subject = f"llama in {known.dtypes[0]}, served by the entrypoint,"
     verdict = tiny_models.verdict_on(subject, model, completions, known.dtypes[0], known)
     detail = " ".join([verdict, *answered, "SIGTERM stopped it."])
@@ -81,7 +136,7 @@ def _own_model(own: UserModel, serving: Serving, known: Known) -> str | Account:
     if lacks_weights(Path(own.folder)):
         if own.expected:
             raise CannotTell(f"{own.source} has no weights here, so its `expect` cannot be met.")
-        return weightless.run(known, serving)
+        return without_weights(known, serving)
     with _serving([own.folder, *serving.arguments, *serving.loading], serving, known) as server:
         answer = server.complete(prompt=own.prompt, max_tokens=32, logprobs=1)
     text, scores = answer["text"], answer["logprobs"]["token_logprobs"]

@@ -14,13 +14,12 @@ from pathlib import Path
 
 from smokehouse.portable.machine import has_nvcc
 from smokehouse.portable.paths import in_wheel
-from smokehouse.probes.start import as_started
+from smokehouse.probes.cards import as_started
+from smokehouse.probes.supervise import Starter, fresh_process, run_probe
+from smokehouse.probes.warm import WarmParent
 from smokehouse.run.protocol import Known, Observation, Probe
 from smokehouse.virtual_gpu import log as card_log
 from smokehouse.virtual_gpu.build import CannotBuild, build_card, libraries_to_replace, with_card
-
-from ..supervise import Starter, fresh_process, run_probe
-from .warm import WarmParent
 
 
 class VirtualMachine:
@@ -36,10 +35,8 @@ class VirtualMachine:
             raise CannotBuild("no wheel of the stack has a CUDA runtime for it to replace")
         if known.on_host and not (known.has_toolkit or known.borrows_toolkit) and has_nvcc():
             raise CannotBuild("this machine's own nvcc cannot be hidden, and the stack has none")
-        self._folder, self._card = (
-            Path(tempfile.mkdtemp(dir=scratch)),
-            replace(known.card, count=gpus),
-        )
+        self._folder = Path(tempfile.mkdtemp(dir=scratch))
+        self._card = replace(known.card, count=gpus)
         build_card(self._card, packages, self._folder / "card")
         self._environment = with_card(environment, self._folder / "card")
         self._warm: WarmParent | None = None

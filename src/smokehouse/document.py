@@ -19,7 +19,7 @@ MAX_VALUES = 200_000  # with aliases expanded
 _PASTING_SLIPS = {
     "\t": "indent with spaces; there is a tab here.",
     "\xa0": "retype the spaces here; one is a non-breaking space, as web pages have.",
-    "```": "remove the Markdown fence around the matrix.",
+    "```": "remove the Markdown fence around it.",
 }
 _NULLS = {"", "~", "null", "Null", "NULL"}
 
@@ -85,7 +85,7 @@ class _Reader:
         if depth + node.height > MAX_DEPTH:
             raise self.refuse(line, f"nested deeper than {MAX_DEPTH} levels.", "flatten it.")
         if node.weight > MAX_VALUES:
-            raise self.refuse(line, f"more than {MAX_VALUES:,} values.", "split the matrix.")
+            raise self.refuse(line, f"more than {MAX_VALUES:,} values.", "split the file.")
         if event.anchor:
             self.anchors[event.anchor] = node
         return node
@@ -141,5 +141,6 @@ def parse_document(data: bytes, path: Path | str) -> Node:
     if len(roots) > 1:
         raise reader.refuse(roots[1].line, "a second document starts here.", "remove the `---`.")
     if not roots:
-        raise BadInput("the file is empty.", "see what `smokehouse init` writes.", path)
+        fix = "fill it in. For a matrix, see `smokehouse init`."
+        raise BadInput("the file is empty.", fix, path)
     return roots[0]

@@ -1,16 +1,19 @@
-"""The installed packages are the lock's: no more, no fewer, at the same versions."""
+"""The installed packages are the lock's, and the system is what the audit took it to be."""
 
 from __future__ import annotations
 
+import ctypes
 import importlib.metadata
 import json
+import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
 from smokehouse.probes.installed import REBUILD
 from smokehouse.probes.outcome import Mismatch
-from smokehouse.run.protocol import Known, Locked
+from smokehouse.run.protocol import AssumedSystem, Known, Locked
 
 
 def installed_versions() -> dict[str, list[str]]:
@@ -61,7 +64,8 @@ def _other_wheels(lock_file: Path, locked: Locked) -> list[str]:
     return found
 
 
-def run(_: Known, locked: Locked) -> str:
+def versions(_: Known, locked: Locked) -> str:
+    """The installed packages are the lock's: no more, no fewer, at the same versions."""
     problems = differences(dict(locked.versions), installed_versions())
     python = "{}.{}".format(*sys.version_info)
     if python != locked.python:
@@ -72,3 +76,38 @@ def run(_: Known, locked: Locked) -> str:
         more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
         raise Mismatch("; ".join(problems[:8]) + more + ".", REBUILD)
     return f"Python {python} and all {len(locked.versions)} packages equal the lock."
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
+
+
+def _loads(library: str) -> bool:
+    try:
+        ctypes.CDLL(library)
+    except OSError:
+        return False
+    return True
+
+
+def _glibcxx() -> str:
+    mapped = _loads("libstdc++.so.6") and Path("/proc/self/maps").read_text(errors="replace")
+    path = re.search(r"/\S+/libstdc\+\+\S+", mapped or "")
+    versions = re.findall(rb"GLIBCXX_([\d.]+)", Path(path[0]).read_bytes()) if path else []
+    return max((version.decode() for version in versions), key=_numbers, default="0")
+
+
+def system(_: Known, assumed: AssumedSystem) -> str:
+    """The image's system is what the audit took it to be."""
+    have = {"glibc": (os.confstr("CS_GNU_LIBC_VERSION") or "0").split()[-1], "glibcxx": _glibcxx()}
+    problems = [
+        f"{name} is {have[name]}, not {wanted}"
+        for name, wanted in (("glibc", assumed.glibc), ("glibcxx", assumed.glibcxx))
+        if wanted and _numbers(have[name]) < _numbers(wanted)
+    ]
+    problems += [f"{name} is missing" for name in assumed.libraries if not _loads(name)]
+    problems += [f"{name} is missing" for name in ("gcc", "g++") if not shutil.which(name)]
+    if problems:
+        fix = "build on the base that the matrix names, or name this one there."
+        raise Mismatch(f"the audit assumed another system: {'; '.join(problems)}.", fix)
+    return f"glibc {have['glibc']}, GLIBCXX {have['glibcxx']} and g++, as the audit assumed."

@@ -1,1 +1,0 @@
-"""The compile rung: what vLLM would choose and compile on a target, with no GPU."""

@@ -1,1 +1,0 @@
-"""The launch rung: the forward rung's probes, on a virtual card."""
