@@ -65,7 +65,7 @@ def first_answer(order, cache, variables):
         **model.attached,
         "first_answer.py": str(Path(__file__).with_name("first_answer.py")),
     }
-    model = replace(model, module="first_answer", attached=attached, must_launch=False)
+    model = replace(model, function="first_answer:run", attached=attached, must_launch=False)
     plan = replace(plan, probes=(card, model), variables={**plan.variables, **variables})
     _, check = start_models(order, image, plan, cache)
     assert check.outcome == "pass", check.detail

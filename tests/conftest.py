@@ -10,6 +10,7 @@ from filelock import FileLock
 from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
+from smokehouse.files import cache_folder
 from smokehouse.lock.lockfile import current_lock
 from smokehouse.lock.resolve import INSTALLER
 from smokehouse.matrix.read import read_matrix
@@ -291,8 +292,7 @@ def shared_layers(project, tmp_path, common_folder):
     """Most of a small build is its system stage, which tests need not each build again."""
     shared = common_folder / "layers"
     shared.mkdir(exist_ok=True)
-    (tmp_path / "cache").mkdir(exist_ok=True)
-    (tmp_path / "cache/layers").symlink_to(shared)
+    (cache_folder() / "layers").symlink_to(shared)
     return shared
 
 
@@ -349,5 +349,5 @@ def guarded_gate(small, guarded_registry, log_in, monkeypatch):
     log_in(guarded_registry.door)
     repository = f"{guarded_registry.door}/team/{os.urandom(4).hex()}"
     monkeypatch.setenv("SMOKEHOUSE_REGISTRY", repository)
-    guarded_registry.requests_left = None
+    guarded_registry.requests_left = guarded_registry.hidden = None
     return Gate(small, repository)

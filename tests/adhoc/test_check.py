@@ -7,7 +7,6 @@ import pytest
 import yaml
 
 import smokehouse
-from smokehouse.audit import kept
 from smokehouse.files import cache_folder
 
 from fixtures import cpu_stack
@@ -21,9 +20,38 @@ def check(project, *arguments):
 
 
 def test_a_sound_stack_is_clear(small):
-    run = small.ok("check", "vllm==1.0", "--target", "a100")
-    assert "python 3.12; as-of 2025-01-02" in run.out
-    assert "sm80: clear, flash-attn" in run.out
+    answer = small.ok("check", "vllm==1.0", "--target", "a100", "--json").json
+    assert (answer["understood"]["python"], answer["understood"]["as-of"]) == ("3.12", "today")
+    assert [(c["verdict"], c["backend"]) for c in answer["cells"]] == [("clear", "flash-attn")]
+
+
+def test_pins_are_judged_as_they_would_install_today(small, publish):
+    publish("lib", "1", files={"lib/__init__.py": "Thing = 1"})
+    publish("user", "1", "lib", files={"user/__init__.py": "from lib import Thing"})
+    publish("lib", "2", day="2025-06-01")
+    run = small.run("check", "user==1", "--target=a100", "--json")
+    assert (run.code, "lib==1" in run.json["findings"][0]["fix"]) == (1, True)
+    assert check(small, "user==1", "--target=a100", "--as-of=release") == (0, [])
+    assert smokehouse.check(report="[pip3] user==1", target="a100").verdict == "clear"
+
+
+@pytest.mark.parametrize("others", [1, 25])
+def test_a_verdict_does_not_hang_on_the_number_of_pins(small, publish, others):
+    publish("lib", "1")
+    publish("user", "1", "lib>1")
+    pins = ["vllm==1.0", "user==1", "lib==1"]
+    pins += [publish(f"p{number}", "1").name.partition("-")[0] + "==1" for number in range(others)]
+    assert smokehouse.check(report="\n".join(pins), target="a100").verdict == "broken"
+
+
+@pytest.mark.parametrize("status", [403, 200])
+def test_a_proxys_answer_for_one_project_does_not_mean_that_it_has_no_wheel(
+    small, index, publish, status
+):
+    publish("lib", "1")
+    publish("user", "1", "lib")
+    index.barred["lib"] = status
+    assert check(small, "user==1", "--target=a100")[0] == 3
 
 
 def test_pins_are_forced_and_the_other_rules_go_on(small, index, tmp_path):
@@ -167,7 +195,7 @@ def test_a_report_is_kept_until_anything_that_it_rests_on_changes(small, index, 
         assert small.ok("check", "vllm==1.0", "--target=a100", *more).out.count("sm80: clear") == 1
         return bool(index.requests)
 
-    monkeypatch.setattr(kept, "SMALLEST_KEPT", 1)
+    monkeypatch.setattr("smokehouse.audit.findings.SMALLEST_KEPT", 1)
     monkeypatch.setenv("PIP_FIND_LINKS", str(small.folder))
     assert [asks_the_index(), asks_the_index(), asks_the_index("--driver=580")] == [
         True,

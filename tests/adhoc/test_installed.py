@@ -1,26 +1,14 @@
 """`check --env` and `check --image`, on the small stacks."""
 
-import subprocess
-import sys
+import json
 
 import pytest
-from uv import find_uv_bin
 
 from smokehouse.facts.installed import state_of
 from smokehouse.oci.engine import CONTAINER_LABEL
 
 from fixtures import gpu_stack, small_stack
-from fixtures.serving import findings_of, run_of
-
-
-def install(folder, *wheels):
-    if not folder.exists():
-        subprocess.run(
-            [find_uv_bin(), "venv", "-q", f"--python={sys.executable}", folder], check=True
-        )
-    command = [find_uv_bin(), "pip", "install", "-q", "--no-deps", "--no-cache", "--offline"]
-    subprocess.run([*command, f"--python={folder}", *wheels], check=True)
-    return folder
+from fixtures.serving import findings_of, install, plugin_wheel, run_of
 
 
 def errors_of(run):
@@ -43,12 +31,34 @@ def test_an_environment_is_judged_by_the_files_that_are_really_there(compiler, p
     assert (findings_of(check(), "unread"), errors_of(check())) == ([], {("symbol", "xformers")})
 
 
-def test_a_run_leaves_an_environment_as_it_was(real_wheels, cuda_runtime, project, tmp_path):
-    env = install(tmp_path / "env", *real_wheels, cuda_runtime, *gpu_stack.wheels(tmp_path / "gpu"))
+def test_a_plugin_that_cannot_load_is_an_error_though_nobody_named_it(compiler, project, tmp_path):
+    plugin = plugin_wheel(tmp_path, "from vllm import Gone\ndef register(): pass")
+    env = install(tmp_path / "env", *small_stack.sound_wheels(tmp_path / "sound"), plugin)
+    run = project.run("check", f"--env={env}", "--target=a100", "--json")
+    assert (run.code, {rule for rule, _ in errors_of(run)}) == (1, {"python-api"})
+
+
+def test_a_run_leaves_an_environment_as_it_was_and_sees_an_editable_plugin_change(
+    real_wheels, cuda_runtime, project, tmp_path
+):
+    stack = (*real_wheels, cuda_runtime, *gpu_stack.wheels(tmp_path / "gpu"))
+    env = install(tmp_path / "env", *stack, plugin_wheel(tmp_path, "def register(): pass"))
+    (packages,), checkout = env.glob("lib/*/site-packages"), tmp_path / "checkout"
+    checkout.mkdir()
+    (packages / "plugin").rename(checkout / "plugin")
+    (packages / "plugin.pth").write_text(str(checkout))
+    origin = {"url": checkout.as_uri(), "dir_info": {"editable": True}}
+    (packages / "plugin-1.dist-info/direct_url.json").write_text(json.dumps(origin))
+
+    def outcome():
+        run = project.run("check", f"--env={env}", "--target=t4", "--run", "--json")
+        return run.code, run_of(run)["outcome"]
+
     before = (state_of([env]), sorted(env.rglob("*")))
-    run = project.run("check", f"--env={env}", "--target=t4", "--run", "--json")
-    assert (run.code, run_of(run)["outcome"]) == (0, "pass")
+    assert outcome() == (0, "pass")
     assert (state_of([env]), sorted(env.rglob("*"))) == before
+    (checkout / "plugin/__init__.py").write_text("def register(): raise KeyError")
+    assert outcome() == (1, "fail")
 
 
 def test_a_folder_that_is_no_environment_is_bad_input(project, tmp_path):

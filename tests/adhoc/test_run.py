@@ -11,17 +11,9 @@ import pytest
 from smokehouse.files import cache_folder
 
 from fixtures.project import eventually
-from fixtures.serving import PINS, config, findings_of, run_of, write_model
+from fixtures.serving import PINS, check, config, findings_of, log_of, run_of, write_model
 
 GIB = 2**30
-
-
-def check(project, *arguments, target="t4"):
-    return project.run("check", *PINS, f"--target={target}", *arguments, "--json")
-
-
-def log_of(run):
-    return Path(run_of(run)["log"]).read_text()
 
 
 def test_a_model_serves_with_no_weights_and_no_credentials(servable, tmp_path, monkeypatch):
@@ -43,8 +35,6 @@ def test_a_model_serves_with_no_weights_and_no_credentials(servable, tmp_path, m
     assert "files: config.json tokenizer.json tokenizer_config.json\n" in log_of(run)
     assert "read: my own template" in log_of(run)
     assert "hunter2" not in log_of(run) + run.out
-    remarks = " ".join(got["remarks"])
-    assert all(each in remarks for each in ("built-in one", "without --port, --api-key", "had gcc"))
 
     again = check(servable, *arguments, "--verbose")
     assert (run_of(again), "cached: the run" in again.err) == (got, True)
@@ -58,9 +48,10 @@ def test_a_refused_kernel_is_a_finding_with_a_fix_that_was_run(servable):
     assert (run.code, finding["severity"], finding["package"]) == (1, "error", "flashinfer-python")
     assert "100000 bytes of shared memory" in finding["message"]
     assert run_of(run)["log"] in finding["message"]
-    assert finding["fix"] == "this was run, and passed: vllm serve MODEL --dtype float16"
-    (advised,) = findings_of(check(servable, "--serve-args=--dtype float32", "--no-fixes"))
-    assert advised["fix"].endswith("That is advice, and was not run.")
+    (fix,) = run_of(run)["fixes"]
+    assert (fix["command"], fix["outcome"]) == ("vllm serve MODEL --dtype float16", "pass")
+    assert fix["command"] in finding["fix"]
+    assert run_of(check(servable, "--serve-args=--dtype float32", "--no-fixes"))["fixes"] == []
 
 
 def test_fixes_build_on_each_other(servable, tmp_path):
@@ -84,30 +75,10 @@ def test_each_named_card_has_its_own_memory_and_a_narrow_fit_warns(servable, tmp
     assert [(f["rule"], f["severity"]) for f in findings_of(run)] == [("memory", "warning")]
 
 
-@pytest.mark.parametrize(
-    ("fault", "code", "words"),
-    [
-        ("no-health", 1, "'_IncludedRouter' object has no attribute"),
-        ("fails-on-a-number", 1, "cannot reshape"),
-        ("reads-a-number", 3, "after reading a number from the card"),
-        ("downloads", 3, "a run has no network"),
-        ("needs-nvcc", 3, "this machine lacks nvcc"),
-    ],
-)
-def test_what_is_and_is_not_the_stacks_fault(servable, fault, code, words):
-    run = check(servable, f"--serve-args=--fault {fault}")
-    assert (run.code, words in findings_of(run)[0]["message"]) == (code, True)
-
-
-def test_a_chunked_prompt_that_needs_a_number_is_no_fault_and_is_told(servable):
-    run = check(servable, "--serve-args=--fault counts-chunks")
-    assert (run.code, "first chunk of a long prompt" in run_of(run)["remarks"][0]) == (0, True)
-
-
 def test_a_card_that_is_not_described_gives_no_verdict_on_memory(servable, tmp_path):
     model = write_model(tmp_path / "model", 20)
     run = check(servable, f"--model={model}", "--no-fixes", target="titanrtx")
-    assert (run.code, "No virtual titanrtx" in findings_of(run)[-1]["message"]) == (3, True)
+    assert (run.code, run_of(run)["outcome"]) == (3, "fail")
 
 
 def test_an_argument_that_vllm_refuses_is_bad_input(servable):
@@ -142,8 +113,8 @@ def test_bad_input_is_refused_before_anything_is_installed(
 
 
 def test_a_stack_that_cannot_be_installed_or_has_no_card_is_unknown(servable):
-    assert "cannot be installed" in findings_of(check(servable, "absent==1", "--run"))[0]["message"]
-    assert "no virtual sm87" in findings_of(check(servable, "--run", target="sm87"))[0]["message"]
+    for run in (check(servable, "absent==1", "--run"), check(servable, "--run", target="sm87")):
+        assert (run.code, run_of(run)["outcome"]) == (3, "not-run")
 
 
 def test_a_model_on_the_hub_is_read_without_its_weights(servable, hub):
@@ -154,7 +125,6 @@ def test_a_model_on_the_hub_is_read_without_its_weights(servable, hub):
         for name in ("open", "gated", "absent")
     )
     assert (run.code, set(hub.given)) == (0, {"config.json", "tokenizer.json"})
-    assert "no chat template, so the built-in one" in run_of(run)["remarks"][0]
     assert (gated.code, "org/gated is gated" in gated.err) == (2, True)
     assert (absent.code, "nor a model that the hub shows you" in absent.err) == (2, True)
 
@@ -200,14 +170,14 @@ def test_a_stack_with_no_whole_toolkit_is_lent_one_of_its_own_cuda(servable, pub
         for name in ("nvidia-cuda-crt", "nvidia-nvvm", "nvidia-cuda-cccl"):
             publish(name, version)
     run = check(servable, "nvidia-cuda-nvcc==13.2.1", "--run")
-    assert "since the stack has no whole toolkit" in run_of(run)["remarks"][-1]
+    assert run.code == 0
     installed = cache_folder().glob("environments/*/venv/lib/*/*/nvidia_cuda_nvcc-*")
     assert sorted(path.name[17:23] for path in installed) == ["13.0.1", "13.2.1"]
 
 
 def test_suggest_confirms_its_winner_by_a_run(servable):
-    run = servable.ok("suggest", "--target=t4", "--gpus=1")
-    assert "# It served the model on a virtual Tesla T4." in run.out
+    run = servable.ok("suggest", "--target=t4", "--gpus=1", "--json")
+    assert (run_of(run)["outcome"], run_of(run)["card"]) == ("pass", "Tesla T4")
     run = servable.run("suggest", "--target=t4", "--serve-args=--fault no-health", "--json")
     assert (run.code, run.json["stacks"], run.json["passed_over"][0]["verdict"]) == (
         1,

@@ -3,8 +3,10 @@
 import pytest
 
 from smokehouse.hardware.cuda import driver_for_function
+from smokehouse.hardware.systems import System
 
 from fixtures.facts import GENERAL, audit, found, library, nvidia, package, torch, units, vllm
+from fixtures.small_stack import CORE_OPS
 
 DISPATCH = """
 _USE_FLASH_ATTENTION_3 = True
@@ -109,3 +111,39 @@ def test_nvrtc_that_is_too_old_for_the_card():
         nvrtc = nvidia("nvidia-cuda-nvrtc-cu12", version, "libnvrtc.so.12")
         findings = found(everywhere, nvrtc, on="sm120")
         assert any("cannot compile for sm120" in finding for finding in findings) == is_too_old
+
+
+def test_a_named_package_must_load_with_the_cuda_that_the_pins_install():
+    plugin = package("plugin", "1", library("plugin/ops.so", ("libcusparse.so.11",), ()))
+    assert audit(plugin, system=System(), without=["vllm"]).verdict == "broken"
+
+
+def test_one_library_that_does_not_link_is_a_finding_however_many_others_do():
+    libraries = [library(f"plugin/{name}.so") for name in "abc"]
+    plugin = package("plugin", "1", *libraries, library("plugin/codec.so", ("libavif.so.16",), ()))
+    assert [finding.package for finding in audit(plugin).findings] == ["plugin"]
+
+
+def test_a_symbol_is_missed_however_few_of_its_kind_the_library_exports():
+    provider = nvidia("nvidia-rare", "1", "librare.so.1", exports="rareOpen")
+    plugin = package("plugin", "1", library("plugin/ops.so", ("librare.so.1",), ("rareClose",)))
+    assert audit(plugin, unnamed=[provider]).verdict == "broken"
+
+
+@pytest.mark.parametrize(("target", "verdict"), [("sm75", "broken"), ("sm80", "clear")])
+def test_the_wheel_with_a_named_packages_kernels_needs_code_for_the_target(target, verdict):
+    kernels = package(
+        "sgl-kernel", "1", library("sgl_kernel/ops.so", units=(units(9, 80, 89, 90),))
+    )
+    server = package("sglang", "1", modules={"sglang": ""}, requires=("sgl-kernel",))
+    assert audit(server, unnamed=[kernels], on=target, without=["vllm"]).verdict == verdict
+
+
+def test_python_that_does_not_parse_is_an_error():
+    assert audit(package("plugin", "1", modules={"plugin": "def f(:"})).verdict == "broken"
+
+
+def test_a_longer_name_does_not_stand_for_an_op():
+    words = "\n".join(op for op in CORE_OPS if op != "_C::rms_norm").replace("::", "\n")
+    (finding,) = audit(vllm(core={"words": words})).findings
+    assert (finding.rule, finding.severity) == ("op", "error")

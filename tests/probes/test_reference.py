@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from smokehouse.probes.forward import cases, compare, reference, tiny_models
+from smokehouse.probes.forward import cases, reference, tiny_models
 from smokehouse.probes.forward.tiny_models import NEW_TOKENS, TOP, Completion
-from smokehouse.probes.outcome import Failed, NotRun
+from smokehouse.probes.outcome import CannotTell, Mismatch
 
 
 def completions_by(model):
@@ -26,7 +26,7 @@ def test_a_dropped_cap_or_a_changed_weight_fails_in_the_coarsest_dtype(kind):
     if kind == "gemma2":
         spoiled["no window"] = model._replace(config={**model.config, "sliding_window": None})
     for other in spoiled.values():
-        with pytest.raises(Failed, match="is off by"):
+        with pytest.raises(Mismatch, match="is off by"):
             tiny_models.judge(kind, model, completions_by(other), "bfloat16", True)
 
 
@@ -40,14 +40,14 @@ def test_missing_numbers_and_a_wrong_choice_of_token_fail():
         [Completion(prompt, tokens, [*top[:-1], dict.fromkeys(top[-1], float("nan"))])],
         [Completion(prompt, [*tokens[:-1], min(top[-1], key=top[-1].get)], top)],
     ):
-        with pytest.raises(Failed):
+        with pytest.raises(Mismatch):
             tiny_models.judge("llama", model, wrong, "bfloat16", False)
 
 
 def test_a_tolerance_that_would_pass_anything_is_no_pass(monkeypatch):
-    monkeypatch.setitem(compare.LOG_PROBABILITIES, "bfloat16", 100)
+    monkeypatch.setitem(cases.LOG_PROBABILITIES, "bfloat16", 100)
     model = tiny_models.make_model("llama")
-    with pytest.raises(NotRun, match="would also pass"):
+    with pytest.raises(CannotTell, match="would also pass"):
         tiny_models.judge("llama", model, completions_by(model), "bfloat16", False)
 
 

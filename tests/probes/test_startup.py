@@ -2,7 +2,10 @@
 
 import pytest
 
-from smokehouse.engines.vllm.probes.forward.server import GIB, read_startup
+from smokehouse.engines.vllm import remedies
+from smokehouse.engines.vllm.probes.forward.server import read_startup
+from smokehouse.engines.vllm.remedies import GIB
+from smokehouse.engines.vllm.symptoms import FIGURES
 
 
 @pytest.mark.parametrize(
@@ -15,9 +18,9 @@ from smokehouse.engines.vllm.probes.forward.server import GIB, read_startup
     ],
 )  # fmt: skip
 def test_memory(log, weights, cache, tokens, margin):
-    startup = read_startup(log)
+    startup = read_startup(log, FIGURES)
     assert (startup.weights, startup.cache) == (weights * GIB, cache * GIB)
-    assert (startup.sure_tokens(1), startup.margin(1)) == (tokens, margin * GIB)
+    assert (remedies.sure_tokens(startup, 1), remedies.margin(startup, 1)) == (tokens, margin * GIB)
 
 
 @pytest.mark.parametrize(
@@ -31,4 +34,4 @@ def test_memory(log, weights, cache, tokens, margin):
     ],
 )  # fmt: skip
 def test_backend(log, backend):
-    assert read_startup(log).backend == backend
+    assert read_startup(log, FIGURES).backend == backend

@@ -7,7 +7,7 @@ from smokehouse.cli.main import COMMANDS
 from smokehouse.matrix.fields import RULE_NAMES
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def prose_of(page):
@@ -44,6 +44,6 @@ def test_every_page_command_and_rule_is_in_the_manual():
     readme, commands, rules = (
         (ROOT / f).read_text() for f in ("README.md", "docs/commands.md", "docs/rules.md")
     )
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [page.name for page in PAGES[2:] if f"docs/{page.name}" not in readme] == []
     assert [name for name in COMMANDS if f"`{name}" not in commands] == []
     assert [name for name in RULE_NAMES if f"`{name}`" not in rules] == []

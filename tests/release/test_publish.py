@@ -174,6 +174,27 @@ def test_a_failure_outlives_the_results_and_is_stored_once(gate):
     assert len([tag for tag in gate.registry.tags() if ".failure-" in tag]) == 1
 
 
+@pytest.mark.parametrize("hidden", [".failure-", "/tags/list"])
+def test_a_registrys_404_does_not_forget_a_failure(gate, guarded_registry, hidden):
+    gate.build()
+    gate.prove("sm80", outcomes={"serving": "fail"})
+    gate.release()
+    shutil.rmtree(gate.project.results)
+    gate.build()
+    gate.prove()
+    guarded_registry.hidden = hidden
+    code, release = gate.release()
+    assert (code, release["status"]) == (3, "interrupted")
+
+
+def test_a_crash_that_may_be_ours_earns_no_candidate(gate):
+    outcomes = {"forward": "not-run", "launch-serving": "not-run"}
+    gate.build()
+    gate.prove(virtual=True, outcomes=outcomes, fields={"launch-serving": {"unfinished": True}})
+    gate.prove(virtual=True, outcomes=outcomes)
+    assert gate.release()[1]["candidate"] is None
+
+
 def test_a_rolled_back_image_does_not_return_under_another_digest(gate):
     gate.build()
     gate.prove()

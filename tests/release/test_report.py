@@ -1,5 +1,6 @@
 """The report in each of its forms, and the page in a real browser."""
 
+import os
 import shutil
 from xml.etree import ElementTree
 
@@ -99,3 +100,14 @@ def test_virtual_evidence_is_told_from_real_and_a_reason_is_said_once(small):
     assert places[:2] == [["", "real Card"], ["virtual NVIDIA A100-SXM4-40GB", ""]]
     assert small.ok("report").out.count("needs a GPU") == 1
     assert list(row["models"]) == ["ours (absent)"]
+
+
+def test_a_report_goes_through_a_link_and_into_a_pipe(small, tmp_path):
+    small.locked()
+    link, pipe = tmp_path / "link.html", tmp_path / "pipe"
+    link.symlink_to(tmp_path / "real.html")
+    os.mkfifo(pipe)
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        small.run("report", f"--html={link}", f"--junit={pipe}")
+        assert reader.read().startswith(b"<?xml")
+    assert (link.is_symlink(), pipe.is_fifo(), "<html" in link.read_text()) == (True, True, True)

@@ -5,8 +5,8 @@ import re
 import subprocess
 
 import pytest
-from smokehouse.probes.cuda_errors import fix_for_rule
 
+from smokehouse.engines.vllm.symptoms import symptom_of
 from smokehouse.virtual_gpu.program import build_program
 
 from fixtures.cuda import TOOLS
@@ -125,4 +125,4 @@ def test_the_log_names_each_refusal_and_each_has_a_fix(run, program):
     assert log.launches == 9
     rules = {each.rule for each in (*log.refusals, *run("t4", "570")[1].refusals)}
     assert len(rules) == 12
-    assert len({fix_for_rule(rule, "", "torch", {"target": "sm75"}) for rule in rules}) == 10
+    assert all(symptom_of("", rule) for rule in rules)

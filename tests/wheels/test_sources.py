@@ -100,3 +100,10 @@ def test_a_folder_of_wheels_with_no_index(project, index, monkeypatch, tmp_path)
     project.write()
     assert locks_and_downloads(project)
     assert not index.requests
+
+
+def test_a_password_with_a_slash_is_not_printed(project, index, monkeypatch):
+    monkeypatch.setenv("UV_DEFAULT_INDEX", index.url.replace("://", "://me:hun/ter2@"))
+    project.write()
+    run = project.run("lock", "--verbose")
+    assert (run.code, "ter2" in run.out + run.err) == (2, False)

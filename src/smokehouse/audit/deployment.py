@@ -50,7 +50,7 @@ def for_card(builds: Sequence[Binary], capability: int) -> list[Binary]:
 
 
 class Deployment:
-    """With no engine, the packages that were named are the ones in use. An engine knows better."""
+    """The named packages are the ones in use, unless a subclass knows its server better."""
 
     def __init__(self, installation: Installation, target: Target) -> None:
         self.installation, self.target = installation, target
@@ -60,7 +60,7 @@ class Deployment:
         self.driver = self.host_driver  # the one whose libraries run CUDA
         if installation.stack.compat and self.host_driver and self.fits_compat(self.host_driver):
             self.driver = installation.offered_compat["version"]
-        self.engine: Package | None = None
+        self.server: Package | None = None  # the one that serves models
         self.backend: str | None = None  # the one that runs unasked
 
     def fits_compat(self, driver: str) -> bool:
@@ -120,9 +120,9 @@ class Deployment:
         return is_named and (name in self.used_packages or self.installation.is_used_whole(name))
 
     def pin_advice(self, name: str) -> Guess | None:
-        """The fix that the engine's own requirements suggest, if a pin goes against one."""
+        """The fix that the server's own requirements suggest, if a pin goes against one."""
         for package, declared in self.installation.unmet_requirements:
-            if package is self.engine and declared.name == name and name in self.packages:
+            if package is self.server and declared.name == name and name in self.packages:
                 return Guess(f"{name}{declared.specifier}", f", which {package} declares")
         return None
 
@@ -214,8 +214,8 @@ class Deployment:
         for name in sorted(self.installation.meant & self.linkage.of_package.keys()):
             if name not in POLICY["main-libraries"] and self.installation.is_used_whole(name):
                 optional += self._one_build_of_each(self.entry_points(name), is_needed=False)
-        if self.engine:
-            optional += self.linkage.of_package.get(self.engine.name, [])
+        if self.server:
+            optional += self.linkage.of_package.get(self.server.name, [])
         loadable = dict.fromkeys(self.required, True)
         for binary in self.linkage.closure(optional):
             loadable.setdefault(binary, False)

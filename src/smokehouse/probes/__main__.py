@@ -52,7 +52,7 @@ class Harness:
 
     @functools.cached_property
     def _driver(self) -> str:
-        """Without one, a healthy engine fails to load its extensions, and swallows the error."""
+        """Without one, a healthy server fails to load its extensions, and swallows the error."""
         build_driver_without_card(self._scratch / "driver")
         return str(self._scratch / "driver")
 

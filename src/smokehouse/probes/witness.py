@@ -114,7 +114,7 @@ def _listen(owner: Any, name: str, listener: Callable[..., object]) -> None:
 
 
 def _watch_plugins(groups: str) -> None:
-    """The engine swallows what a plugin raises, both as it is imported and as it is called."""
+    """A server swallows what a plugin raises, both as it is imported and as it is called."""
     load = importlib.metadata.EntryPoint.load
 
     def load_watched(point: importlib.metadata.EntryPoint) -> Any:

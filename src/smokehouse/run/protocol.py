@@ -33,7 +33,7 @@ class Learned:
     """What one probe finds out about a target, for the later ones and for the result."""
 
     backend: str | None = None  # the default one
-    is_selected: bool = False  # whether the engine named that backend, or the audit guessed it
+    is_selected: bool = False  # whether the server named that backend, or the audit guessed it
     also_uses: tuple[str, ...] = ()
     flash_attention: int | None = None
     has_compilers: bool = False
@@ -112,7 +112,7 @@ class UserModel:
 
 @dataclass(frozen=True)
 class Serving:
-    entrypoint: tuple[str, ...]  # empty for the engine's own command
+    entrypoint: tuple[str, ...]  # empty for the server's own command
     model: UserModel | None = None  # None for the built-in one
     arguments: tuple[str, ...] = ()
     api_key: str | None = None
@@ -143,7 +143,7 @@ class Probe:
     log_bytes: int = 16_000
 
     def is_wanted(self, known: Known) -> bool:
-        """Which backend is the default is known only once the engine's selector has been asked."""
+        """Which backend is the default is known only once the server's selector has been asked."""
         if self.target not in (None, known.target):
             return False
         if self.needs and not getattr(known, self.needs):
@@ -209,7 +209,7 @@ class Raised:
 class Startup:
     """What a server says of itself as it starts. Its memory figures are those of one card."""
 
-    backend: str | None = None  # in the engine's spelling
+    backend: str | None = None  # in the server's spelling
     dtype: str | None = None
     weights: int | None = None  # in bytes
     cache: int | None = None  # the bytes that are left for the KV cache; below 0 if it lacks some

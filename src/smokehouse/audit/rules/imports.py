@@ -63,7 +63,7 @@ def lacking_names(
     users = list(dict.fromkeys(str(use.user) for use in uses))
     user = uses[0].user
     message = f"{provider} lacks {first_few(names)}, imported by {first_few(users, 2)}"
-    message += "." if user.package is deployment.engine else f" ({user.package})."
+    message += "." if user.package is deployment.server else f" ({user.package})."
     message += _way_to(deployment, uses[0]) if is_fatal else " The default path does not load that."
     reason = f" as it was when {user.package} came out"
     fix = deployment.pin_advice(provider.name) or deployment.pin_advice(user.package.name)
@@ -82,9 +82,9 @@ def names(deployment: Deployment) -> Iterator[Finding]:
 
 
 def own_modules(deployment: Deployment) -> Iterator[Finding]:
-    """An engine words this for its own wheel."""
+    """The server's own rules word this for its wheel."""
     for user, name, provider, _ in deployment.loading.unmet:
-        if provider is user.package and provider is not deployment.engine:
+        if provider is user.package and provider is not deployment.server:
             message = f"{user} imports {name}, which is not in the wheel of {provider}."
             fix = f"try another build of {provider.name}."
             yield Finding("python-api", "error", provider.name, message, fix)
@@ -128,6 +128,6 @@ def absent_packages(deployment: Deployment) -> Iterator[Finding]:
             fix = f"take {package} out of `omit`."
         message = f"{unmet.user} imports {top} as it loads, and no package installs it."
         # A report may list only some of what is installed.
-        is_certain = unmet.user.package is deployment.engine or not installation.may_have_more
+        is_certain = unmet.user.package is deployment.server or not installation.may_have_more
         message += _way_to(deployment, unmet)
         yield Finding("python-api", error_if(is_certain), package, message, fix)

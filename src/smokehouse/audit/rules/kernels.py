@@ -164,7 +164,7 @@ def ptx_driver(deployment: Deployment) -> Iterator[Finding]:
     affected: dict[tuple[str, bool], dict[Binary, dict[Units, int]]] = defaultdict(dict)
     for binary, is_launched in _with_kernels(deployment):
         name = binary.package.name
-        is_named = name in deployment.installation.named or binary.package is deployment.engine
+        is_named = name in deployment.installation.named or binary.package is deployment.server
         too_new = _beyond_the_driver(binary, deployment.target.capability, deployment.driver)
         if too_new and (is_launched or is_named):
             is_fatal = is_launched and binary.general_units in too_new

@@ -32,7 +32,7 @@ def _other_version(
     deployment: Deployment, installed: Package, demands: list[tuple[Package, str]]
 ) -> Finding:
     name, is_override = installed.name, deployment.installation.is_image
-    demands.sort(key=lambda demand: demand[0] is not deployment.engine)
+    demands.sort(key=lambda demand: demand[0] is not deployment.server)
     wants = [f"{declarer} requires {name}{specifier}" for declarer, specifier in demands]
     involved = {name, *(declarer.name for declarer, _ in demands)}
     message = f"{first_few(wants)}, and the stack has {installed.version}"

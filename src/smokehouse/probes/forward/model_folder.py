@@ -90,7 +90,7 @@ def write_model_folder(source: Path | None) -> ModelFolder:
     remarks = []
     quantization = config.get("quantization_config") or {}
     if quantization.get("quant_method") == "gptq" and not quantization.get(_QUANTIZED):
-        # An engine would learn it from the weights' files, and with none may quantize nothing.
+        # A server would learn it from the weights' files, and with none may quantize nothing.
         quantization[_QUANTIZED] = [".layers.", ".h."]
         remarks += ["Every linear layer of its blocks was taken to be quantized."]
     (folder / CONFIG).write_text(json.dumps(config), encoding="utf-8")  # with no BOM

@@ -30,7 +30,7 @@ class Runner(Protocol):
 
     @property
     def entrypoint(self) -> Sequence[str]:
-        """What starts the server, if that is not the engine's own command."""
+        """What starts the server, if that is not its own command."""
 
     @property
     def resources(self) -> tuple[int, int]:

@@ -119,7 +119,7 @@ def _is_paged(deployment: VllmDeployment) -> bool:
 
 
 def _needs_a_package(deployment: VllmDeployment, name: str) -> bool:
-    if deployment.engine and not deployment.wheel:
+    if deployment.server and not deployment.wheel:
         return False  # An unread vLLM may bundle it, or depend on it.
     if name == "flash-attn" and deployment.wheel:
         return not deployment.wheel.offered.bundles_flash_attention

@@ -74,7 +74,7 @@ def absent_module(deployment: VllmDeployment) -> Iterator[Finding]:
     libraries = {name for names in LIBRARIES.values() for name in names}
     reported = set()
     for user, name, provider, _ in deployment.loading.unmet:
-        if provider is user.package is deployment.engine and name not in reported:
+        if provider is user.package is deployment.server and name not in reported:
             reported.add(name)
             message = f"{user} imports {name}, which is not in the wheel of {provider}."
             rule = "op" if name in libraries else "python-api"

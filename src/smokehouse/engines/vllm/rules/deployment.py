@@ -20,7 +20,7 @@ class VllmDeployment(Deployment):
     def __init__(self, installation: Installation, target: Target, wheel: VllmWheel | None) -> None:
         """`wheel` is None if the stack has no vLLM, or if it could not be read."""
         super().__init__(installation, target)
-        self.wheel, self.engine = wheel, self.packages.get("vllm")
+        self.wheel, self.server = wheel, self.packages.get("vllm")
         self.promised = installation.stack.promised_on(target)
         moved = wheel.moved_backends if wheel else {}
         self.moved_backends = {
@@ -100,7 +100,7 @@ class VllmDeployment(Deployment):
 
     def launches(self, binary: Binary) -> bool:
         package = binary.package
-        if package is self.engine:
+        if package is self.server:
             return True
         if package.name == "xformers":  # Later ones use torch's attention kernels.
             return "efficient_attention_forward_cutlass" in binary.library.words.split("\n")
@@ -111,7 +111,7 @@ class VllmDeployment(Deployment):
         return is_called and super().launches(binary)
 
     def is_commonly_used(self, binary: Binary) -> bool:
-        if self.wheel and binary.package is self.engine:
+        if self.wheel and binary.package is self.server:
             return binary in self.wheel.libraries_of("experts")
         return super().is_commonly_used(binary)
 

@@ -84,7 +84,7 @@ def system_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
 
 
 def _samples_with_flashinfer(deployment: VllmDeployment) -> bool:
-    is_default = deployment.engine and deployment.engine.build_info("flashinfer-sampler")
+    is_default = deployment.server and deployment.server.build_info("flashinfer-sampler")
     written = deployment.installation.stack.env.get(SAMPLER_VARIABLE)
     return written != "0" if written else bool(is_default)
 

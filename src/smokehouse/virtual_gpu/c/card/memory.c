@@ -160,7 +160,7 @@ Status vg_cuMemGetAddressRange_v2(void **start, size_t *size, void *address) {
   return region.kind ? SUCCESS : NOT_FOUND;
 }
 
-/* Virtual memory management, with which an engine grows a cache in place. */
+/* Virtual memory management, with which a server grows a cache in place. */
 
 Status vg_cuMemGetAllocationGranularity(size_t *granularity, const void *properties, int option) {
   *granularity = GRANULE;

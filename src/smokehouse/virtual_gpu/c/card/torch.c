@@ -13,7 +13,7 @@ static const struct {
     {"l", 8}, {"m", 8}, {"d", 8}, {"N3c104Half", 2}, {"N3c108BFloat16", 2},
 };
 
-/* torch.ones, torch.full and fill_ come to this kernel, and engines count with such tensors. */
+/* torch.ones, torch.full and fill_ come to this kernel, and servers count with such tensors. */
 static void carry_out_fill(const char *kernel, void **arguments) {
   static const char FUNCTOR[] = "11FillFunctorI";
   const char *functor = strstr(kernel, FUNCTOR);

@@ -1,4 +1,4 @@
-/* NVML, through which an engine learns of the card without starting CUDA. */
+/* NVML, through which a server learns of the card without starting CUDA. */
 #include "card.h"
 
 typedef enum { DONE = 0, INVALID_ARGUMENT = 2 } NvmlStatus;
