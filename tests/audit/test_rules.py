@@ -104,7 +104,8 @@ def test_each_fault_is_found_and_nothing_else(kind, words, changed, options):
 
 def test_xformers_takes_a_paged_mask_only_from_ampere_on():
     mask = "PagedBlockDiagonalCausalWithOffsetPaddedKeysMask"
-    paged = {"vllm.v1.attention.backends.xformers": f"try:\n    from xformers import {mask}"}
+    guarded = f"try:\n    from xformers import {mask}\nexcept ImportError: ..."
+    paged = {"vllm.v1.attention.backends.xformers": guarded}
     older = {"vllm.attention.backends.xformers": "import xformers"}
     extension = library("xformers/_C.so", units=(GENERAL,))
     xformers = package("xformers", "1", extension, modules={"xformers": f"{mask} = 1"})
@@ -124,18 +125,14 @@ def test_xformers_takes_a_paged_mask_only_from_ampere_on():
         package(
             "a", "1", library("a/lib_cuda12.so"), library("a/lib_cuda13.so", ("libcudart.so.13",))
         ),
-        package(
-            "a", "1", library("a/x.so"), library("a/y.so"), library("a/z.so", ("libcudnn.so.8",))
-        ),
         package("a", "1", files={"vllm.py": 7, "tests/__init__.py": 7}),
         vllm(library("vllm/_hopper_C.abi3.so", units=(units(9, (90, "a", 0)),))),
         flashinfer(""),
-        vllm(source="import imp, pkg_resources\ntry:\n    import optional"),
+        vllm(source="import imp, pkg_resources\ntry: import optional\nexcept: pass"),
     ],
     ids=[
         "plug-in",
         "variants",
-        "optional binding",
         "strays",
         "one-GPU kernels",
         "unused backend",
@@ -144,6 +141,12 @@ def test_xformers_takes_a_paged_mask_only_from_ampere_on():
 )
 def test_what_is_unused_by_design_is_silent(changed):
     assert found(changed) == []
+
+
+def test_a_binding_that_cannot_load_is_told_of_only_in_a_package_that_the_user_named():
+    binding = package("a", "1", library("a/x.so"), library("a/z.so", ("libcudnn.so.8",)))
+    assert found(unnamed=[binding]) == []
+    assert [finding.partition(":")[0] for finding in found(binding)] == ["warning library"]
 
 
 def test_general_kernels_count_though_specialised_ones_outnumber_them():

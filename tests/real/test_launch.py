@@ -4,15 +4,15 @@ import contextlib
 from dataclasses import replace
 
 import pytest
-from smokehouse.smoke.answers import read_answers
-from smokehouse.smoke.container import run_in_containers
 
-from smokehouse.hardware.systems import System
+from smokehouse.audit.findings import Report
 from smokehouse.hardware.targets import Target
 from smokehouse.lock.lockfile import current_lock
 from smokehouse.matrix.read import read_matrix
 from smokehouse.progress import Progress
-from smokehouse.run.plan import Environment, plan_for
+from smokehouse.run.plan import Conditions, plan_for
+from smokehouse.run.runners import run_plan
+from smokehouse.run.runners.container import ContainerRunner
 
 from fixtures.shipped import (
     NEWEST,
@@ -39,12 +39,12 @@ def launch(engine, docker, tmp_path):
             promises={promised: (target,)} if promised else {},
             drivers={target: driver} if driver else {},
         )
-        environment = Environment(System(), rungs=["launch"])
-        plan = plan_for(stack, current_lock(stack), [target], environment)
+        conditions = Conditions(Report((), (), False), rungs=["launch"])
+        plan = plan_for(stack, current_lock(stack), [target], conditions)
         names = [f"launch-{check}" for check in ("card", *checks)]
-        plan["probes"] = [probe for probe in plan["probes"] if probe["name"] in names]
-        output = run_in_containers(engine, engine.image_id(image), stack, plan, [], Progress())
-        _, *results = read_answers(plan, output)[target.name].checks
+        plan = replace(plan, probes=tuple(probe for probe in plan.probes if probe.name in names))
+        runner = ContainerRunner(engine, engine.image_id(image))
+        _, *results = run_plan(runner, plan, name, Progress())[target.name].checks
         for check in results:
             print(check.name, check.outcome, check.detail, check.fix, sep=" | ")
         return results
@@ -88,7 +88,7 @@ def test_xformers_built_for_another_torch(launch, stack, tmp_path):
         xformers_of_another_torch(tmp_path),
     )
     kernel, model = launch(stack, "sm80", *checks, steps=steps, promised="xformers")
-    assert fails_with(kernel, "built for another torch")
+    assert (kernel.outcome, "built for another torch" in kernel.fix) == ("fail", True)
     assert fails_with(model, "XFORMERS_AVAILABLE")
 
 

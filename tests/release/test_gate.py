@@ -172,26 +172,22 @@ def test_an_audit_counts_only_if_it_read_verified_wheels(gate):
 
 
 @pytest.mark.parametrize(
-    ("name", "detail", "counts"),
+    ("name", "earlier", "counts"),
     [
-        (GEMMA, "gemma2 in bfloat16 on xformers agrees with the float64 reference.", True),
-        (GEMMA, "not promised, and refused: XFormers does not support soft capping.", True),
-        (GEMMA, "not promised, and refused: got an unexpected keyword argument 'soft_cap'", False),
-        (
-            "triton-kernel",
-            "this vLLM has no Triton attention kernel, and the cell needs none.",
-            False,
-        ),
-        ("selector", "vLLM takes flash-attn, with FlashAttention 2.", True),
-        ("selector", "vLLM takes flash-attn.", False),
+        (GEMMA, {"revision": 2}, True),
+        (GEMMA, {"revision": 2, "limit": "it may have been any crash"}, False),
+        ("serving", {"revision": 2}, False),
+        ("selector", {"revision": None, "detail": "vLLM takes flash-attn."}, False),
+        ("selector", {"revision": None, "detail": "vLLM takes xformers."}, True),
+        ("server", {"revision": None}, True),
     ],
 )
-def test_a_pass_does_not_outlive_a_probe_that_was_made_stricter(gate, name, detail, counts):
+def test_a_pass_does_not_outlive_a_probe_that_was_made_stricter(gate, name, earlier, counts):
     gate.prove("sm75")
-    gate.prove("sm80", fields={name: {"detail": detail, "revision": None}})
+    gate.prove("sm80", fields={name: earlier})
     if not counts:
         gate.refuses(f"{name}: its probe has been made stricter")
-        gate.prove("sm80", fields={name: {"detail": detail}})
+        gate.prove("sm80")
     assert "stricter" not in gate.would_release()
 
 

@@ -1,9 +1,10 @@
 """A card beside its virtual twin. The "real" card is a stand-in driver that runs no kernel."""
 
 import pytest
-from smokehouse.smoke.answers import Probed
 
 from smokehouse.results.cells import Check
+from smokehouse.run.protocol import Known
+from smokehouse.run.runners import Probed
 from smokehouse.smoke.calibrate import compare
 
 from fixtures import small_stack
@@ -13,7 +14,7 @@ from fixtures.wheels import make_wheel
 
 def probed(rung, answers, outcomes):
     checks = [Check(rung=rung, name=n, outcome=o, detail="why") for n, o in outcomes.items()]
-    return Probed(checks, {"answers": answers})
+    return Probed(checks, Known(answers=answers))
 
 
 def test_only_two_equal_answers_agree():

@@ -43,7 +43,7 @@ def test_this_cpu_proves_its_own_target_and_no_other(smoke, on_cpu):
     assert elsewhere["hardware"] is None
     files = {"path": "sound", "contents": checksum(on_cpu.folder / "sound")}
     assert run.check("model-own", run.cell(HERE))["model"] == files
-    assert run.check(GEMMAS[0], run.cell(HERE))["revision"] == 2
+    assert run.check(GEMMAS[0], run.cell(HERE))["revision"] == 3
 
 
 def test_an_unpromised_refusal_is_a_limit_and_own_models_are_judged(smoke, on_cpu):

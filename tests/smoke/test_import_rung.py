@@ -68,8 +68,8 @@ def test_with_no_engine_it_falls_back_and_says_so(small, monkeypatch, tmp_path):
     ("library", "cause"),
     [
         (lambda: None, "has no _vllm_fa2_C library"),
-        (lambda: fa2(torch=3), "needs torch::Library::def(char const*, c10::Abi<3>)"),
-        (lambda: fa2(needs="libcudart.so.99"), "needs libcudart.so.99, which the image lacks"),
+        (lambda: fa2(torch=3), "torch::Library::def(char const*, c10::Abi<3>)"),
+        (lambda: fa2(needs="libcudart.so.99"), "libcudart.so.99"),
         (lambda: fa2(op="_vllm_fa2_C::fwd"), "registers no varlen_fwd"),
         (lambda: fa2(key="CPU"), "no CUDA kernel"),
         (lambda: fa2(parameters="Tensor q, Tensor k"), "passes 5 arguments, and the op takes 2"),
@@ -91,7 +91,7 @@ def test_flashinfer_left_out_while_promised(small):
     assert run.failures() == ["flashinfer-wrappers"]
     detail = run.check("flashinfer-wrappers")["detail"]
     assert "as None" in detail
-    assert "needs the module flashinfer" in detail
+    assert "No module named 'flashinfer'" in detail
 
 
 def test_flashinfer_left_out_and_not_promised_is_no_fault(small):
@@ -101,7 +101,7 @@ def test_flashinfer_left_out_and_not_promised_is_no_fault(small):
 def test_flashinfers_swallowed_error_is_the_one_reported(small):
     wheel = stack.flashinfer_wheel(small.folder, {"flashinfer/__init__.py": "import tvm_ffi"})
     run = smoke(small, flashinfer=wheel.name)
-    assert "needs the module tvm_ffi" in run.check("flashinfer-wrappers")["detail"]
+    assert "No module named 'tvm_ffi'" in run.check("flashinfer-wrappers")["detail"]
 
 
 def test_xformers_built_for_another_torch(small):
@@ -185,7 +185,7 @@ if current_platform.has_device_capability(80):
         ({"targets": ["cpu-avx2"]}, "device", "torch is a CUDA build, and the target is a CPU"),
         ({"cuda": "13.0"}, "device", "built for CUDA 12.8, not 13.0"),
         ({"backends": {"flash-attn": ["sm75"]}}, "backend", "cannot run on sm75"),
-        ({"backends": {"triton": ["sm75"]}}, "triton-backend", "needs the module triton"),
+        ({"backends": {"triton": ["sm75"]}}, "triton-backend", "No module named 'triton'"),
     ],
 )
 def test_what_the_matrix_claims_is_checked(small, settings, name, words):

@@ -66,9 +66,10 @@ def test_a_refusal_names_the_kernel_its_wheel_and_a_fix(launchable):
 @pytest.mark.parametrize(
     ("faults", "outcome", "words", "of_the_server"),
     [
-        ("too-much-shared-memory no-metrics", "fail", "takes 100000 bytes of shared memory, and the card gives a block 65536", "/metrics with 500: Internal Server Error It raised AttributeError: '_IncludedRouter'"),
+        ("too-much-shared-memory no-metrics", "fail", "takes 100000 bytes of shared memory, and the card gives a block 65536", "AttributeError: 'HTTPServer' object has no attribute 'router'"),
         ("ignores-a-refusal stream-breaks", "fail", "The stack did not notice", "a streamed chat breaks off"),
         ("managed-memory ignores-schema", "not-run", "does not implement cudaMallocManaged, which flashinfer/kernels.so", "it says 'seven'"),
+        ("crashes-on-a-type miscounts", "fail", "operation not supported in gemma_rms_norm<float>", "num_output_placeholders"),
         ("breaks-early", "fail", "failed (vllm/entrypoints/llm.py:4)", "exited with status 1"),
     ],
 )  # fmt: skip

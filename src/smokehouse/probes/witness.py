@@ -1,7 +1,7 @@
 """Notes the exceptions and the deaths in a server's processes, which a log gives only as prose.
 
 Each Python of the server loads this file as `sitecustomize`, so it imports nothing of ours. It
-changes nothing that the server does. `events.py` reads the notes.
+changes nothing that the server does. `supervise.py` reads the notes.
 """
 
 from __future__ import annotations

@@ -1,5 +1,6 @@
 """The result of smoking one cell."""
 
+import re
 from collections.abc import Container, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -26,6 +27,13 @@ _REVISIONS = {
     "gemma2-*": 3,
     "serving": 3,
     "model-*": 2,
+}
+
+# The first release stored no fact that tells its unearned passes of these checks from the others.
+_UNEARNED_IN_FIRST_RELEASE = {
+    "flash-attn-op": r"this vLLM has no FlashAttention",
+    "triton-kernel": r"this vLLM has no Triton",
+    "selector": r"(?!.*with FlashAttention).*flash-attn",
 }
 
 
@@ -157,4 +165,6 @@ def revision_of(check: str) -> int:
 def is_outdated(check: Check) -> bool:
     if "gemma2-" in check.name and check.outcome == "pass" and not check.limit:
         return False  # Only what counts as a refusal has changed.
+    if not check.revision and (unearned := _UNEARNED_IN_FIRST_RELEASE.get(check.name)):
+        return bool(re.match(unearned, check.detail))
     return (check.revision or 1) < revision_of(check.name)

@@ -150,7 +150,10 @@ def build_card(card: Card, packages: Path, folder: Path, flags: Sequence[str] = 
     folder.mkdir(parents=True)
     (folder / "description.h").write_text(header_for(card), encoding="utf-8")
     builder = _Builder(folder, flags)
-    builder.link(folder / CORE, [*sorted(SOURCE.glob("card/*.c")), "-Wl,-Bsymbolic", "-ldl"])
+    # As one unit it compiles in half the time.
+    parts = (f'#include "card/{path.name}"\n' for path in sorted(SOURCE.glob("card/*.c")))
+    (folder / "core.c").write_text("".join(parts), encoding="utf-8")
+    builder.link(folder / CORE, [folder / "core.c", "-Wl,-Bsymbolic", "-ldl"])
 
     redirected = {}
     builder.driver(folder / "driver", card.driver.cuda)

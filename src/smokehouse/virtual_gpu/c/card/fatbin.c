@@ -47,7 +47,7 @@ static int preference(Code code) {
   return (code.is_ptx ? 0 : 10000) + 2 * code.architecture + (code.suffix != 0);
 }
 
-static void add_name(Code code, char *list, size_t room) {
+static void add_code(Code code, char *list, size_t room) {
   size_t length = strlen(list);
   snprintf(list + length, room - length, "%s%ssm%d%.1s", length ? ", " : "",
            code.is_ptx ? "PTX for " : "", code.architecture, &code.suffix);
@@ -113,7 +113,7 @@ static Status choose_in_unit(const Unit *unit, Code *chosen, char *reason, size_
       if ((int)entry->architecture <= CARD_CAPABILITY) other_kind = entry->kind;
       continue;
     }
-    add_name(describe(entry), builds, sizeof builds);
+    add_code(describe(entry), builds, sizeof builds);
     if (!best || preference(describe(entry)) > preference(describe(best))) best = entry;
   }
   if (other_kind && !(best && runs_here(describe(best))))
@@ -135,7 +135,7 @@ Status vg_choose_code(const void *image, Code *chosen, char *reason, size_t room
   *chosen = memcmp(image, ELFMAG, SELFMAG) ? vg_describe_ptx(image) : vg_describe_cubin(image);
   if (!chosen->architecture) return vg_unimplemented(NULL, "loading code of an unknown format");
   char builds[40] = "";
-  add_name(*chosen, builds, sizeof builds);
+  add_code(*chosen, builds, sizeof builds);
   chosen->bytes = memcpy(calloc(1, chosen->size + 1), image, chosen->size);
   return judge(*chosen, builds, reason, room);
 }

@@ -27,22 +27,22 @@ typedef struct Region {
 
 static Region *regions;
 static size_t used[CARD_COUNT]; /* by device, and by this process alone */
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t memory_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void add(Region region) {
   Region *added = malloc(sizeof *added);
   *added = region;
   added->device = vg_current_device();
-  pthread_mutex_lock(&lock);
+  pthread_mutex_lock(&memory_lock);
   added->next = regions;
   regions = added;
-  pthread_mutex_unlock(&lock);
+  pthread_mutex_unlock(&memory_lock);
 }
 
 /* The region around an address, or one of UNKNOWN_MEMORY. Only its start removes a region. */
 static Region look_up(const void *address, bool remove) {
   Region found = {0};
-  pthread_mutex_lock(&lock);
+  pthread_mutex_lock(&memory_lock);
   for (Region **link = &regions; *link; link = &(*link)->next) {
     Region *region = *link;
     if ((uintptr_t)address - (uintptr_t)region->start >= (remove ? 1 : region->size)) continue;
@@ -53,7 +53,7 @@ static Region look_up(const void *address, bool remove) {
     }
     break;
   }
-  pthread_mutex_unlock(&lock);
+  pthread_mutex_unlock(&memory_lock);
   return found;
 }
 
@@ -70,10 +70,10 @@ static void *map(void *at, size_t size, int protection) {
 
 /* Source: the Driver API, cuMemAlloc and cuMemCreate. */
 static Status take(size_t size) {
-  pthread_mutex_lock(&lock);
+  pthread_mutex_lock(&memory_lock);
   size_t available = CARD_MEMORY - used[vg_current_device()];
   if (size <= available) used[vg_current_device()] += size;
-  pthread_mutex_unlock(&lock);
+  pthread_mutex_unlock(&memory_lock);
   if (size <= available) return SUCCESS;
   return vg_refuse((Refusal){.rule = "memory"}, OUT_OF_MEMORY,
                    "%zu MiB were asked for, and %zu of the card's %zu are free", size >> 20,
@@ -81,9 +81,9 @@ static Status take(size_t size) {
 }
 
 static void give_back(int device, size_t size) {
-  pthread_mutex_lock(&lock);
+  pthread_mutex_lock(&memory_lock);
   used[device] -= size;
-  pthread_mutex_unlock(&lock);
+  pthread_mutex_unlock(&memory_lock);
 }
 
 Status vg_cuMemGetInfo_v2(size_t *available, size_t *total) {
