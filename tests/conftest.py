@@ -3,6 +3,8 @@ import os
 import shutil
 import subprocess
 from contextlib import closing
+from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ from smokehouse.lock.lockfile import current_lock
 from smokehouse.lock.resolve import INSTALLER
 from smokehouse.matrix.read import read_matrix
 from smokehouse.oci.engine import Engine, NoEngine
+from smokehouse.run.plan import plan_for
 from smokehouse.tools import program
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import read_sources
@@ -351,3 +354,18 @@ def guarded_gate(small, guarded_registry, log_in, monkeypatch):
     monkeypatch.setenv("SMOKEHOUSE_REGISTRY", repository)
     guarded_registry.requests_left = guarded_registry.hidden = None
     return Gate(small, repository)
+
+
+@pytest.fixture
+def only_probes(monkeypatch):
+    """Leaves all other probes out of each smoke, since every probe starts a Python."""
+
+    def keep(*patterns):
+        def shorter_plan(*arguments):
+            plan = plan_for(*arguments)
+            probes = (p for p in plan.probes if any(fnmatch(p.name, each) for each in patterns))
+            return replace(plan, probes=tuple(probes))
+
+        monkeypatch.setattr("smokehouse.smoke.stack_test.plan_for", shorter_plan)
+
+    return keep

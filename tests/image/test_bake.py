@@ -22,8 +22,9 @@ def digest_of(project, *arguments):
 
 @pytest.mark.long
 def test_it_is_baked_once_used_by_the_launch_and_found_again_by_its_hash(
-    engine, installer, launchable, index, shared_layers, compat_channel, monkeypatch
+    engine, installer, launchable, index, shared_layers, compat_channel, only_probes, monkeypatch
 ):
+    only_probes("versions", "selector", "launch-card", "launch-serving")
     index.add(installer)
     settings = {"python": "3.11", "targets": ["t4"], "bake": True, "compat": True, "driver": "535"}
     project = launchable("compiles", **settings)

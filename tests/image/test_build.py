@@ -40,7 +40,8 @@ def test_two_dockerfile_builds_from_nothing_give_one_digest(buildable, index, tm
     assert first["digest"] == second["digest"]
     listed = json.loads((tmp_path / "a,b/index.json").read_text())["manifests"]
     assert [entry["digest"] for entry in listed] == [first["digest"]]
-    (cell,) = buildable.ok("smoke", "sm75", "--builder=dockerfile", "--json").json["cells"]
+    run = buildable.ok("smoke", "sm75", "--up-to=import", "--builder=dockerfile", "--json")
+    (cell,) = run.json["cells"]
     assert (cell["runner"], cell["rungs"]["import"]) == ("container", "pass")
     assert cell["image"]["digest"] == first["digest"]
 

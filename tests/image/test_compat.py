@@ -33,7 +33,8 @@ def driver_finding(run):
     return next((each for each in findings if each["rule"] == "driver"), None)
 
 
-def test_an_a100_launches_on_535_with_it_and_not_without(launchable, compat_channel):
+def test_an_a100_launches_on_535_with_it_and_not_without(launchable, compat_channel, only_probes):
+    only_probes("launch-card", "launch-llama-*", "launch-serving")
     project = on_old_driver(launchable, "a100", compat=True)
     run = launch(project)
     (cell,) = run.json["cells"]
@@ -48,7 +49,8 @@ def test_an_a100_launches_on_535_with_it_and_not_without(launchable, compat_chan
     assert "add `compat: true`" in driver_finding(project.run("audit", "--json"))["fix"]
 
 
-def test_an_rtx_4090_is_refused_with_the_reason(launchable, compat_channel):
+def test_an_rtx_4090_is_refused_with_the_reason(launchable, compat_channel, only_probes):
+    only_probes("launch-card", "launch-serving")
     run = launch(on_old_driver(launchable, "rtx4090", compat=True))
     reason = "on data-centre cards, and not on the NVIDIA GeForce RTX 4090"
     assert reason in run.check("launch-serving")["detail"]

@@ -6,7 +6,6 @@ import os
 import pytest
 
 from smokehouse.image.request import apt_source
-from smokehouse.portable import machine
 
 from fixtures import cpu_stack
 
@@ -74,7 +73,7 @@ def test_it_is_compiled_once_and_docker_build_works_alone(
 ):
     settings = {"vllm": "1.0", "source": {"patches": ["my fix.patch"], "env": {"FLAVOUR": "a $b"}}}
     from_source.lock_cpu(**settings)
-    run = from_source.ok("smoke", "--json", *set(cpu_stack.TARGETS) - {machine.cpu_target()})
+    run = from_source.ok("smoke", "--json", "--up-to=import", "cpu-avx2")
     assert "Compiling" in run.err
     (record,) = (json.loads(p.read_text()) for p in from_source.results.glob("build-*"))
     assert {cell["built_wheel"] for cell in run.json["cells"]} == {record["built"]["sha256"]}

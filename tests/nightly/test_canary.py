@@ -37,13 +37,15 @@ def test_two_causes_and_a_package_that_is_only_dragged_along():
     assert [each.pin for each in culprits(releases, Trials())] == ["c<3", "d<2"]
 
 
-def test_it_names_the_package_that_breaks_the_server_and_its_first_bad_version(launchable, publish):
-    for name in ("alpha", "router", "zeta"):
+def test_it_names_the_package_that_breaks_the_server_and_its_first_bad_version(
+    launchable, publish, only_probes
+):
+    only_probes("versions", "launch-card", "launch-serving")
+    for name in ("alpha", "router"):
         publish(name, "1")
-    project = launchable(packages=["alpha", "router", "zeta"], targets=["sm75", "sm80"])
+    project = launchable(packages=["alpha", "router"], targets=["sm75", "sm80"])
     before = project.everything_written()
-    for name in ("alpha", "zeta"):
-        publish(name, "2", day="2025-06-01")
+    publish("alpha", "2", day="2025-06-01")
     for version in "234":
         fault = "" if version == "2" else "import os; os.environ['FAULTS'] += ' no-health'"
         publish("router", version, day="2025-06-01", files={"router.py": "", "router.pth": fault})

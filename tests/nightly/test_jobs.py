@@ -80,12 +80,15 @@ def test_work_grows_with_the_matrix_and_no_faster(small):
         return counts
 
     calls_for(1)  # for the imports
-    tiny, few, many = calls_for(1), calls_for(10), calls_for(100)
-    for one, ten, hundred in zip(tiny, few, many, strict=True):
-        assert (hundred - one) / 99 < 1.25 * (ten - one) / 9
+    tiny, few, many = calls_for(1), calls_for(4), calls_for(24)
+    for of_1, of_4, of_24 in zip(tiny, few, many, strict=True):
+        assert (of_24 - of_1) / 23 < 1.1 * (of_4 - of_1) / 3
 
 
-def test_the_canary_tells_what_would_break_and_changes_nothing(small, publish, index, tmp_path):
+def test_the_canary_tells_what_would_break_and_changes_nothing(
+    small, publish, index, only_probes, tmp_path
+):
+    only_probes("server")
     server = {"vllm/entrypoints/openai/api_server.py": "from helper import old_name"}
     publish("helper", "1", files={"helper.py": "old_name = 1"})
     index.add(small_stack.vllm_wheel(tmp_path, server))

@@ -1,9 +1,7 @@
-"""The nightly as the first release's `init` wrote it, against a real engine and a registry that asks for a password."""
+"""The nightly as `init` writes it, against a real engine and a registry that asks for a password."""
 
 import json
 import os
-import shutil
-from pathlib import Path
 
 import pytest
 import requests
@@ -27,7 +25,6 @@ def test_the_sound_stack_is_released_and_no_other(
     monkeypatch.delenv("SMOKEHOUSE_REGISTRY")
     name = f"nightly/{os.urandom(4).hex()}"
     on_cpu.ok("init")
-    shutil.copy(Path(__file__).parent / "released/nightly.yml", on_cpu.folder / ".github/workflows")
     no_library = cpu_stack.vllm_wheel(
         on_cpu.folder, {"vllm/_C_AVX2.abi3.so": None, "vllm/_C.abi3.so": None}
     )
@@ -82,7 +79,6 @@ def test_the_sound_stack_is_released_and_no_other(
     assert PASSWORD not in kept.decode() + json.dumps(night.logs)
 
     # The next night builds the same digest. Its failure must stand, though no smoke job sees it again.
-    shutil.rmtree(tmp_path / "github/cache")  # as GitHub evicts it
     matrix["stacks"] = {
         "wrong": stacks["wrong"] | {"require": dict.fromkeys(cpu_stack.TARGETS, "audit")}
     }

@@ -60,7 +60,7 @@ def test_every_form_gives_the_rung_the_backend_the_driver_and_the_cause(
 def test_a_virtual_environment_is_shown_and_proves_nothing(small):
     small.locked()
     assert "not run" in small.ok("report").out
-    small.ok("smoke", "--runner=venv", "sm75")
+    small.ok("smoke", "--runner=venv", "--up-to=import", "sm75")
     cell, _ = small.ok("report", "--json").json["stacks"][0]["cells"]
     assert (cell["outcome"], cell["proven"]) == ("not-run", None)
     assert "import pass in a virtual environment" in cell["aside"]

@@ -69,7 +69,10 @@ def test_each_target_gets_its_own_answer_and_shares_the_toolchain(smoke):
     ("removed", "cause"),
     [("/usr/bin/g++", "g++ is missing"), ("/opt/cuda/lib64/libcudart.so", "cannot find -lcudart")],
 )
-def test_a_cut_toolchain_fails_with_the_cause(smoke, buildable, docker, removed, cause):
+def test_a_cut_toolchain_fails_with_the_cause(
+    smoke, buildable, docker, only_probes, removed, cause
+):
+    only_probes("versions", "selector", "toolchain")
     assert smoke("sm75").code == 0
     steps = f"FROM {buildable.image}\nUSER root\nRUN rm {removed}\nUSER 10001"
     docker("build", "--network=none", f"--tag={buildable.image}-cut", "-", input=steps)
@@ -78,8 +81,9 @@ def test_a_cut_toolchain_fails_with_the_cause(smoke, buildable, docker, removed,
     assert cause in run.check("toolchain")["detail"]
 
 
-def test_one_card_proves_only_its_own_target(buildable, docker, tmp_path):
+def test_one_card_proves_only_its_own_target(buildable, docker, only_probes, tmp_path):
     """The driver is a stand-in with a T4 and an H100, so no kernel can run on what it finds."""
+    only_probes("hardware", "llama-default-*")
     buildable.locked(python="3.11", cuda="12.8", targets=["sm75", "sm80", "sm90"])
     buildable.ok("build")
     (tmp_path / "context").mkdir()

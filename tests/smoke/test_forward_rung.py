@@ -46,7 +46,8 @@ def test_this_cpu_proves_its_own_target_and_no_other(smoke, on_cpu):
     assert run.check(GEMMAS[0], run.cell(HERE))["revision"] == 3
 
 
-def test_an_unpromised_refusal_is_a_limit_and_own_models_are_judged(smoke, on_cpu):
+def test_an_unpromised_refusal_is_a_limit_and_own_models_are_judged(smoke, on_cpu, only_probes):
+    only_probes("hardware", GEMMAS[0], "model-*")
     (on_cpu.folder / "odd").mkdir()
     (on_cpu.folder / "odd/says.txt").write_text("Lyon")
     models = {"odd": {"path": "odd", "expect": "Paris"}, "absent": {"path": "absent"}}
@@ -70,8 +71,9 @@ def test_each_fault_fails_its_own_checks(smoke):
 
 
 @pytest.mark.long
-def test_a_hang_is_killed_and_shown_with_its_python_stack(smoke, on_cpu):
-    run = smoke(HERE, "--deadline=12", fault="hangs-in-float16 crashes-on-cap")
+def test_a_hang_is_killed_and_shown_with_its_python_stack(smoke, on_cpu, only_probes):
+    only_probes("hardware", "llama-default-float16", "gemma2-*", "serving")
+    run = smoke(HERE, "--deadline=8", fault="hangs-in-float16 crashes-on-cap")
     assert run.failures(rung="forward") == ["llama-default-float16", *GEMMAS, "serving"]
     assert "unexpected keyword argument 'soft_cap'" in run.check(GEMMAS[0])["detail"]
     assert "hung while generating" in run.check("llama-default-float16")["detail"]
@@ -82,7 +84,8 @@ def test_a_hang_is_killed_and_shown_with_its_python_stack(smoke, on_cpu):
     assert "in wait_for_a_kernel" in serving["log"]  # the server's own stack
 
 
-def test_a_library_for_a_better_cpu_must_link_even_where_it_cannot_load(on_cpu):
+def test_a_library_for_a_better_cpu_must_link_even_where_it_cannot_load(on_cpu, only_probes):
+    only_probes("extensions")
     unmet = cpu_stack.library("-mavx512f", "-DUNMET=lost_function", "-Wl,-z,now")
     on_cpu.lock_cpu(vllm=cpu_stack.vllm_wheel(on_cpu.folder, {"vllm/_C.abi3.so": unmet}).name)
     run = on_cpu.run("smoke", "--runner=venv", "--json", "cpu-avx512")

@@ -12,7 +12,7 @@ from fixtures.small_stack import CORE, FA2, extension, fa2
 
 def smoke(project, *arguments, **settings):
     project.locked(**settings)
-    return project.run("smoke", "--runner", "venv", "--json", *arguments)
+    return project.run("smoke", "--runner=venv", "--up-to=import", "--json", *arguments)
 
 
 @pytest.fixture
@@ -51,14 +51,16 @@ def test_a_sound_stack_passes_and_says_what_it_did_not_prove(small):
     assert json.loads(saved.read_text())["rungs"] == turing["rungs"]
 
 
-def test_a_required_rung_that_was_not_run_is_exit_3(small):
-    assert smoke(small, "--require", "forward").code == 3
+def test_a_required_rung_that_was_not_run_is_exit_3(small, only_probes):
+    only_probes("versions", "hardware")
+    small.locked()
+    assert small.run("smoke", "--runner=venv", "--require=forward").code == 3
 
 
 def test_with_no_engine_it_falls_back_and_says_so(small, monkeypatch, tmp_path):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
     small.locked()
-    run = small.ok("smoke", "sm75")
+    run = small.ok("smoke", "sm75", "--up-to=import")
     assert "no Docker engine answers" in run.err
     assert "small on sm75, in a virtual environment" in run.out
     assert small.run("smoke", "--runner", "container").code == 3
@@ -77,7 +79,8 @@ def test_with_no_engine_it_falls_back_and_says_so(small, monkeypatch, tmp_path):
         (lambda: fa2(parameters=stack.VARLEN_FWD.replace("Tensor?", "int")), "None as `out`"),
     ],
 )
-def test_a_faulty_flash_attention_fails_on_its_op(with_vllm, library, cause):
+def test_a_faulty_flash_attention_fails_on_its_op(with_vllm, only_probes, library, cause):
+    only_probes("versions", "flash-attn-op")
     run = with_vllm({FA2: library()})
     check = run.check("flash-attn-op")
     assert (run.code, check["outcome"]) == (1, "fail")
@@ -98,7 +101,8 @@ def test_flashinfer_left_out_and_not_promised_is_no_fault(small):
     assert smoke(small, omit={"flashinfer-python": "large"}).code == 0
 
 
-def test_flashinfers_swallowed_error_is_the_one_reported(small):
+def test_flashinfers_swallowed_error_is_the_one_reported(small, only_probes):
+    only_probes("flashinfer-wrappers")
     wheel = stack.flashinfer_wheel(small.folder, {"flashinfer/__init__.py": "import tvm_ffi"})
     run = smoke(small, flashinfer=wheel.name)
     assert "No module named 'tvm_ffi'" in run.check("flashinfer-wrappers")["detail"]
@@ -127,7 +131,10 @@ def test_a_crash_is_a_named_failure_and_the_other_probes_go_on(with_vllm, on_loa
         assert f"died of {signal} while loading {FA2}" in run.check(name)["detail"]
 
 
-def test_a_hang_is_killed_with_its_children_and_leaves_its_stack(with_vllm, small, tmp_path):
+def test_a_hang_is_killed_with_its_children_and_leaves_its_stack(
+    with_vllm, small, only_probes, tmp_path
+):
+    only_probes("server")
     server = f"""
 import subprocess, time
 open({str(tmp_path / "pid")!r}, "w").write(str(subprocess.Popen(["sleep", "600"]).pid))
@@ -150,7 +157,10 @@ time.sleep(600)
         ("import os; os.kill(os.getpid(), 9)", "not-run", "lack of memory"),
     ],
 )
-def test_a_server_that_does_not_finish_importing_never_passes(with_vllm, server, outcome, words):
+def test_a_server_that_does_not_finish_importing_never_passes(
+    with_vllm, only_probes, server, outcome, words
+):
+    only_probes("server")
     run = with_vllm({"vllm/entrypoints/openai/api_server.py": server})
     assert run.json["cells"][0]["rungs"]["import"] == outcome
     assert run.code == {"fail": 1, "not-run": 3}[outcome]
@@ -164,7 +174,8 @@ def test_a_server_that_does_not_finish_importing_never_passes(with_vllm, server,
         (f"{stack.BACKENDS}/flashinfer.py", "flashinfer-wrappers"),
     ],
 )
-def test_a_module_that_has_moved_is_not_the_images_failure(with_vllm, old, name):
+def test_a_module_that_has_moved_is_not_the_images_failure(with_vllm, only_probes, old, name):
+    only_probes(name)
     run = with_vllm({old: None, "vllm/elsewhere.py": stack.sources_of("vllm")[old]}, "sm80")
     assert (run.code, run.check(name)["outcome"]) == (3, "not-run")
 
@@ -188,12 +199,14 @@ if current_platform.has_device_capability(80):
         ({"backends": {"triton": ["sm75"]}}, "triton-backend", "No module named 'triton'"),
     ],
 )
-def test_what_the_matrix_claims_is_checked(small, settings, name, words):
+def test_what_the_matrix_claims_is_checked(small, only_probes, settings, name, words):
+    only_probes(name)
     check = smoke(small, **settings).check(name)
     assert (check["outcome"], words in check["detail"]) == ("fail", True)
 
 
-def test_the_hosts_libraries_cannot_earn_a_pass(small, monkeypatch, tmp_path):
+def test_the_hosts_libraries_cannot_earn_a_pass(small, only_probes, monkeypatch, tmp_path):
+    only_probes("extensions")
     library = stack.driver(soname="libcudart.so.99")
     (tmp_path / "libcudart.so.99").write_bytes(library)
     monkeypatch.setenv("LD_LIBRARY_PATH", os.fspath(tmp_path))

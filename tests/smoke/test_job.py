@@ -107,7 +107,8 @@ def test_its_log_collects_into_the_result_of_a_container(
     assert collect(log.partition("\n")[0]).json["cells"][0]["rungs"]["import"] == "not-run"
     assert "UTF-16" in collect(log.encode("utf-16")).err
     on_cpu.lock_cpu(features=["soft-capping"])
-    assert "has changed in the matrix" in collect(log).err
+    run = collect(log)
+    assert (run.code, run.json["cells"]) == (2, [])
 
 
 @pytest.mark.long

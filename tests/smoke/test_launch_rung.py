@@ -50,7 +50,8 @@ def test_a_sound_stack_passes_and_says_what_ran(launchable):
     assert (len(importers), len(set(importers))) == (2, 1)
 
 
-def test_a_refusal_names_the_kernel_its_wheel_and_a_fix(launchable):
+def test_a_refusal_names_the_kernel_its_wheel_and_a_fix(launchable, only_probes):
+    only_probes("selector", "launch-*")
     run = in_venv(launchable(architectures=(80,)))
     assert (run.code, len(run.failures(rung="launch"))) == (1, 4)
     check = run.check("launch-serving")
@@ -73,7 +74,8 @@ def test_a_refusal_names_the_kernel_its_wheel_and_a_fix(launchable):
         ("breaks-early", "fail", "failed (vllm/entrypoints/llm.py:4)", "exited with status 1"),
     ],
 )  # fmt: skip
-def test_each_fault_has_its_outcome(launchable, faults, outcome, words, of_the_server):
+def test_each_fault_has_its_outcome(launchable, only_probes, faults, outcome, words, of_the_server):
+    only_probes("selector", "launch-card", "launch-kernel-*", GEMMA, "launch-serving")
     run = in_venv(launchable(faults))
     assert (run.check(GEMMA)["outcome"], run.check("launch-serving")["outcome"]) == (
         outcome,
@@ -84,7 +86,8 @@ def test_each_fault_has_its_outcome(launchable, faults, outcome, words, of_the_s
     assert run.check("launch-kernel-flashinfer")["outcome"] == "pass"
 
 
-def test_a_kernel_may_refuse_gemma_as_late_as_its_first_call(launchable):
+def test_a_kernel_may_refuse_gemma_as_late_as_its_first_call(launchable, only_probes):
+    only_probes("launch-card", GEMMA)
     check = in_venv(launchable("refuses-soft-capping")).check(GEMMA)
     assert (check["outcome"], "refuses soft-capping" in check["limit"]) == ("pass", True)
 
@@ -117,7 +120,8 @@ def test_the_stacks_own_models_are_served_without_weights(launchable, hub):
     assert "model.safetensors" not in hub.given
 
 
-def test_a_climb_stops_where_it_is_told_to(launchable):
+def test_a_smoke_stops_at_the_rung_that_it_is_told_to(launchable, only_probes):
+    only_probes("versions", "selector", "launch-*")
     project = launchable()
     run = in_venv(project, "--up-to=compile")
     assert (run.code, run.json["cells"][0]["rungs"]["compile"]) == (0, "pass")

@@ -94,9 +94,9 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     exit_codes = []
     terminal.answer["images"] = []
     for stack, lock in locked:
-        order = BuildJob(stack, lock, Catalog(stack, sources), engine, settings)
+        job = BuildJob(stack, lock, Catalog(stack, sources), engine, settings)
         try:
-            _show(stack, build_if_clear(order, bake_target, terminal), settings, terminal)
+            _show(stack, build_if_clear(job, bake_target, terminal), settings, terminal)
         except SmokehouseError as error:
             if isinstance(error, NotClear):
                 show_report(stack.name, error.report, terminal)

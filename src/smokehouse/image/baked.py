@@ -56,22 +56,22 @@ def layer_file(baked: Baked) -> Path:
     return stored_file(baked.digest.removeprefix("sha256:"), "baked.tar.gz")
 
 
-def locked_layers(order: BuildJob) -> dict[str, Baked]:
+def locked_layers(job: BuildJob) -> dict[str, Baked]:
     """Those of baked.json that are still of this stack."""
-    path = order.stack.folder / BAKED
-    if not (order.stack.bake and path.exists()):
+    path = job.stack.folder / BAKED
+    if not (job.stack.bake and path.exists()):
         return {}
     locked = BakedLock.read(path, "restore it from git, or delete it to bake again.").targets
     return {
         target.name: locked[target.name]
-        for target in order.stack.targets
-        if target.name in locked and locked[target.name].inputs == _inputs(order, target)
+        for target in job.stack.targets
+        if target.name in locked and locked[target.name].inputs == _inputs(job, target)
     }
 
 
-def _inputs(order: BuildJob, target: Target) -> str:
+def _inputs(job: BuildJob, target: Target) -> str:
     """vLLM's patches are left out: they change only Triton's kernels, which go by hash."""
-    stack, lock = order.stack, order.lock
+    stack, lock = job.stack, job.lock
     wheels = [(w.sha256, w.name != "vllm" and w.patched) for w in lock.wheels]
     models = []
     for name, model in stack.models.items():
@@ -79,42 +79,42 @@ def _inputs(order: BuildJob, target: Target) -> str:
             files = files_of_model(stack.model_folder(name)) if model.path else {}
             contents = sorted((file, sha256_of(path)) for file, path in files.items())
             models.append((contents or lock.source_of(model), model.args, model.gpus))
-    system = (order.base_identity(), lock.python, lock.apt_snapshot.isoformat())
+    system = (job.base_identity(), lock.python, lock.apt_snapshot.isoformat())
     added = [package.sha256 for package in lock.conda or ()]
     card = card_for(target, stack.target_names)
     return checksum_of(wheels, system, added, sorted(stack.env.items()), models, card)[:32]
 
 
 def baked_layers(
-    order: BuildJob, unbaked: Callable[[], str], baker: Baker, progress: Progress
+    job: BuildJob, unbaked: Callable[[], str], baker: Baker, progress: Progress
 ) -> dict[str, Baked]:
     """`unbaked` loads the image so far into the engine, and gives its id."""
-    layers = locked_layers(order)
-    for target in order.stack.targets:
+    layers = locked_layers(job)
+    for target in job.stack.targets:
         if target.name in layers:
-            _fetch(layers[target.name], order, target)
+            _fetch(layers[target.name], job, target)
             continue
-        inputs = _inputs(order, target)
-        started = baker(order, unbaked(), target, inputs, progress)
+        inputs = _inputs(job, target)
+        started = baker(job, unbaked(), target, inputs, progress)
         for cause in started.unfinished:
             progress.note(f"On {target} only a part is baked: {cause}")
         layers[target.name] = _make_layer(started, target, inputs)
-        BakedLock(targets=dict(sorted(layers.items()))).write(order.stack.folder / BAKED)
-    return {target.name: layers[target.name] for target in order.stack.targets}
+        BakedLock(targets=dict(sorted(layers.items()))).write(job.stack.folder / BAKED)
+    return {target.name: layers[target.name] for target in job.stack.targets}
 
 
-def _fetch(baked: Baked, order: BuildJob, target: Target) -> None:
+def _fetch(baked: Baked, job: BuildJob, target: Target) -> None:
     path = layer_file(baked)
     if path.is_file() and sha256_of(path) == path.parent.name:
         os.utime(path.parent)  # `cache prune` goes by the last use
         return None
-    if order.options.registry:
+    if job.options.registry:
         with suppress(Unavailable):
-            registry = Repository(parse_reference(order.options.registry))
+            registry = Repository(parse_reference(job.options.registry))
             return registry.download_blob(baked.digest, path)
     message = f"neither this machine nor the registry has the layer that was baked for {target}."
     fix = "run `smokehouse build --push` where it was baked, or delete this file to bake again."
-    raise Unavailable(message, fix, order.stack.folder / BAKED)
+    raise Unavailable(message, fix, job.stack.folder / BAKED)
 
 
 def compiled_files(cache: tarfile.TarFile) -> Iterator[tuple[str, tarfile.TarInfo]]:

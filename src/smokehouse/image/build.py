@@ -61,54 +61,54 @@ class NotClear(SmokehouseError):
         super().__init__(message, "mend or waive the findings.")
 
 
-def audit_order(order: BuildJob, targets: Sequence[Target], progress: Progress) -> Report:
-    return audit_image(order.stack, order.lock, order.built, targets, order.catalog, progress)
+def audit_job(job: BuildJob, targets: Sequence[Target], progress: Progress) -> Report:
+    return audit_image(job.stack, job.lock, job.built, targets, job.catalog, progress)
 
 
-def build_if_clear(order: BuildJob, baker: Baker, progress: Progress) -> Build:
+def build_if_clear(job: BuildJob, baker: Baker, progress: Progress) -> Build:
     """The image is one for all targets, so all are audited, whichever were selected."""
-    order = replace(order, built=built_wheel(order, progress))
-    report = audit_order(order, order.stack.targets, progress)
+    job = replace(job, built=built_wheel(job, progress))
+    report = audit_job(job, job.stack.targets, progress)
     if report.verdict == "clear":
-        report = verified_audit(order, report, progress)
+        report = verified_audit(job, report, progress)
     if report.verdict != "clear":
-        raise NotClear(order.stack, report)
-    return build_image(order, report, baker, progress)
+        raise NotClear(job.stack, report)
+    return build_image(job, report, baker, progress)
 
 
-def verified_audit(order: BuildJob, report: Report, progress: Progress) -> Report:
+def verified_audit(job: BuildJob, report: Report, progress: Progress) -> Report:
     """A quick audit reads parts of wheels, which no hash covers. A release needs the whole."""
     if report.verified:
         return report
-    _check_disk(order, order.options.builder or "splice")
-    fetch_all(order.lock.wheels, order.catalog, progress)
-    return audit_order(order, [Target(cell.target) for cell in report.cells], progress)
+    _check_disk(job, job.options.builder or "splice")
+    fetch_all(job.lock.wheels, job.catalog, progress)
+    return audit_job(job, [Target(cell.target) for cell in report.cells], progress)
 
 
-def build_image(order: BuildJob, report: Report, baker: Baker, progress: Progress) -> Build:
-    stack, lock, options = order.stack, order.lock, order.options
+def build_image(job: BuildJob, report: Report, baker: Baker, progress: Progress) -> Build:
+    stack, lock, options = job.stack, job.lock, job.options
     builder = _builder(stack, lock, options, progress)
-    rendered = order.context.checksum()
+    rendered = job.context.checksum()
     shaping = (__version__, rendered, options.overrides, builder)
-    inputs = checksum_of(shaping, order.base_identity(), order.built)
+    inputs = checksum_of(shaping, job.base_identity(), job.built)
     audits = audits_of(stack, lock, report)
-    if earlier := _still_in_engine(order, inputs):
+    if earlier := _still_in_engine(job, inputs):
         if any(earlier.audits.get(target) != audit for target, audit in audits.items()):
             earlier = earlier.model_copy(update={"audits": earlier.audits | audits, "time": now()})
             save_build(stack, earlier)
         return earlier
-    _check_disk(order, builder)
+    _check_disk(job, builder)
     started = time.monotonic()
     with scratch_folder() as work:
         if builder == "splice":
             gc.collect()  # The audit's facts are held by cycles, and take as much as the splice.
-            image = Splice(order).build(work / "layout", progress)
+            image = Splice(job).build(work / "layout", progress)
         else:
-            image = _by_dockerfile(order, work, progress)
+            image = _by_dockerfile(job, work, progress)
         system, baked = system_packages(image), None
         if stack.bake:
-            image, baked = _with_baked_layers(image, order, baker, work, progress)
-        wheels = [entry for entry in lock.installed(order.built) if isinstance(entry, Wheel)]
+            image, baked = _with_baked_layers(image, job, baker, work, progress)
+        wheels = [entry for entry in lock.installed(job.built) if isinstance(entry, Wheel)]
         build = Build(
             stack=stack.name,
             digest=image.digest,
@@ -116,7 +116,7 @@ def build_image(order: BuildJob, report: Report, baker: Baker, progress: Progres
             size=image.size,
             inputs=inputs,
             lock=lock.checksum,
-            base=order.base,
+            base=job.base,
             apt_snapshot=lock.apt_snapshot if options.uses_snapshot else None,
             overrides=options.overrides,
             os_packages=system.versions,
@@ -129,12 +129,12 @@ def build_image(order: BuildJob, report: Report, baker: Baker, progress: Progres
             image_revision=IMAGE_REVISION,
             audits=audits,
             builder=builder,
-            built=order.built,
+            built=job.built,
             baked=baked,
             seconds=0,
         )
         try:
-            pushed = _deliver(image, stack, order.engine, options, progress)
+            pushed = _deliver(image, stack, job.engine, options, progress)
             delivery = {"repository": options.repository, "pushed_bytes": pushed}
             build = build.model_copy(update=delivery)
         finally:  # The digest and the audit hold, though a push fails.
@@ -144,30 +144,30 @@ def build_image(order: BuildJob, report: Report, baker: Baker, progress: Progres
 
 
 def _with_baked_layers(
-    image: Image, order: BuildJob, baker: Baker, work: Path, progress: Progress
+    image: Image, job: BuildJob, baker: Baker, work: Path, progress: Progress
 ) -> tuple[Image, dict[str, Baked]]:
     """They go on top of either builder's image."""
 
     @functools.cache
     def unbaked() -> str:
-        with progress.step(f"Loading {order.stack.name}, to bake it", image.size) as advance:
-            return load(order.engine, image, f"smokehouse/unbaked:{order.stack.name}", advance)
+        with progress.step(f"Loading {job.stack.name}, to bake it", image.size) as advance:
+            return load(job.engine, image, f"smokehouse/unbaked:{job.stack.name}", advance)
 
-    baked = baked_layers(order, unbaked, baker, progress)
+    baked = baked_layers(job, unbaked, baker, progress)
     steps = [Step(each, layer_file(each), f"BAKED {target}") for target, each in baked.items()]
     return with_layers(image, image.config(), steps, work / "baked"), baked
 
 
-def _still_in_engine(order: BuildJob, inputs: str) -> Build | None:
+def _still_in_engine(job: BuildJob, inputs: str) -> Build | None:
     """An earlier build of the same inputs. It gets the stack's local name back."""
-    if not order.options.loads or order.options.no_cache:
+    if not job.options.loads or job.options.no_cache:
         return None
-    for earlier in builds_of(order.stack):
-        if earlier.inputs != inputs or (earlier.baked or {}) != locked_layers(order):
+    for earlier in builds_of(job.stack):
+        if earlier.inputs != inputs or (earlier.baked or {}) != locked_layers(job):
             continue
-        if image_id := order.engine.id_of(earlier.digest, earlier.config_digest):
+        if image_id := job.engine.id_of(earlier.digest, earlier.config_digest):
             cache_hit(f"the image {earlier.digest}")
-            order.engine.tag(image_id, local_name(order.stack))
+            job.engine.tag(image_id, local_name(job.stack))
             return earlier
     return None
 
@@ -181,26 +181,26 @@ def _builder(stack: Stack, lock: Lock, options: Options, progress: Progress) -> 
     return "dockerfile"
 
 
-def _check_disk(order: BuildJob, builder: Builder) -> None:
-    options = order.options
+def _check_disk(job: BuildJob, builder: Builder) -> None:
+    options = job.options
     if not options.check_disk:
         return
-    loads = options.loads or order.stack.bake
+    loads = options.loads or job.stack.bake
     if builder == "dockerfile":
-        check_disk_for_dockerfile(order.lock, order.engine.data_folder, loads)
+        check_disk_for_dockerfile(job.lock, job.engine.data_folder, loads)
         return
-    missing = missing_of(Splice(order).layers, options.no_cache)
+    missing = missing_of(Splice(job).layers, options.no_cache)
     uncached = [wheel for layer in missing for wheel in layer.wheels]
-    check_disk_for_splice(order.lock, uncached, order.engine.data_folder, loads)
+    check_disk_for_splice(job.lock, uncached, job.engine.data_folder, loads)
 
 
-def _by_dockerfile(order: BuildJob, work: Path, progress: Progress) -> Image:
-    lock = order.lock
-    buildkit.check_builder(order.engine)
-    wheels = list(dict.fromkeys(filter(None, (*lock.wheels, lock.installer, order.built))))
-    fetch_all(wheels, order.catalog, progress)
+def _by_dockerfile(job: BuildJob, work: Path, progress: Progress) -> Image:
+    lock = job.lock
+    buildkit.check_builder(job.engine)
+    wheels = list(dict.fromkeys(filter(None, (*lock.wheels, lock.installer, job.built))))
+    fetch_all(wheels, job.catalog, progress)
     with progress.step(f"Building {lock.stack}"):
-        return buildkit.build(request_for(work, order, wheels=wheels), work / "layout")
+        return buildkit.build(request_for(work, job, wheels=wheels), work / "layout")
 
 
 def _deliver(

@@ -84,12 +84,12 @@ def apt_source(mirror: str) -> str:
     return "mirror-" + hashlib.sha256(mirror.encode()).hexdigest()[:12]
 
 
-def request_for(work: Path, order: BuildJob, **stages: Iterable[Download]) -> buildkit.Request:
+def request_for(work: Path, job: BuildJob, **stages: Iterable[Download]) -> buildkit.Request:
     """Each of `stages` is replaced by a folder of those files from the store."""
-    for name, path in order.context.own_files().items():
+    for name, path in job.context.own_files().items():
         (work / "context" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, work / "context" / name)
-    return request_of(work, order.context.texts, order.lock, order.catalog, order.options, stages)
+    return request_of(work, job.context.texts, job.lock, job.catalog, job.options, stages)
 
 
 def request_of(

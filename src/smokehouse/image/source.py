@@ -12,22 +12,22 @@ from smokehouse.wheels.store import fetch_all, keep_built
 from smokehouse.wheels.wheel import Wheel
 
 
-def built_wheel(order: BuildJob, progress: Progress) -> Wheel | None:
+def built_wheel(job: BuildJob, progress: Progress) -> Wheel | None:
     """Also brings the wheels of built dependencies into the store."""
-    lock, options = order.lock, order.options
-    ContainerSdistBuilder(options, progress).restore_all(order.stack, lock, order.catalog)
+    lock, options = job.lock, job.options
+    ContainerSdistBuilder(options, progress).restore_all(job.stack, lock, job.catalog)
     if not (source := lock.source):
         return None
-    system = checksum_of(order.base_identity(), options.overrides.get("apt-mirror"))[:32]
-    record = records_of(order.stack, lock, source) / f"{system}.json"
+    system = checksum_of(job.base_identity(), options.overrides.get("apt-mirror"))[:32]
+    record = records_of(job.stack, lock, source) / f"{system}.json"
     with FileLock(record.with_suffix(".lock")):
         if not options.no_cache and (wheel := recorded(record)):
             return wheel
-        buildkit.check_builder(order.engine)
-        fetch_all((source, *source.build), order.catalog, progress)
+        buildkit.check_builder(job.engine)
+        fetch_all((source, *source.build), job.catalog, progress)
         title = f"Compiling {source.name} {source.version}, which takes long and is done once"
         with scratch_folder() as work, progress.step(title):
-            request = request_for(work, order, downloads=(source, *source.build))
+            request = request_for(work, job, downloads=(source, *source.build))
             buildkit.build_files(request, "built", work / "built")
             wheel = keep_built(work / "built" / source.wheel_file(lock.python))
         write_text(record, wheel.model_dump_json())

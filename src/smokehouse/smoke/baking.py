@@ -6,7 +6,7 @@ from pathlib import Path
 from smokehouse.errors import Broken, Unavailable
 from smokehouse.hardware.targets import Target
 from smokehouse.image.baked import Started
-from smokehouse.image.build import audit_order
+from smokehouse.image.build import audit_job
 from smokehouse.image.request import BuildJob
 from smokehouse.progress import Progress
 from smokehouse.results.cells import Check
@@ -17,12 +17,12 @@ from smokehouse.run.runners.container import MODELS_HINT, ContainerRunner
 from smokehouse.run.serving import own_model_files
 
 
-def plan_of_starts(order: BuildJob, image_id: str, target: Target, progress: Progress) -> Plan:
+def plan_of_starts(job: BuildJob, image_id: str, target: Target, progress: Progress) -> Plan:
     """The card, and then the stack's own models or else the built-in one."""
-    stack, lock = order.stack, order.lock
+    stack, lock = job.stack, job.lock
     conditions = Conditions(
-        audit_order(order, [target], progress),
-        entrypoint=order.engine.entrypoint(image_id),
+        audit_job(job, [target], progress),
+        entrypoint=job.engine.entrypoint(image_id),
         models_hint=MODELS_HINT,
         model_files=own_model_files(stack, lock, progress),
         rungs=("launch",),
@@ -32,20 +32,20 @@ def plan_of_starts(order: BuildJob, image_id: str, target: Target, progress: Pro
     return replace(plan, probes=(plan.probes[0], *(own or [built_in])))
 
 
-def start_models(order: BuildJob, image_id: str, plan: Plan, cache: Path) -> list[Check]:
+def start_models(job: BuildJob, image_id: str, plan: Plan, cache: Path) -> list[Check]:
     """`cache` fills /cache if it exists, and takes its files afterwards."""
-    seen = observe(ContainerRunner(order.engine, image_id, cache=cache), plan)
+    seen = observe(ContainerRunner(job.engine, image_id, cache=cache), plan)
     (target,) = probed(plan, seen).values()
     return target.checks
 
 
 def bake_target(
-    order: BuildJob, image_id: str, target: Target, inputs: str, progress: Progress
+    job: BuildJob, image_id: str, target: Target, inputs: str, progress: Progress
 ) -> Started:
-    plan = plan_of_starts(order, image_id, target, progress)
+    plan = plan_of_starts(job, image_id, target, progress)
     cache = compiled_entry(inputs, None).with_suffix(".tar")  # A failed bake goes on from there.
-    with progress.step(f"Baking {order.stack.name} on a virtual {target}"):
-        card, *starts = start_models(order, image_id, plan, cache)
+    with progress.step(f"Baking {job.stack.name} on a virtual {target}"):
+        card, *starts = start_models(job, image_id, plan, cache)
     for check in starts:
         if check.outcome == "fail":
             message = f"nothing is baked: on a virtual {target}, {check.name} fails: {check.detail}"

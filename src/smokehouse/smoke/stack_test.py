@@ -99,10 +99,10 @@ class StackTest:
                         built = wheel_in(stack, image.digest)
                         report = audit()
                     else:
-                        order = BuildJob(stack, lock, catalog, self.engine, self.options)
-                        built = built_wheel(order, self.progress)
+                        job = BuildJob(stack, lock, catalog, self.engine, self.options)
+                        built = built_wheel(job, self.progress)
                         report = audit()
-                        image = self._build(replace(order, built=built), report)
+                        image = self._build(replace(job, built=built), report)
                     models = model_mounts(stack)
                     runner = ContainerRunner(self.engine, image.id, gpus=self.gpus, models=models)
                     conditions = Conditions(report, models_hint=MODELS_HINT)
@@ -115,15 +115,15 @@ class StackTest:
         recorder = Recorder(stack, lock, report, kind, image, built, rungs=self.rungs)
         return recorder.save(targets, probed)
 
-    def _build(self, order: BuildJob, report: Report) -> ImageUnderTest:
+    def _build(self, job: BuildJob, report: Report) -> ImageUnderTest:
         if all(cell.verdict == "broken" for cell in report.cells):
             fix = "mend it, or probe the wheels anyway with `--runner venv`."
             raise Unavailable("no image is built when the audit fails.", fix)
-        report = verified_audit(order, report, self.progress)
-        build = build_image(order, report, bake_target, self.progress)
+        report = verified_audit(job, report, self.progress)
+        build = build_image(job, report, bake_target, self.progress)
         return ImageUnderTest(
-            reference=local_name(order.stack),
-            id=order.engine.id_of(build.digest, build.config_digest) or build.digest,
+            reference=local_name(job.stack),
+            id=job.engine.id_of(build.digest, build.config_digest) or build.digest,
             digest=build.digest,
             config_digest=build.config_digest,
         )

@@ -55,29 +55,29 @@ def wheel_layers(lock: Lock, built: Wheel | None, interpreter: str | None) -> li
 
 
 class Splice:
-    def __init__(self, order: BuildJob) -> None:
-        self.order = order
-        context, base = order.context, order.base_identity()
+    def __init__(self, job: BuildJob) -> None:
+        self.job = job
+        context, base = job.context, job.base_identity()
         system_text = stages_of(context.texts["Dockerfile"]).system
         texts = {name: text for name, text in context.texts.items() if name in SYSTEM_FILES}
         own: dict[str, str] = {}
-        python = order.lock.conda_part("python")
+        python = job.lock.conda_part("python")
         interpreter = checksum_of(base, python) if python else base
-        if order.stack.template:  # It may copy any file of the folder, and may change the Python.
+        if job.stack.template:  # It may copy any file of the folder, and may change the Python.
             texts = {name: text for name, text in context.texts.items() if name != "Dockerfile"}
             own = context.own_hashes()
             interpreter = checksum_of(interpreter, system_text, own)
-        mirror = order.options.overrides.get("apt-mirror")
+        mirror = job.options.overrides.get("apt-mirror")
         self.system_entry = cache.entry_for("system", system_text, texts, own, base, mirror)
-        self.layers = wheel_layers(order.lock, order.built, interpreter)
+        self.layers = wheel_layers(job.lock, job.built, interpreter)
 
     def build(self, layout: Path, progress: Progress) -> Image:
         system = self.system(progress)
-        workers = self.order.options.workers or min(os.cpu_count() or 1, MAX_WORKERS)
+        workers = self.job.options.workers or min(os.cpu_count() or 1, MAX_WORKERS)
         in_engine = functools.cache(lambda: self._load(system))
         with scratch_folder() as work:
             with closing(Compiler(in_engine, workers)) as compiler:
-                catalog, anew = self.order.catalog, self.order.options.no_cache
+                catalog, anew = self.job.catalog, self.job.options.no_cache
                 make_layers(self.layers, catalog, compiler, workers, anew, progress)
                 last = self._last_layer(work / "last", compiler)
             steps = [
@@ -91,38 +91,38 @@ class Splice:
 
     def system(self, progress: Progress) -> Image:
         def make(folder: Path) -> None:
-            buildkit.check_builder(self.order.engine)
+            buildkit.check_builder(self.job.engine)
             with scratch_folder() as work, progress.step("Building the system stage"):
-                request = request_for(work, self.order)
+                request = request_for(work, self.job)
                 buildkit.build(request, folder, "system")
 
-        cache.ensure(self.system_entry, make, self.order.options.no_cache)
+        cache.ensure(self.system_entry, make, self.job.options.no_cache)
         return Image.only_in(self.system_entry)
 
     def _load(self, system: Image) -> str:
-        known = self.order.engine.id_of(system.digest, system.config_digest)
-        name = f"smokehouse/system:{self.order.stack.name}"
-        return known or load(self.order.engine, system, name, lambda _: None)
+        known = self.job.engine.id_of(system.digest, system.config_digest)
+        name = f"smokehouse/system:{self.job.stack.name}"
+        return known or load(self.job.engine, system, name, lambda _: None)
 
     def _last_layer(self, path: Path, compiler: Compiler) -> Layer:
         """The patches and the lock, which change together."""
-        lock = self.order.lock
+        lock = self.job.lock
         with path.open("wb") as output:
             writer = LayerWriter(output)
             for wheel in lock.patched:
-                write_patched(writer, wheel, lock.python, self.order.catalog, compiler)
+                write_patched(writer, wheel, lock.python, self.job.catalog, compiler)
             for name in ("lock.json", "start.json"):
                 writer.add_bytes(
-                    f"etc/smokehouse/{name}", 0o644, self.order.context.texts[name].encode()
+                    f"etc/smokehouse/{name}", 0o644, self.job.context.texts[name].encode()
                 )
             return writer.finish()
 
     def _settings(self, system: dict[str, Any]) -> dict[str, Any]:
-        stack, base = self.order.stack, self.order.base
+        stack, base = self.job.stack, self.job.base
         variables = dict(entry.partition("=")[::2] for entry in system["Env"]) | dict(stack.env)
         labels = {
             **(system.get("Labels") or {}),
-            **contents.labels(stack, self.order.lock),
+            **contents.labels(stack, self.job.lock),
             "org.opencontainers.image.base.name": base.partition("@")[0],
             "org.opencontainers.image.base.digest": base.rpartition("@")[2],
         }
