@@ -50,6 +50,13 @@ def tests(session: nox.Session) -> None:
     session.run("pytest", "--numprocesses=2", "--dist=loadgroup", *session.posargs)
 
 
+@nox.session(name="slow-builds")
+def slow_builds(session: nox.Session) -> None:
+    """The tests that build on other bases, toolchains and engines. Needs an engine and podman."""
+    install(session, "tests")
+    session.run("pytest", "--numprocesses=2", "--dist=loadgroup", "--slow-builds", *session.posargs)
+
+
 @nox.session(name="real-stacks")
 def real_stacks(session: nox.Session) -> None:
     """Build, smoke and break the shipped stacks. Needs an engine and 60 GB of disk."""

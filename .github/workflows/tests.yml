@@ -8,7 +8,11 @@ permissions:
 
 jobs:
   tests:
-    name: tests and lint
+    name: ${{ matrix.part }}
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [tests-and-lint, slow-builds]
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:
@@ -16,4 +20,6 @@ jobs:
         with:
           persist-credentials: false
       # The script wants a new Debian machine, and starts an engine of its own.
-      - run: docker run --rm --privileged --volume /var/lib/smokehouse-ci --volume /tmp --volume "$PWD:/src" debian:13 /src/.ci/run
+      - run: docker run --rm --privileged --volume /var/lib/smokehouse-ci --volume /tmp --volume "$PWD:/src" debian:13 /src/.ci/run "$PART"
+        env:
+          PART: ${{ matrix.part }}

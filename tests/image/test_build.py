@@ -14,7 +14,7 @@ from fixtures import small_stack
 from fixtures.wheels import make_wheel
 
 
-@pytest.mark.long
+@pytest.mark.slow_build
 def test_two_dockerfile_builds_from_nothing_give_one_digest(buildable, index, tmp_path):
     for name in ("clash-a", "clash-b"):
         index.add(make_wheel(tmp_path, name, "1", {"both.py": f"owner = {name!r}"}))

@@ -108,6 +108,7 @@ def test_the_digest_is_the_same_from_nothing_elsewhere(awkward, docker, tmp_path
 
 
 @pytest.mark.xdist_group("other engines")
+@pytest.mark.slow_build
 def test_overlay2_and_podman_run_it_from_a_registry(awkward, other_engines):
     image = built(awkward, "--push")
     by_digest = f"{image['reference'].rpartition(':')[0]}@{image['digest']}"
@@ -117,6 +118,7 @@ def test_overlay2_and_podman_run_it_from_a_registry(awkward, other_engines):
 
 
 @pytest.mark.xdist_group("other engines")
+@pytest.mark.slow_build
 def test_a_second_load_sends_only_new_layers_to_either_store(
     buildable, other_engines, docker, monkeypatch, tmp_path
 ):

@@ -1,0 +1,115 @@
+"""Verdicts on what was observed of the real vLLM, and on those runs with one fact changed.
+
+Each file of recorded/ is the observation.json that `check` kept, with fewer kernels.
+"""
+
+import errno
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from smokehouse.run.protocol import Known, Machine, Probe, Serving
+from smokehouse.run.runners import OBSERVATION
+from smokehouse.run.verdict import judge
+from smokehouse.virtual_gpu.log import Gap
+
+PROBE = Probe("launch", "model", "", expect=Serving(()), must_launch=True)
+KNOWN = Known(target="sm80", capability=80, on_host=True, has_toolkit=True)
+RECORDED = {
+    path.stem: OBSERVATION.validate_json(path.read_bytes())
+    for path in Path(__file__).with_name("recorded").glob("*.json")
+}
+SERVED, CRASHED = RECORDED["served"], RECORDED["tokenizer-lacks-an-attribute"]
+(ERROR,) = CRASHED.errors
+HUNG = replace(SERVED, ending="hung", card=SERVED.card._replace(launches_at_reading=0))
+
+
+def outcome_of(seen, known=KNOWN):
+    return judge(PROBE, known, seen).outcome
+
+
+def with_error(**changes):
+    return replace(CRASHED, errors=(replace(ERROR, **changes),))
+
+
+def with_card(seen, **changes):
+    return replace(seen, card=seen.card._replace(**changes))
+
+
+def raised_in(file, function):
+    return with_error(frames=(ERROR.frames[-1]._replace(file=file, function=function),))
+
+
+@pytest.mark.parametrize(
+    ("name", "outcome", "cause", "named"),
+    [
+        ("served", "pass", None, "launches"),
+        ("tokenizer-lacks-an-attribute", "fail", None, "all_special_tokens_extended"),
+    ],
+)
+def test_each_real_run_has_its_verdict(name, outcome, cause, named):
+    verdict = judge(PROBE, KNOWN, RECORDED[name])
+    assert (verdict.outcome, verdict.cause, named in verdict.detail) == (outcome, cause, True)
+
+
+EXCUSES = ["num_output_placeholders", "No space left on device", "is not supported", "Killed"]
+
+
+@given(st.sampled_from(sorted(RECORDED)), st.sampled_from(EXCUSES) | st.text(max_size=30))
+def test_no_words_change_an_outcome(name, words):
+    seen = RECORDED[name]
+    errors = tuple(replace(error, text=f"{error.text} {words}") for error in seen.errors)
+    reworded = replace(seen, errors=errors, log=words, account=replace(seen.account, text=words))
+    assert outcome_of(reworded) == outcome_of(seen)
+
+
+@pytest.mark.parametrize(
+    "seen",
+    [
+        with_error(errnos=(errno.EMFILE,)),
+        with_error(errnos=(errno.ENOSPC,)),
+        with_error(errnos=(errno.ENETUNREACH,)),
+        with_error(kinds=("MemoryError",)),
+        with_error(kinds=("LocalEntryNotFoundError",)),
+        replace(CRASHED, signals=(signal.SIGKILL,)),
+        replace(CRASHED, machine=Machine(oom_kills=1)),
+        replace(CRASHED, machine=Machine(is_disk_full=True)),
+        replace(CRASHED, ending="too-long"),
+        with_card(CRASHED, gaps=[Gap("torch/lib/libc10_cuda.so", "cuNew")]),
+        with_card(HUNG, idle_seconds=0),
+        with_card(HUNG, idle_seconds=900, launches_at_reading=HUNG.card.launches),
+    ],
+)
+def test_a_failure_that_may_be_ours_or_the_machine_s_is_unfinished(seen):
+    verdict = judge(PROBE, KNOWN, seen)
+    assert (verdict.outcome, verdict.is_unfinished) == ("not-run", True)
+
+
+@pytest.mark.parametrize(
+    "seen",
+    [
+        replace(CRASHED, errors=(), signals=(signal.SIGSEGV,)),
+        with_error(errnos=(errno.ENOENT,)),
+        with_card(CRASHED, launches=5, launches_at_reading=5),
+        with_card(HUNG, idle_seconds=900),
+        replace(SERVED, plugin_errors=(ERROR,)),
+    ],
+)
+def test_any_other_failure_is_the_stack_s(seen):
+    assert outcome_of(seen) == "fail"
+
+
+def test_a_pass_needs_launches_and_a_card_that_lacked_nothing():
+    assert outcome_of(with_card(SERVED, launches=0)) == "not-run"
+    assert outcome_of(with_card(SERVED, gaps=[Gap("", "cuNew")])) == "not-run"
+
+
+def test_a_kernel_that_does_not_compile_is_the_stack_s_fault_only_with_its_own_toolkit():
+    seen = raised_in("flashinfer/jit/cpp_ext.py", "run_ninja")
+    assert outcome_of(seen) == "fail"
+    assert outcome_of(seen, replace(KNOWN, borrows_toolkit=True)) == "not-run"
+    assert outcome_of(replace(seen, machine=Machine(lacks=("g++",)))) == "not-run"
