@@ -37,6 +37,13 @@ def test_files_that_the_model_and_its_arguments_name_arrive_and_are_not_stale(
         assert read() == sorted(path.read_text() for path in (pooling, adapter, template))
 
 
+def test_vllm_itself_reads_what_a_config_file_turns_off_and_no_secret(servable, tmp_path):
+    (tmp_path / "serve.yml").write_text("enable-prefix-caching: no\napi-key: hunter2")
+    run = check(servable, f"--serve-args=--config {tmp_path}/serve.yml")
+    (read,) = (line[6:] for line in log_of(run).splitlines() if line.startswith("read: "))
+    assert (run.code, json.loads(read)) == (0, {"enable-prefix-caching": False})
+
+
 def test_secrets_are_hidden_and_the_offered_fix_still_asks_for_its_key(servable):
     transfer = json.dumps({"extra": {"access_key": "hunter2", "url": "redis://u:hunter2@db:1"}})
     given = f"--dtype float32 --api-key hunter2 --kv-transfer-config {shlex.quote(transfer)}"

@@ -1,5 +1,6 @@
 """What a server is given of the user's: a model, arguments, and the files that those name."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,8 +10,10 @@ from smokehouse.engines.vllm.serve_arguments import (
     OF_THE_WEIGHTS,
     REVISIONS,
     ServeArguments,
+    switched_off,
 )
 from smokehouse.errors import BadInput, Unavailable
+from smokehouse.files import cache_folder, checksum_of, write_text
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.models import MAX_BYTES, Files, download_description, files_of_model, revision_of
@@ -89,6 +92,10 @@ def with_files_attached(arguments: ServeArguments) -> tuple[ServeArguments, File
     """A chat template or an adapter that the arguments name must travel to where the server is."""
     attached: Files = {}
     size = 0
+    if settings := switched_off(arguments):  # The rest of that file may hold secrets.
+        config = cache_folder() / "runs" / checksum_of(settings)[:32] / "switched-off.yaml"
+        write_text(config, json.dumps(settings))
+        arguments = arguments.setting("--config", config)
 
     def attach(name: str, value: str) -> str:
         nonlocal size

@@ -158,13 +158,12 @@ def parse_serve_arguments(text: str) -> ServeArguments:
     return with_config_file(arguments).masked()
 
 
-def with_config_file(arguments: ServeArguments) -> ServeArguments:
-    """As in vLLM, the settings of --config come first, so that the command's own flags win."""
+def _settings_of(arguments: ServeArguments) -> dict[str, object]:
     if (written := arguments.get("--config")) is None:
-        return arguments
-    path, fix = Path(written).expanduser(), "let --config name a YAML file of `flag: value` lines."
-    if not path.is_file():
-        raise BadInput("there is no such file.", fix, written)
+        return {}
+    path, fix = Path(written).expanduser(), "let --config name a .yaml file of `flag: value` lines."
+    if not (path.is_file() and path.suffix in (".yaml", ".yml")):
+        raise BadInput("there is no such file, or vLLM would refuse its suffix.", fix, written)
     read_document(path)  # which has the limits, and refuses a repeated key
     try:
         settings = yaml.safe_load(path.read_bytes())  # with YAML's types, as vLLM reads it
@@ -172,14 +171,25 @@ def with_config_file(arguments: ServeArguments) -> ServeArguments:
         raise BadInput("it has a tag or a date that YAML refuses.", fix, path) from None
     if not isinstance(settings, dict):
         raise BadInput("it holds no settings.", fix, path)
+    return settings
+
+
+def switched_off(arguments: ServeArguments) -> dict[str, bool]:
+    """Only vLLM can tell what a setting of `false` means: later releases look for a --no- flag."""
+    return {key: value for key, value in _settings_of(arguments).items() if value is False}
+
+
+def with_config_file(arguments: ServeArguments) -> ServeArguments:
+    """As in vLLM, the settings of --config come first, so that the command's own flags win."""
     words = []
-    for key, value in settings.items():
+    for key, value in _settings_of(arguments).items():
         if value is True:
             words.append(f"--{key}")
-        elif value is not False and value not in (None, []):
+        elif value is not False and value != []:
             values = value if isinstance(value, list) else [value]
             words += [f"--{key}", *(_as_word(each) for each in values)]
-    return ServeArguments((*words, *arguments.without("--config").words))
+    own = arguments if switched_off(arguments) else arguments.without("--config")
+    return ServeArguments((*words, *own.words))
 
 
 def _as_word(value: object) -> str:
