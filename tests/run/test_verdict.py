@@ -49,6 +49,11 @@ def raised_in(file, function):
     [
         ("served", "pass", None, "launches"),
         ("tokenizer-lacks-an-attribute", "fail", None, "all_special_tokens_extended"),
+        ("metrics-give-500", "fail", None, "_IncludedRouter"),
+        ("plugin-raises", "fail", None, "PLUGIN_KEY"),
+        ("kernel-needs-more-shared-memory", "fail", None, "65536"),
+        ("type-that-the-card-lacks", "fail", None, "fp8e4nv"),
+        ("weights-do-not-fit", "fail", "memory", "OutOfMemoryError"),
     ],
 )
 def test_each_real_run_has_its_verdict(name, outcome, cause, named):
