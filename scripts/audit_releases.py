@@ -25,7 +25,7 @@ def releases():
 def main(chosen):
     verdicts = []
     for version in chosen or releases():
-        report = smokehouse.check(f"vllm=={version}", target="a100")
+        report = smokehouse.check(f"vllm=={version}", target="a100", as_of="release")
         verdicts.append(report.verdict)
         print(f"{version}: {report.verdict}, on Python {report.understood['python']}", flush=True)
         for finding in report.findings:

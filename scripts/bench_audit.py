@@ -41,7 +41,14 @@ def main():
     lock, pin = current_lock(stack), str(stack.pin("vllm"))
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     smokehouse = [sys.executable, "-m", "smokehouse"]
-    check = [*smokehouse, "check", pin, "--target=sm75", f"--python={lock.python}"]
+    check = [
+        *smokehouse,
+        "check",
+        pin,
+        "--target=sm75",
+        f"--python={lock.python}",
+        "--as-of=release",
+    ]
     with tempfile.TemporaryDirectory() as folder:
         cold = measure(*check, SMOKEHOUSE_CACHE=folder)
         repeated = measure(*check, SMOKEHOUSE_CACHE=folder)

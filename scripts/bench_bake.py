@@ -57,9 +57,9 @@ def default_matrix(folder):
     return folder / "matrix.yaml"
 
 
-def first_answer(order, cache, variables):
-    image, target = order.engine.image_id(local_name(order.stack)), order.stack.targets[0]
-    plan = plan_of_starts(order, image, target, Progress())
+def first_answer(job, cache, variables):
+    image, target = job.engine.image_id(local_name(job.stack)), job.stack.targets[0]
+    plan = plan_of_starts(job, image, target, Progress())
     card, model, *_ = plan.probes
     attached = {
         **model.attached,
@@ -67,7 +67,7 @@ def first_answer(order, cache, variables):
     }
     model = replace(model, function="first_answer:run", attached=attached, must_launch=False)
     plan = replace(plan, probes=(card, model), variables={**plan.variables, **variables})
-    _, check = start_models(order, image, plan, cache)
+    _, check = start_models(job, image, plan, cache)
     assert check.outcome == "pass", check.detail
     if os.environ.get("SHOW_LOG"):
         print(check.log)
@@ -80,10 +80,10 @@ def main(work):
     subprocess.run([sys.executable, "-m", "smokehouse", "lock", f"--matrix={matrix}"], check=True)
     subprocess.run([sys.executable, "-m", "smokehouse", "build", f"--matrix={matrix}"], check=True)
     catalog = Catalog(stack, read_sources(Path()))
-    order = BuildJob(stack, current_lock(stack), catalog, Engine(), Options())
-    baked, compilers = first_answer(order, work / "baked.tar", {})
+    job = BuildJob(stack, current_lock(stack), catalog, Engine(), Options())
+    baked, compilers = first_answer(job, work / "baked.tar", {})
     print(f"baked    {baked:5.0f} s, and ran {compilers or 'no compiler'}", flush=True)
-    plain, compilers = first_answer(order, work / "plain.tar", {"SMOKEHOUSE_BAKED": "off"})
+    plain, compilers = first_answer(job, work / "plain.tar", {"SMOKEHOUSE_BAKED": "off"})
     print(f"unbaked  {plain:5.0f} s, and ran {compilers}")
     size = builds_of(stack)[0].baked[stack.targets[0].name].size
     print(f"{plain / baked:.1f} times sooner, for {size / 1e6:.1f} MB more to pull")

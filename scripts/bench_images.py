@@ -77,8 +77,8 @@ class Project:
         fetch_all((*self.lock.wheels, self.lock.installer), self.catalog, Progress())
         measure(*self.command("audit"))
         context_of(stack, self.lock).write()
-        self.order = BuildJob(stack, self.lock, self.catalog, Engine(), OPTIONS)
-        self.splice = Splice(self.order)
+        self.job = BuildJob(stack, self.lock, self.catalog, Engine(), OPTIONS)
+        self.splice = Splice(self.job)
         self.splice.system(Progress())
 
     def replace_vllm(self):
@@ -131,8 +131,8 @@ def plain_build(project):
     """Its seconds, and those of them that uv spent on bytecode."""
     with scratch_folder() as work:
         stages = {"wheels": project.lock.wheels, "installer": [project.lock.installer]}
-        request = request_for(work, project.order, **stages)
-        system = stages_of(project.order.context.texts["Dockerfile"]).system
+        request = request_for(work, project.job, **stages)
+        system = stages_of(project.job.context.texts["Dockerfile"]).system
         (request.context / "Dockerfile").write_text(
             f"ARG BASE={project.lock.base}\n{system}{PLAIN}"
         )

@@ -3,10 +3,10 @@
 The stack is installed first, in your own cache. What is compiled goes to a temporary one.
 """
 
+import os
 import shutil
 import subprocess
 import tempfile
-from pathlib import Path
 
 from measuring import measure
 from model_table import command_for
@@ -21,14 +21,16 @@ def main():
         command = command_for("qwen3-8b", "a100", model)
         # This installs the stack, and fails before it compiles: the model does not fit a T4.
         subprocess.run(command_for("qwen3-8b", "t4", model), stdout=subprocess.DEVNULL)
+        own = cache_folder()
+        os.environ["SMOKEHOUSE_CACHE"] = str(cache)
         for part in SHARED:
-            Path(cache, part).symlink_to(cache_folder() / part)
+            (cache_folder() / part).symlink_to(own / part)
 
         def cost():
-            return measure(*command, errors=subprocess.DEVNULL, SMOKEHOUSE_CACHE=str(cache))
+            return measure(*command, errors=subprocess.DEVNULL)
 
         costs = {"installed, with nothing compiled": cost()}
-        shutil.rmtree(cache / "runs")
+        shutil.rmtree(cache_folder() / "runs")
         costs |= {"compiler caches warm": cost(), "the same question again": cost()}
     peer = next(iter(costs.values())).seconds
     for name, each in costs.items():

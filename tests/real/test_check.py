@@ -4,5 +4,6 @@ from fixtures.shipped import smokehouse
 
 
 def test_a_vllm_that_counts_its_tokens_in_a_kernel_serves():
-    run = smokehouse("check", "vllm==0.36.0", "--python=3.11", "--target=t4", "--run", "--no-fixes")
+    pins = ("vllm==0.36.0", "--python=3.11", "--as-of=release")
+    run = smokehouse("check", *pins, "--target=t4", "--run", "--no-fixes")
     assert (run.code, run.json["verdict"]) == (0, "clear"), run.out

@@ -52,7 +52,7 @@ def test_flash_attention_removed(broken, stack):
 @pytest.mark.parametrize("stack", [NEWEST])
 def test_flashinfer_removed_while_promised(broken, stack):
     run = broken(stack, f"RUN rm -r {PACKAGES}/flashinfer {PACKAGES}/flashinfer_python-*")
-    assert "needs the module flashinfer" in run.check("flashinfer-wrappers")["detail"]
+    assert "No module named 'flashinfer'" in run.check("flashinfer-wrappers")["detail"]
 
 
 @pytest.mark.parametrize("stack", [WITH_XFORMERS])
