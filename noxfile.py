@@ -50,11 +50,11 @@ def tests(session: nox.Session) -> None:
     session.run("pytest", "--numprocesses=2", "--dist=loadgroup", *session.posargs)
 
 
-@nox.session(name="slow-builds")
-def slow_builds(session: nox.Session) -> None:
-    """The tests that build on other bases, toolchains and engines. Needs an engine and podman."""
+@nox.session(name="slow-tests")
+def slow_tests(session: nox.Session) -> None:
+    """The other half of the suite, in which each test is slow. Needs an engine and podman."""
     install(session, "tests")
-    session.run("pytest", "--numprocesses=2", "--dist=loadgroup", "--slow-builds", *session.posargs)
+    session.run("pytest", "--numprocesses=2", "--dist=loadgroup", "--slow", *session.posargs)
 
 
 @nox.session(name="real-stacks")

@@ -41,7 +41,7 @@ collect_ignore = ["fixtures"]
 
 def pytest_addoption(parser):
     parser.addoption("--real-stacks", action="store_true", help="run the multi-gigabyte tests")
-    parser.addoption("--slow-builds", action="store_true", help="run the slow builds alone")
+    parser.addoption("--slow", action="store_true", help="run the slow tests alone")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -50,8 +50,8 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items, config):
-    wants_slow = config.getoption("--slow-builds")
-    items[:] = [item for item in items if ("slow_build" in item.keywords) == wants_slow]
+    wants_slow = config.getoption("--slow")
+    items[:] = [item for item in items if bool(item.get_closest_marker("slow")) == wants_slow]
     for item in items:
         if {"engine", "guarded_registry"} & set(item.fixturenames):
             item.add_marker("engine")

@@ -12,7 +12,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [tests-and-lint, slow-builds]
+        part: [tests-and-lint, slow-tests]
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:

@@ -54,6 +54,7 @@ def test_a_refused_kernel_is_a_finding_with_a_fix_that_was_run(servable):
     assert run_of(check(servable, "--serve-args=--dtype float32", "--no-fixes"))["fixes"] == []
 
 
+@pytest.mark.slow
 def test_fixes_build_on_each_other(servable, tmp_path):
     model = write_model(tmp_path / "model", 20)
     run = check(servable, f"--model={model}", "--serve-args=--max-model-len 8192")
@@ -141,6 +142,7 @@ def processes_in(folder):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_stopped_command_leaves_no_server_and_no_half_of_an_environment(servable, number):
     cache = cache_folder()
 
@@ -175,6 +177,7 @@ def test_a_stack_with_no_whole_toolkit_is_lent_one_of_its_own_cuda(servable, pub
     assert sorted(path.name[17:23] for path in installed) == ["13.0.1", "13.2.1"]
 
 
+@pytest.mark.slow
 def test_suggest_confirms_its_winner_by_a_run(servable):
     run = servable.ok("suggest", "--target=t4", "--gpus=1", "--json")
     assert (run_of(run)["outcome"], run_of(run)["card"]) == ("pass", "Tesla T4")

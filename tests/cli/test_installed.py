@@ -20,6 +20,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_init_lock_build_and_smoke(buildable, request, tmp_path, source):
     root, copy, venv = request.config.rootpath, tmp_path / "copy", tmp_path / "venv"
     for name in ("src", "templates"):

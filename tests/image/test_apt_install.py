@@ -45,6 +45,7 @@ def test_with_no_mirror_it_asks_for_the_snapshot_and_nothing_else(install, index
     assert archives == {f"/debian/{SNAPSHOT}", f"/debian-security/{SNAPSHOT}"}
 
 
+@pytest.mark.slow
 def test_a_base_that_is_newer_than_the_snapshot_still_gets_its_headers(install):
     preparation = """mkdir /run/secrets; echo "$SMOKEHOUSE_APT_MIRROR" >/run/secrets/apt-mirror
 sed -i '/^Package: libc6$/,/^$/s/^Version: .*/&+later/' /var/lib/dpkg/status"""

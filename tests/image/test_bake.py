@@ -21,6 +21,7 @@ def digest_of(project, *arguments):
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_it_is_baked_once_used_by_the_launch_and_found_again_by_its_hash(
     engine, installer, launchable, index, shared_layers, compat_channel, only_probes, monkeypatch
 ):

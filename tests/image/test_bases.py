@@ -86,7 +86,8 @@ def test_the_audit_says_what_a_base_must_bring(small, tmp_path):
     assert "cannot be given ffmpeg" in found[1]["message"]
 
 
-@pytest.mark.slow_build
+@pytest.mark.long
+@pytest.mark.slow
 def test_a_base_with_no_python_and_no_apt_gets_the_same_image_from_both_builders(
     engine, installer, launchable, index, shared_layers, common_folder, monkeypatch, tmp_path
 ):

@@ -14,7 +14,8 @@ from fixtures import small_stack
 from fixtures.wheels import make_wheel
 
 
-@pytest.mark.slow_build
+@pytest.mark.long
+@pytest.mark.slow
 def test_two_dockerfile_builds_from_nothing_give_one_digest(buildable, index, tmp_path):
     for name in ("clash-a", "clash-b"):
         index.add(make_wheel(tmp_path, name, "1", {"both.py": f"owner = {name!r}"}))
@@ -65,6 +66,7 @@ def test_a_pushed_image_keeps_its_digest_and_can_be_a_base_by_tag(buildable, doc
     assert buildable.lock["base"] == f"{image['reference']}@{image['digest']}"
 
 
+@pytest.mark.slow
 def test_docker_build_works_alone(buildable, index, docker, publish, new_index, tmp_path):
     other = new_index()
     publish("tied", "1", on=other)

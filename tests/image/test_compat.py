@@ -33,6 +33,7 @@ def driver_finding(run):
     return next((each for each in findings if each["rule"] == "driver"), None)
 
 
+@pytest.mark.slow
 def test_an_a100_launches_on_535_with_it_and_not_without(launchable, compat_channel, only_probes):
     only_probes("launch-card", "launch-llama-*", "launch-serving")
     project = on_old_driver(launchable, "a100", compat=True)

@@ -66,6 +66,7 @@ def test_a_command_does_not_go_round_the_entrypoint(start, tmp_path):
     assert start(f"--volume={tmp_path}/used:/cache")["env"]["HOME"] == "/cache/home-10001"
 
 
+@pytest.mark.slow
 def test_pip_installs_and_upgrades_in_a_derived_image(start, buildable, docker, tmp_path):
     script = {
         "tool.py": "def main(): print('ran')",

@@ -67,7 +67,8 @@ def test_what_cannot_be_built_is_refused_when_locking(
     assert (run.code in (1, 2), words in run.err) == (True, True), run.err
 
 
-@pytest.mark.slow_build
+@pytest.mark.long
+@pytest.mark.slow
 def test_it_is_compiled_once_and_docker_build_works_alone(
     engine, docker, shared_layers, installer, from_source, index, publish, tmp_path
 ):

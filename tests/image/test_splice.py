@@ -64,6 +64,7 @@ def test_both_builders_give_the_same_image(awkward, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_patch_is_the_same_under_both_builders_and_changes_one_layer(awkward, docker, tmp_path):
     def layers(name, *arguments):
         built(awkward, "--oci", tmp_path / name, *arguments)
@@ -108,7 +109,7 @@ def test_the_digest_is_the_same_from_nothing_elsewhere(awkward, docker, tmp_path
 
 
 @pytest.mark.xdist_group("other engines")
-@pytest.mark.slow_build
+@pytest.mark.slow
 def test_overlay2_and_podman_run_it_from_a_registry(awkward, other_engines):
     image = built(awkward, "--push")
     by_digest = f"{image['reference'].rpartition(':')[0]}@{image['digest']}"
@@ -118,7 +119,7 @@ def test_overlay2_and_podman_run_it_from_a_registry(awkward, other_engines):
 
 
 @pytest.mark.xdist_group("other engines")
-@pytest.mark.slow_build
+@pytest.mark.slow
 def test_a_second_load_sends_only_new_layers_to_either_store(
     buildable, other_engines, docker, monkeypatch, tmp_path
 ):
@@ -163,6 +164,7 @@ def test_a_new_vllm_makes_and_pushes_its_own_layer_alone(buildable):
     assert again.json["images"][0]["pushed_bytes"] == 0
 
 
+@pytest.mark.slow
 def test_a_template_s_later_steps_choose_the_dockerfile_and_say_why(buildable, docker):
     template = '{%% extends "smokehouse/Dockerfile.j2" %%}{%% block %s %%}\nRUN touch /ours\n{%% endblock %%}'
     for block, builder in (("system", "splice"), ("image", "dockerfile")):
@@ -201,6 +203,7 @@ def is_whole(layout):
     return all(part["digest"] == f"sha256:{sha256_of(image.blob(part))}" for part in image.parts)
 
 
+@pytest.mark.slow
 def test_a_killed_build_then_two_at_once_leave_a_sound_cache(slow, tmp_path):
     with subprocess.Popen([*slow.command, f"--oci={tmp_path}/killed"]) as victim:
         while victim.poll() is None and not any(cache_folder().glob("tmp/*/entry/layer.tar.gz")):
@@ -226,6 +229,7 @@ def test_a_killed_build_then_two_at_once_leave_a_sound_cache(slow, tmp_path):
     assert is_whole(tmp_path / "c")
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_said_and_leaves_a_sound_cache(slow, tmp_path, monkeypatch):
     """Layers are written to /dev/full, whose every write fails as a full disk's does."""
     opened = Path.open

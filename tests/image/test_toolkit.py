@@ -85,7 +85,7 @@ def test_a_stack_with_no_runtime_has_nothing_to_match(small):
     assert (run.code, "matches the CUDA runtime of the wheels" in run.err) == (2, True)
 
 
-@pytest.mark.slow_build
+@pytest.mark.slow
 def test_its_nvcc_compiles_and_links_on_a_glibc_that_declares_sinpi(on_cuda_12, buildable, docker):
     buildable.locked(python="3.11", packages=[RUNTIME], toolkit=True)
     buildable.ok("build")

@@ -48,7 +48,8 @@ def repository(folder):
     return commit
 
 
-@pytest.mark.slow_build
+@pytest.mark.long
+@pytest.mark.slow
 def test_an_sdist_and_a_commit_are_built_once_locked_and_built_again_alike(
     buildable, real_wheels, index, publish, docker, tmp_path
 ):

@@ -1,5 +1,6 @@
 """The canary's search for a culprit."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,6 +38,8 @@ def test_two_causes_and_a_package_that_is_only_dragged_along():
     assert [each.pin for each in culprits(releases, Trials())] == ["c<3", "d<2"]
 
 
+@pytest.mark.long
+@pytest.mark.slow
 def test_it_names_the_package_that_breaks_the_server_and_its_first_bad_version(
     launchable, publish, only_probes
 ):

@@ -17,6 +17,7 @@ RELEASED = Path(__file__).with_name("released")
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_a_fresh_init_ends_its_first_night_with_a_candidate(
     engine, installer, servable, index, shared_layers, tmp_path, monkeypatch
 ):

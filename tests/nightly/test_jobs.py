@@ -4,6 +4,7 @@ import cProfile
 import json
 import shutil
 
+import pytest
 import yaml
 
 from smokehouse.hardware.targets import TARGETS
@@ -56,6 +57,7 @@ def test_a_label_cannot_carry_an_expression(project):
     assert "is not a runner's label" in project.run("nightly", "plan").err
 
 
+@pytest.mark.slow
 def test_work_grows_with_the_matrix_and_no_faster(small):
     """Counted in calls, which a busy machine does not change."""
     small.locked(targets=TEN)

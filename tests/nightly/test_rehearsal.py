@@ -19,6 +19,7 @@ HERE = machine.cpu_target()
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_the_sound_stack_is_released_and_no_other(
     engine, shared_layers, on_cpu, guarded_registry, tmp_path, monkeypatch, publish
 ):

@@ -42,6 +42,7 @@ def test_it_takes_one_cell(small):
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_a_card_that_refuses_what_its_twin_accepts_is_listed(
     engine, installer, index, shared_layers, launchable, tmp_path
 ):

@@ -46,6 +46,7 @@ def smoke(buildable, index, tmp_path):
     return run
 
 
+@pytest.mark.long
 def test_each_target_gets_its_own_answer_and_shares_the_toolchain(smoke):
     run = smoke(backends={"flashinfer": ["sm80", "sm90", "sm100"]})
     cells = run.json["cells"]
@@ -69,6 +70,7 @@ def test_each_target_gets_its_own_answer_and_shares_the_toolchain(smoke):
     ("removed", "cause"),
     [("/usr/bin/g++", "g++ is missing"), ("/opt/cuda/lib64/libcudart.so", "cannot find -lcudart")],
 )
+@pytest.mark.slow
 def test_a_cut_toolchain_fails_with_the_cause(
     smoke, buildable, docker, only_probes, removed, cause
 ):
@@ -81,6 +83,7 @@ def test_a_cut_toolchain_fails_with_the_cause(
     assert cause in run.check("toolchain")["detail"]
 
 
+@pytest.mark.slow
 def test_one_card_proves_only_its_own_target(buildable, docker, only_probes, tmp_path):
     """The driver is a stand-in with a T4 and an H100, so no kernel can run on what it finds."""
     only_probes("hardware", "llama-default-*")

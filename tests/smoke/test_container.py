@@ -99,6 +99,7 @@ def test_a_broken_stack_fails_on_each_probe_and_leaves_no_container(buildable, c
     assert (job.returncode, containers("--all")) == (130, set())
 
 
+@pytest.mark.slow
 def test_an_image_that_is_not_the_locks_fails(buildable, docker):
     buildable.ok("build")
     steps = f"FROM {buildable.image}\nUSER root\nRUN rm {PACKAGES}/{stack.FA2}"
@@ -113,6 +114,7 @@ def test_an_image_that_is_not_the_locks_fails(buildable, docker):
     assert "vllm was installed from another wheel" in run.check("versions")["detail"]
 
 
+@pytest.mark.slow
 def test_the_probes_check_what_the_audit_assumed_of_the_system(buildable, docker):
     buildable.ok("build")
     steps = f"FROM {buildable.image}\nUSER root\nRUN rm /usr/bin/g++"

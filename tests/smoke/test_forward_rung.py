@@ -24,6 +24,7 @@ def smoke(engine, shared_layers, on_cpu):
     return run
 
 
+@pytest.mark.long
 def test_this_cpu_proves_its_own_target_and_no_other(smoke, on_cpu):
     (on_cpu.folder / "sound").mkdir()
     (on_cpu.folder / "sound/says.txt").write_text("Paris")
@@ -46,6 +47,7 @@ def test_this_cpu_proves_its_own_target_and_no_other(smoke, on_cpu):
     assert run.check(GEMMAS[0], run.cell(HERE))["revision"] == 3
 
 
+@pytest.mark.slow
 def test_an_unpromised_refusal_is_a_limit_and_own_models_are_judged(smoke, on_cpu, only_probes):
     only_probes("hardware", GEMMAS[0], "model-*")
     (on_cpu.folder / "odd").mkdir()
@@ -57,6 +59,7 @@ def test_an_unpromised_refusal_is_a_limit_and_own_models_are_judged(smoke, on_cp
     assert "vLLM refuses soft-capping" in run.check(GEMMAS[0])["limit"]
 
 
+@pytest.mark.long
 def test_each_fault_fails_its_own_checks(smoke):
     run = smoke(fault="drops-cap ignores-page-table stops-badly")
     assert (run.code, run.failures(rung="forward")) == (1, ["kernel-cpu", *GEMMAS, "serving"])
@@ -71,6 +74,7 @@ def test_each_fault_fails_its_own_checks(smoke):
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_a_hang_is_killed_and_shown_with_its_python_stack(smoke, on_cpu, only_probes):
     only_probes("hardware", "llama-default-float16", "gemma2-*", "serving")
     run = smoke(HERE, "--deadline=8", fault="hangs-in-float16 crashes-on-cap")

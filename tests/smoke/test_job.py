@@ -70,6 +70,7 @@ def test_each_cell_gets_a_valid_job_for_its_own_nodes(small):
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_its_log_collects_into_the_result_of_a_container(
     engine, docker, shared_layers, on_cpu, tmp_path
 ):

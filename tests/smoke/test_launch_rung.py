@@ -92,6 +92,7 @@ def test_a_kernel_may_refuse_gemma_as_late_as_its_first_call(launchable, only_pr
     assert (check["outcome"], "refuses soft-capping" in check["limit"]) == ("pass", True)
 
 
+@pytest.mark.slow
 def test_the_stacks_own_models_are_served_without_weights(launchable, hub):
     hub.models["org/big"] = {"config.json": config(20).encode(), "model.safetensors": b"w"}
     project = launchable()
