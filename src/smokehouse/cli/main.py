@@ -42,6 +42,7 @@ COMMANDS = {
         "audit any pins, environment or image, and run a model on it, with no matrix",
         "vllm==0.35.0 --target t4 --model Qwen/Qwen3-8B",
     ),
+    "exec": ("run any program on virtual cards", "--target t4 --env .venv -- pytest tests"),
     "suggest": (
         "find the newest stack that audits clear for a fleet",
         "--target t4 --target a100 --driver 550",
@@ -82,7 +83,16 @@ def _with_serve_args_joined(arguments: Sequence[str]) -> list[str]:
     return joined
 
 
+def _split_at_dashes(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """What follows `exec --` is another program's, whatever flags of ours it has."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    if "exec" not in arguments[:end]:
+        return arguments, ()
+    return arguments[:end], arguments[end + 1 :]
+
+
 def dispatch(arguments: Sequence[str], terminal: Terminal) -> int:
+    arguments, after_dashes = _split_at_dashes(arguments)
     common, rest = _common_options().parse_known_args(_with_serve_args_joined(arguments))
     name = rest.pop(0) if rest else "--help"
     if name in ("-h", "--help", "--version"):
@@ -103,6 +113,7 @@ def dispatch(arguments: Sequence[str], terminal: Terminal) -> int:
     )
     command.configure(parser)
     options = parser.parse_intermixed_args(rest, common)
+    options.after_dashes = after_dashes
     with verbose.shown(terminal.note) if options.verbose else nullcontext():
         return int(command.run(options, terminal))
 
@@ -115,7 +126,7 @@ def _as_error(error: OSError) -> SmokehouseError:
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     gc.set_threshold(200_000)  # Facts are many small objects, and slow to walk.
-    terminal = Terminal(as_json="--json" in arguments)
+    terminal = Terminal(as_json="--json" in _split_at_dashes(arguments)[0])
     # A cancelled CI job must clean up its container as Ctrl-C does.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import PurePath
 
 from smokehouse.audit.rules.linking import demangled
@@ -10,7 +11,7 @@ from smokehouse.hardware.cuda import driver_for_ptx
 from smokehouse.portable.paths import in_wheel
 from smokehouse.portable.wording import death, first_errors
 from smokehouse.run.protocol import LONGEST, Known, Observation, Probe, Raised
-from smokehouse.virtual_gpu.log import Gap, Log, Refusal
+from smokehouse.virtual_gpu.log import FAULT, Gap, Log, Refusal
 
 _NOISE = re.compile(  # what pydantic and torch add to their errors
     r", input_value=.*(?=\])|For further information visit \S+| Of the allocated memory .*"
@@ -24,6 +25,11 @@ def short_name(kernel: str) -> str:
     while (shorter := re.sub(r"<[^<>]*>", "", name)) != name:
         name = shorter
     return re.split(r"[<(]", name)[0].rpartition("::")[2].rpartition(" ")[2] or kernel
+
+
+def names_of(work: Iterable[str]) -> tuple[str, ...]:
+    """Of kernels and operators. Only nvcc's are mangled."""
+    return tuple(sorted({short_name(name) if name.startswith("_Z") else name for name in work}))
 
 
 def _one_line(text: str, most: int) -> str:
@@ -69,6 +75,8 @@ def of_failure(probe: Probe, seen: Observation) -> str:
 
 def of_refusal(refusal: Refusal, wheel: str | None) -> str:
     library, name = refusal.kernel
+    if refusal.rule == FAULT:
+        return f'{name} stops the card with "{refusal.error}": {in_wheel(refusal.reason)}.'
     subject = f"the kernel {short_name(name)}" if name else "a call"
     if wheel:
         subject += f" of {in_wheel(library)}, from {wheel},"

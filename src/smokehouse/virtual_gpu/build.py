@@ -10,8 +10,10 @@ import ctypes
 import json
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,12 +21,19 @@ from ..portable import elf
 from .description import Card, driver_functions, header_for, rows_of
 
 SOURCE = Path(__file__).with_name("c")
-CORE = "libvirtualgpu.so"
-_TORCH_REPORTS_BLOCKS = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"  # see card/torch.c
+CORE, EXECUTOR = "libvirtualgpu.so", "libexecutor.so"
+_TORCH_REPORTS_BLOCKS = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"  # see card/weightless.c
 _VERSIONED = ("libcudart", "libcublas", "libcudnn")  # Their symbols' version is their own name.
 _PER_THREAD = ("_ptsz", "_ptds")  # the same call, for a program with a default stream per thread
 _ASSEMBLY = '.section .note.GNU-stack,"",@progbits\n.text'
 _STUB_LIBRARY = 34  # CUDA's error
+
+
+_FOR_SPEED = (
+    *("-O2", "-ftree-vectorize", "-march=native", "-fvisibility=hidden", "-fwrapv"),
+    # Floats round as the PTX says, and nothing reads their flags.
+    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
+)
 
 
 class CannotBuild(Exception):
@@ -106,6 +115,12 @@ class _Builder:
         if done.returncode:
             raise CannotBuild(f"gcc fails: {done.stderr[-1500:].strip()}")
 
+    def as_one_unit(self, output: Path, parts: str, arguments: Sequence[object]) -> None:
+        """So it compiles in half the time."""
+        lines = (f'#include "{parts}/{path.name}"\n' for path in sorted(SOURCE.glob(f"{parts}/*.c")))
+        (self.folder / f"{parts}.c").write_text("".join(lines), encoding="utf-8")
+        self.link(output, [self.folder / f"{parts}.c", *arguments])
+
     def library(
         self, output: Path, kind: Kind, names: Collection[str], extra: Sequence[object] = ()
     ) -> None:
@@ -117,7 +132,7 @@ class _Builder:
         listing = "".join(f"{name}; " for name in sorted(names))
         exports.write_text(f"{version} {{ global: {listing}local: *; }};", encoding="utf-8")
         sources = [SOURCE / "libraries" / name for name in kind.sources]
-        linking = [f"-Wl,--version-script={exports}", "-Wl,-Bsymbolic", "-Wl,--no-as-needed", core]
+        linking = [f"-Wl,--version-script={exports}", "-Wl,-Bsymbolic", "-Wl,--no-as-needed", core, "-lm"]
         self.link(output, [*sources, assembly, *linking, *extra])
 
     def driver(self, folder: Path, cuda: int) -> None:
@@ -150,11 +165,25 @@ def build_card(card: Card, packages: Path, folder: Path, flags: Sequence[str] = 
     folder.mkdir(parents=True)
     (folder / "description.h").write_text(header_for(card), encoding="utf-8")
     builder = _Builder(folder, flags)
-    # As one unit it compiles in half the time.
-    parts = (f'#include "card/{path.name}"\n' for path in sorted(SOURCE.glob("card/*.c")))
-    (folder / "core.c").write_text("".join(parts), encoding="utf-8")
-    builder.link(folder / CORE, [folder / "core.c", "-Wl,-Bsymbolic", "-ldl"])
+    with ThreadPoolExecutor() as pool:
+        needs_executor = (packages / "triton").is_dir()
+        executor = pool.submit(build_executor, folder, flags) if needs_executor else None
+        builder.as_one_unit(folder / CORE, "card", ["-Wl,-Bsymbolic", "-ldl"])
+        _build_libraries(card, packages, builder)
+        if executor:
+            executor.result()
+    (folder / "python").mkdir()
+    shutil.copy(SOURCE.with_name("compute") / "sitecustomize.py", folder / "python")
+    (folder / "python/package").write_text(str(SOURCE.parents[1]), encoding="utf-8")
 
+
+def build_executor(folder: Path, flags: Sequence[str] = ()) -> None:
+    """It is for this very processor."""
+    _Builder(folder, (*_FOR_SPEED, *flags)).as_one_unit(folder / EXECUTOR, "ptx", ["-lm"])
+
+
+def _build_libraries(card: Card, packages: Path, builder: _Builder) -> None:
+    folder = builder.folder
     redirected = {}
     builder.driver(folder / "driver", card.driver.cuda)
     if card.compat:
@@ -190,6 +219,7 @@ def with_card(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
         "LD_LIBRARY_PATH": folder / "driver",
         "LD_PRELOAD": folder / CORE,
         "LD_AUDIT": folder / "redirect.so",
+        "PYTHONPATH": folder / "python",
     }
     changed = dict(environment)
     changed.pop("CUDA_VISIBLE_DEVICES", None)

@@ -1,4 +1,4 @@
-"""The card's log: what it accepted, what it refused, and what it could not answer."""
+"""The card's log: what it accepted and computed, what it refused, and what it could not answer."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 VARIABLE = "SMOKEHOUSE_CARD_LOG"
-_COUNTERS = struct.Struct("<QQQ")  # the first three fields of Log
+WEIGHTLESS = "SMOKEHOUSE_CARD_WEIGHTLESS"  # See c/card/weightless.c.
+FAULT = "fault"  # the rule of a kernel that was accepted, and went wrong as it ran
+_COUNTERS = struct.Struct("<QQ")  # the first two fields of Log
 
 
 class Kernel(NamedTuple):
@@ -34,11 +36,12 @@ class Gap(NamedTuple):
 class Log(NamedTuple):
     launches: int
     idle_seconds: int  # since the last launch
-    launches_at_reading: int  # when the host last read the card's memory; 0 if it never did
     kernels: list[Kernel]
     refusals: list[Refusal]  # those before the first gap
     gaps: list[Gap]
-    invented: list[str]  # the kernels whose result the card made up
+    executed: list[str]  # Triton's kernels
+    by_reference: list[str]  # operators
+    only_launched: list[str]  # operators and kernels whose results were not computed
 
 
 def start_log(folder: Path) -> None:
@@ -48,8 +51,8 @@ def start_log(folder: Path) -> None:
 
 
 def read_log(folder: Path) -> Log:
-    launches, last_launch, at_reading = _COUNTERS.unpack((folder / "launches").read_bytes())
-    log = Log(launches, int(time.time()) - last_launch, at_reading, [], [], [], [])
+    launches, last_launch = _COUNTERS.unpack((folder / "launches").read_bytes())
+    log = Log(launches, int(time.time()) - last_launch, [], [], [], [], [], [])
     lines = (folder / "events").read_text(encoding="utf-8", errors="replace").splitlines()
     for line in dict.fromkeys(lines):
         event, *fields = line.split("\t")
@@ -57,8 +60,8 @@ def read_log(folder: Path) -> Log:
             log.kernels.append(Kernel(*fields))
         elif event == "unimplemented":
             log.gaps.append(Gap(*fields))
-        elif event == "invented":
-            log.invented.extend(fields)
+        elif event in ("executed", "by_reference", "only_launched"):
+            getattr(log, event).extend(fields)
         elif not log.gaps:
             what, rule, library, name, error, reason = fields
             kernel = Kernel(library, name)

@@ -20,7 +20,7 @@ from smokehouse.virtual_gpu.description import Card
 
 OBSERVATION = TypeAdapter(Observation)
 _BYTES_FOR_A_JOB = 6 * 2**30  # a server's processes, and two of nvcc's on FlashInfer's sources
-_CARD_CODE = ("virtual_gpu/*.py", "virtual_gpu/api/*", "virtual_gpu/c/**/*.[ch]")
+_CARD_CODE = ("virtual_gpu/**/*.py", "virtual_gpu/api/*", "virtual_gpu/c/**/*.[ch]")
 
 
 class Runner(Protocol):

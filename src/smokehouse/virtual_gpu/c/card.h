@@ -16,10 +16,10 @@
 #include <string.h>
 
 #include "description.h" /* Generated: the card, its driver, and the numbers of attributes. */
+#include "executor.h"
 
 enum { PAGE = 4096 };
 
-#define COUNT(array) (sizeof(array) / sizeof *(array))
 #define CALLER __builtin_return_address(0)
 #define SAME_AS(function) __attribute__((alias(#function)))
 
@@ -42,8 +42,12 @@ typedef enum {
   INVALID_HANDLE = 400,
   ILLEGAL_STATE = 401,
   NOT_FOUND = 500,
+  ILLEGAL_ADDRESS = 700,
   LAUNCH_OUT_OF_RESOURCES = 701,
+  ASSERT = 710,
   MEMORY_NOT_REGISTERED = 713,
+  MISALIGNED_ADDRESS = 716,
+  LAUNCH_FAILED = 719,
   COOPERATIVE_LAUNCH_TOO_LARGE = 720,
   NOT_SUPPORTED = 801,
   SYSTEM_DRIVER_MISMATCH = 803,
@@ -56,16 +60,6 @@ typedef enum {
 /* compat.c */
 extern bool vg_uses_compat;
 Status vg_driver_status(void);
-
-typedef struct {
-  unsigned x, y, z;
-} Shape;
-
-static inline uint64_t volume(Shape shape) { return (uint64_t)shape.x * shape.y * shape.z; }
-
-static inline uint64_t round_up(uint64_t value, uint64_t unit) {
-  return (value + unit - 1) / unit * unit;
-}
 
 /* errors.c */
 
@@ -87,9 +81,9 @@ typedef struct {
 
 const char *vg_library_at(const void *address);
 void vg_log_kernel(const char *library, const char *name);
-void vg_log_invention(const char *kernel);
+void vg_log_work(const char *how, const char *name); /* executed, by_reference or only_launched */
 void vg_count_launch(void);
-void vg_note_reading(void);
+const char *vg_log_folder(void);
 void vg_log_refusal(Refusal refusal, const char *error, const char *reason);
 Status vg_refuse(Refusal refusal, Status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
@@ -114,10 +108,14 @@ typedef enum { UNKNOWN_MEMORY, HOST_MEMORY, DEVICE_MEMORY } MemoryKind;
 
 typedef struct {
   size_t size;
-  char room[56];
+  int process, file;
+  char room[48];
 } SharedMemory; /* CUipcMemHandle */
 
 MemoryKind vg_kind_of_memory(const void *address);
+Span vg_allocation_at(uint64_t address);
+bool vg_is_allocated(const char *start, size_t size);
+bool vg_is_shared(const void *address); /* with another process */
 int vg_device_of_memory(const void *address);
 Status vg_cuIpcGetMemHandle(SharedMemory *handle, void *address);
 Status vg_cuIpcOpenMemHandle_v2(void **address, SharedMemory handle, unsigned flags);
@@ -131,15 +129,48 @@ Status vg_cuMemHostGetDevicePointer_v2(void **on_device, void *on_host, unsigned
 
 /* copies.c */
 
-void vg_fill(void *start, size_t count, const void *value, size_t width);
+void vg_clear(char *start, size_t size);
+bool vg_is_zero(const char *start, size_t size, uint64_t ignored_bits);
+void vg_copy(char *to, const char *from, size_t size);
+
+/* work.c */
+
+typedef struct Stream Stream;
+typedef void Work(void *details);
+
+extern Status vg_fault; /* Once a kernel has faulted, every later call gives its error. */
+
+Status vg_submit(Stream *stream, Work *work, const void *details, size_t size);
+Status vg_only_launch(Stream *stream, const char *name);
+bool vg_is_answered(void);
+void vg_note_reading(void);
+void vg_raise_fault(Status status, const char *kernel, const char *reason);
+
+/* weightless.c */
+
+bool vg_is_weightless(void);
+
+/* collectives.c */
+
+typedef struct Communicator {
+  int size, rank, device;
+  char name[64];
+  uint64_t sent[CARD_COUNT], received[CARD_COUNT];
+} Communicator;
+
+Communicator *vg_join(const char *name, int rank, int size);
+void vg_send(Communicator *own, int peer, const void *bytes, size_t size);
+bool vg_receive(Communicator *own, int peer, void *bytes, size_t size); /* false for all zeros */
 
 /* streams.c */
 
-typedef struct Stream Stream;
 typedef struct Event Event;
 typedef struct Graph Graph;
 
-bool vg_captures_work(Stream *stream);
+bool vg_captures(Stream *stream, Work *work, const void *details, size_t size);
+Stream *vg_capturing_stream(void); /* of this thread, or NULL */
+Status vg_cuGraphLaunch(Graph *graph, Stream *stream);
+Status vg_cuEventSynchronize(Event *event);
 Status vg_cuStreamCreateWithPriority(Stream **stream, unsigned flags, int priority);
 Status vg_cuStreamDestroy_v2(Stream *stream);
 Status vg_cuStreamGetPriority(Stream *stream, int *priority);
@@ -173,7 +204,7 @@ typedef struct {
 
 /* One build of a source file, for one architecture. */
 typedef struct {
-  bool is_ptx;
+  bool is_ptx, is_from_fatbin;
   int architecture;
   char suffix; /* 'a', 'f' or 0 */
   int ptx_version;
@@ -187,6 +218,7 @@ Status vg_choose_code(const void *image, Code *chosen, char *reason, size_t room
 Code vg_describe_cubin(const void *cubin);
 bool vg_demands_in_cubin(const Code *code, const char *kernel, Demands *demands);
 const char *vg_kernel_in_cubin(const Code *code, unsigned number);
+Span vg_section_of(const Code *cubin, const char *name);
 Code vg_describe_ptx(const char *text);
 bool vg_demands_in_ptx(const Code *code, const char *kernel, Demands *demands);
 
@@ -208,7 +240,9 @@ struct Kernel {
   Module *module;
   const char *name;
   Kernel *next;
-  bool is_loaded, is_logged;
+  bool is_loaded, is_logged, is_decoded;
+  Program *program; /* if Triton compiled it */
+  Status decoding;
   Demands demands;
   int most_dynamic_shared_memory, carveout, cluster_policy;
   bool allows_large_clusters;
@@ -253,11 +287,10 @@ typedef struct {
 Status vg_launch(Kernel *kernel, const Launch *launch, void **arguments, Status bad_shape);
 Status vg_active_clusters(int *clusters, Kernel *kernel, const Launch *launch);
 
-/* torch.c */
+/* execution.c */
 
-void vg_carry_out(const char *kernel, void **arguments);
-void vg_answer_question(void *answer, size_t size);
+Status vg_execute(Kernel *kernel, const Launch *launch, Shape cluster, void **arguments);
 
-/* vllm.c */
+/* source_lines.c */
 
-void vg_count_sampled_tokens(const char *kernel, size_t requests, void **arguments);
+bool vg_find_source(const Code *cubin, int ptx_line, char *place, size_t room);

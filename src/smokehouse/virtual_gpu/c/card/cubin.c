@@ -34,6 +34,11 @@ static const Elf64_Shdr *section(const char *cubin, const char *prefix, const ch
   return NULL;
 }
 
+Span vg_section_of(const Code *cubin, const char *name) {
+  const Elf64_Shdr *found = section(cubin->bytes, name, "");
+  return found ? (Span){(uintptr_t)cubin->bytes + found->sh_offset, found->sh_size} : (Span){0};
+}
+
 /* The next record with an attribute, or the first if `after` is NULL. */
 static const Record *record(const char *cubin, const Elf64_Shdr *in, int attribute,
                             const Record *after) {

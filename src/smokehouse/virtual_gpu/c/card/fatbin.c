@@ -69,6 +69,7 @@ static Status judge(Code best, const char *builds, char *reason, size_t room) {
 
 static Code describe(const Entry *entry) {
   Code code = {.is_ptx = entry->kind == PTX, .architecture = entry->architecture};
+  code.is_from_fatbin = true;
   if (entry->flags & ONLY_THIS_FAMILY) code.suffix = 'f';
   if (entry->flags & ONLY_THIS_CHIP) code.suffix = 'a';
   if (code.is_ptx) code.ptx_version = 10 * entry->major + entry->minor;

@@ -123,7 +123,7 @@ static Status judge_cooperation(const Kernel *kernel, const Launch *launch) {
 }
 
 Status vg_launch(Kernel *kernel, const Launch *launch, void **arguments, Status bad_shape) {
-  Status status = vg_load_kernel(kernel, true);
+  Status status = vg_fault ? vg_fault : vg_load_kernel(kernel, true);
   if (!status) status = judge_attributes(kernel, launch);
   if (!status) status = judge_shapes(kernel, launch, bad_shape);
   if (!status) status = judge_threads(kernel, launch->block);
@@ -135,10 +135,8 @@ Status vg_launch(Kernel *kernel, const Launch *launch, void **arguments, Status 
   if (!kernel->is_logged) vg_log_kernel(kernel->module->library, kernel->name);
   kernel->is_logged = true;
   vg_count_launch();
-  if (vg_captures_work(launch->stream) || !arguments) return SUCCESS;
-  vg_carry_out(kernel->name, arguments);
-  vg_count_sampled_tokens(kernel->name, volume(launch->grid), arguments);
-  return SUCCESS;
+  Shape cluster = cluster_of(kernel, launch);
+  return vg_execute(kernel, launch, volume(cluster) ? cluster : (Shape){1, 1, 1}, arguments);
 }
 
 /* A real card may hold fewer, since a cluster must lie within one group of multiprocessors. */
@@ -192,13 +190,3 @@ Status vg_cuLaunchCooperativeKernel(Kernel *kernel, unsigned grid_x, unsigned gr
   Launch launch = {grid, block, shared_memory, stream, &cooperative, 1};
   return vg_launch(kernel, &launch, arguments, INVALID_VALUE);
 }
-
-/* Only kernels read a tensor map. Source: the Driver API, cuTensorMapEncodeTiled. */
-Status vg_cuTensorMapEncodeTiled(void *map) {
-  if (!vg_attribute(DEVICE_TENSOR_MAP_ACCESS_SUPPORTED))
-    return vg_refuse((Refusal){.rule = "feature", .library = vg_library_at(CALLER)}, NOT_SUPPORTED,
-                     "a tensor map takes sm90, and the card is sm%d", CARD_CAPABILITY);
-  memset(map, 0, 128);
-  return SUCCESS;
-}
-Status vg_cuTensorMapEncodeIm2col(void *) SAME_AS(vg_cuTensorMapEncodeTiled);

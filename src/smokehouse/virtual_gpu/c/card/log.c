@@ -13,11 +13,12 @@
 
 static struct {
   uint64_t count, time_of_last;
-  uint64_t count_at_reading; /* when the host last read the card's memory */
 } *launches;
 
+const char *vg_log_folder(void) { return getenv("SMOKEHOUSE_CARD_LOG"); }
+
 static int open_in_log(const char *name, int flags) {
-  const char *folder = getenv("SMOKEHOUSE_CARD_LOG");
+  const char *folder = vg_log_folder();
   if (!folder) return -1;
   char path[PATH_MAX];
   snprintf(path, sizeof path, "%s/%s", folder, name);
@@ -52,7 +53,7 @@ void vg_log_kernel(const char *library, const char *name) {
   append("kernel\t%s\t%s\n", library, name);
 }
 
-void vg_log_invention(const char *kernel) { append("invented\t%s\n", kernel); }
+void vg_log_work(const char *how, const char *name) { append("%s\t%s\n", how, name); }
 
 /* A forked child may have been given a log of its own. */
 static void forget_count(void) { launches = NULL; }
@@ -68,10 +69,6 @@ static bool has_counters(void) {
   launches = mmap(NULL, sizeof *launches, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   close(file);
   return true;
-}
-
-void vg_note_reading(void) {
-  if (has_counters()) launches->count_at_reading = launches->count;
 }
 
 void vg_count_launch(void) {

@@ -1,6 +1,7 @@
 /* Memory. The card's is the host's, mapped and untouched, so it is free until it is written. */
 #include "card.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -13,6 +14,8 @@ typedef struct {
   size_t size;
   int references, device;
   bool is_lent; /* by another process */
+  int file;      /* that has its bytes, once they outlive one mapping; or 0 */
+  char *mapping; /* that has them until then */
 } Physical;
 
 typedef struct Region {
@@ -22,6 +25,8 @@ typedef struct Region {
   int device;
   bool is_lent;       /* by another process */
   Physical *physical; /* if cuMemMap made it */
+  size_t offset;      /* in that */
+  int file;           /* that has its bytes, once they are shared; or 0 */
   struct Region *next;
 } Region;
 
@@ -59,6 +64,21 @@ static Region look_up(const void *address, bool remove) {
 
 MemoryKind vg_kind_of_memory(const void *address) { return look_up(address, false).kind; }
 int vg_device_of_memory(const void *address) { return look_up(address, false).device; }
+bool vg_is_shared(const void *address) { return look_up(address, false).file; }
+
+Span vg_allocation_at(uint64_t address) {
+  Region region = look_up((void *)address, false);
+  return (Span){(uintptr_t)region.start, region.size};
+}
+
+bool vg_is_allocated(const char *start, size_t size) {
+  for (const char *end = start + size; start < end;) {
+    Region region = look_up(start, false);
+    if (!region.kind) return false;
+    start = region.start + region.size;
+  }
+  return true;
+}
 
 static void *map(void *at, size_t size, int protection) {
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0);
@@ -120,6 +140,7 @@ Status vg_cuMemFree_v2(void *address) {
   if (!region.kind) return INVALID_VALUE;
   if (region.kind == DEVICE_MEMORY && !region.is_lent) give_back(region.device, region.size);
   munmap(region.start, region.size);
+  if (region.file) close(region.file);
   return SUCCESS;
 }
 Status vg_cuMemFreeHost(void *) SAME_AS(vg_cuMemFree_v2);
@@ -160,6 +181,41 @@ Status vg_cuMemGetAddressRange_v2(void **start, size_t *size, void *address) {
   return region.kind ? SUCCESS : NOT_FOUND;
 }
 
+/* Memory moves into a file when another process, or a later mapping, must see its bytes. */
+
+static int new_file(size_t size) {
+  int file = memfd_create("virtual-card", MFD_CLOEXEC);
+  if (file >= 0 && !ftruncate(file, size)) return file;
+  vg_unimplemented(NULL, "%zu bytes of shared memory, which this machine does not give", size);
+  return 0;
+}
+
+static void *map_file(void *at, size_t size, int file, size_t offset) {
+  void *start = mmap(at, size, PROT_READ | PROT_WRITE, MAP_SHARED | (at ? MAP_FIXED : 0), file, offset);
+  return start == MAP_FAILED ? NULL : start;
+}
+
+static Status move_to_file(const void *start, int file) {
+  Region region = look_up(start, false);
+  for (size_t at = 0; at < region.size; at += GRANULE) {
+    ssize_t length = region.size - at < GRANULE ? region.size - at : GRANULE;
+    if (vg_is_zero(region.start + at, length, 0)) continue;
+    if (pwrite(file, region.start + at, length, region.offset + at) != length) return OUT_OF_MEMORY;
+  }
+  if (!map_file(region.start, region.size, file, region.offset)) return OUT_OF_MEMORY;
+  pthread_mutex_lock(&memory_lock);
+  for (Region *each = regions; each; each = each->next)
+    if (each->start == region.start) each->file = file;
+  pthread_mutex_unlock(&memory_lock);
+  return SUCCESS;
+}
+
+static Status give_file(Physical *physical) {
+  if (physical->file) return SUCCESS;
+  if (!(physical->file = new_file(physical->size))) return OUT_OF_MEMORY;
+  return physical->mapping ? move_to_file(physical->mapping, physical->file) : SUCCESS;
+}
+
 /* Virtual memory management, with which a server grows a cache in place. */
 
 Status vg_cuMemGetAllocationGranularity(size_t *granularity, const void *properties, int option) {
@@ -195,26 +251,35 @@ Status vg_cuMemCreate(Physical **physical, size_t size, const int *properties,
 Status vg_cuMemRelease(Physical *physical) {
   if (__atomic_sub_fetch(&physical->references, 1, __ATOMIC_SEQ_CST) == 0) {
     if (!physical->is_lent) give_back(physical->device, physical->size);
+    if (physical->file) close(physical->file);
     free(physical);
   }
   return SUCCESS;
 }
 
-/* Each mapping starts as zeros, whatever an earlier one of the same memory held. */
 Status vg_cuMemMap(void *address, size_t size, size_t offset, Physical *physical,
                    unsigned long long flags) {
   if ((uintptr_t)address % GRANULE || size % GRANULE || offset + size > physical->size)
     return INVALID_VALUE;
-  if (!map(address, size, PROT_READ | PROT_WRITE)) return OUT_OF_MEMORY;
+  if (physical->mapping && give_file(physical)) return OUT_OF_MEMORY;
+  int file = physical->file;
+  if (!(file ? map_file(address, size, file, offset) : map(address, size, PROT_READ | PROT_WRITE)))
+    return OUT_OF_MEMORY;
+  physical->mapping = address;
   __atomic_add_fetch(&physical->references, 1, __ATOMIC_SEQ_CST);
-  add((Region){.start = address, .size = size, .kind = DEVICE_MEMORY, .physical = physical});
+  add((Region){.start = address, .size = size, .kind = DEVICE_MEMORY, .physical = physical,
+               .offset = offset, .file = file});
   return SUCCESS;
 }
 
 Status vg_cuMemUnmap(char *start, size_t size) {
   for (char *at = start; at < start + size;) {
-    Region region = look_up(at, true);
-    if (!region.physical) return INVALID_VALUE;
+    Region region = look_up(at, false);
+    if (!region.physical || region.start != at) return INVALID_VALUE;
+    bool outlives = region.physical->references > 1 && !region.file && !vg_is_zero(at, region.size, 0);
+    if (outlives && give_file(region.physical)) return OUT_OF_MEMORY;
+    region.physical->mapping = NULL;
+    look_up(at, true);
     map(region.start, region.size, PROT_NONE);
     vg_cuMemRelease(region.physical);
     at += region.size;
@@ -222,29 +287,40 @@ Status vg_cuMemUnmap(char *start, size_t size) {
   return SUCCESS;
 }
 
-/* Memory that the processes of several cards share. Only kernels would write to it, so the other
- * process gets a blank of the same size, which is not its card's. */
+/* Memory that the processes of several cards share. */
 
 Status vg_cuIpcGetMemHandle(SharedMemory *handle, void *address) {
   Region region = look_up(address, false);
-  *handle = (SharedMemory){.size = region.size};
-  return region.kind == DEVICE_MEMORY && !region.physical ? SUCCESS : INVALID_VALUE;
+  if (region.kind != DEVICE_MEMORY || region.physical) return INVALID_VALUE;
+  *handle = (SharedMemory){.size = region.size, .process = getpid(), .file = region.file};
+  if (region.file) return SUCCESS;
+  return (handle->file = new_file(region.size)) ? move_to_file(address, handle->file) : OUT_OF_MEMORY;
 }
 
 Status vg_cuIpcOpenMemHandle_v2(void **address, SharedMemory handle, unsigned flags) {
-  if (!(*address = map(NULL, handle.size, PROT_READ | PROT_WRITE))) return OUT_OF_MEMORY;
-  add((Region){.start = *address, .size = handle.size, .kind = DEVICE_MEMORY, .is_lent = true});
+  char path[60];
+  snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.process, handle.file);
+  int file = open(path, O_RDWR | O_CLOEXEC);
+  if (file < 0 || !(*address = map_file(NULL, handle.size, file, 0)))
+    return vg_unimplemented(CALLER, "sharing memory between processes that cannot see each other");
+  add((Region){.start = *address, .size = handle.size, .kind = DEVICE_MEMORY, .is_lent = true, .file = file});
   return SUCCESS;
 }
 Status vg_cuIpcCloseMemHandle(void *) SAME_AS(vg_cuMemFree_v2);
 
-/* The handle is an empty file of the memory's size. */
+/* The same in each process that shares this memory. */
+uint64_t vg_number_of_shared(const void *address) {
+  struct stat status;
+  return vg_is_shared(address) && !fstat(look_up(address, false).file, &status) ? status.st_ino : 0;
+}
+
 enum { FILE_DESCRIPTOR = 1 };
 
 Status vg_cuMemExportToShareableHandle(int *file, Physical *physical, int type) {
   if (type != FILE_DESCRIPTOR) return NOT_SUPPORTED; /* as the card's attributes say */
-  *file = memfd_create("virtual-card", 0);
-  return ftruncate(*file, physical->size) ? OUT_OF_MEMORY : SUCCESS;
+  if (give_file(physical)) return OUT_OF_MEMORY;
+  *file = dup(physical->file);
+  return SUCCESS;
 }
 
 Status vg_cuMemImportFromShareableHandle(Physical **physical, intptr_t file, int type) {
@@ -252,6 +328,6 @@ Status vg_cuMemImportFromShareableHandle(Physical **physical, intptr_t file, int
   if (type != FILE_DESCRIPTOR) return NOT_SUPPORTED;
   if (fstat(file, &status)) return INVALID_VALUE;
   *physical = malloc(sizeof **physical);
-  **physical = (Physical){.size = status.st_size, .references = 1, .is_lent = true};
+  **physical = (Physical){.size = status.st_size, .references = 1, .is_lent = true, .file = dup(file)};
   return SUCCESS;
 }

@@ -1,14 +1,19 @@
 /* Streams, events and graphs. Work is done at once, so there is never anything to wait for.
  *
- * A kernel is judged when it is captured. A graph only counts its nodes, and is not replayed.
+ * A kernel is judged when it is captured. A graph does its work in the order of capture.
  */
 #include "card.h"
 
 enum { NOT_CAPTURING, CAPTURING, INVALIDATED };
 
+typedef struct {
+  Work *work;
+  void *details;
+} Node;
+
 struct Graph {
   int state;
-  size_t nodes;
+  LIST(Node) nodes;
 };
 
 struct Stream {
@@ -28,11 +33,13 @@ static Graph *capture_of(const Stream *stream) {
   return stream->capture;
 }
 
-bool vg_captures_work(Stream *stream) {
+bool vg_captures(Stream *stream, Work *work, const void *details, size_t size) {
   Graph *capture = capture_of(stream);
-  if (capture) capture->nodes++;
+  if (capture) APPEND(capture->nodes, (Node){work, size ? memcpy(malloc(size), details, size) : NULL});
   return capture;
 }
+
+bool vg_is_capturing(Stream *stream) { return capture_of(stream); }
 
 Status vg_cuStreamCreateWithPriority(Stream **stream, unsigned flags, int priority) {
   *stream = calloc(1, sizeof **stream);
@@ -63,23 +70,29 @@ Status vg_cuCtxGetStreamPriorityRange(int *least, int *greatest) {
 
 /* Source: the Programming Guide, "Prohibited and Unhandled Operations" under stream capture. */
 static Status wait_for(Graph *capture) {
-  if (!capture || !capture->state) return SUCCESS;
+  if (!capture || !capture->state) return vg_fault;
   capture->state = INVALIDATED;
   return vg_refuse((Refusal){.rule = "capture"}, CAPTURE_UNSUPPORTED,
                    "the host waited for work that was being captured into a CUDA graph");
 }
 
-static _Thread_local Graph *begun_here;
+static _Thread_local Stream *begun_here;
+
+Stream *vg_capturing_stream(void) { return begun_here; }
 
 Status vg_cuStreamSynchronize(Stream *stream) { return wait_for(capture_of(stream)); }
 Status vg_cuStreamQuery(Stream *) SAME_AS(vg_cuStreamSynchronize);
 
-Status vg_cuCtxSynchronize(void) { return wait_for(begun_here); }
-Status vg_cuCtxSynchronize_v2(void *context) { return wait_for(begun_here); }
+Status vg_cuCtxSynchronize(void) { return wait_for(capture_of(begun_here)); }
+Status vg_cuCtxSynchronize_v2(void *context) { return vg_cuCtxSynchronize(); }
+
+static void call_host(void *details) {
+  const Node *call = details;
+  call->work(call->details);
+}
 
 Status vg_cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *argument) {
-  if (!vg_captures_work(stream)) function(argument);
-  return SUCCESS;
+  return vg_submit(stream, call_host, &(Node){function, argument}, sizeof(Node));
 }
 
 Status vg_cuEventCreate(Event **event, unsigned flags) {
@@ -96,6 +109,9 @@ Status vg_cuEventRecord(Event *event, Stream *stream) {
   event->capture = capture_of(stream);
   return SUCCESS;
 }
+
+Status vg_cuEventSynchronize(Event *event) { return vg_fault; }
+Status vg_cuEventQuery(Event *) SAME_AS(vg_cuEventSynchronize);
 
 /* A stream that waits for a captured event joins the capture. */
 Status vg_cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
@@ -114,7 +130,8 @@ Status vg_cuEventElapsedTime_v2(float *, Event *, Event *) SAME_AS(vg_cuEventEla
 Status vg_cuStreamBeginCapture_v2(Stream *stream, int mode) {
   if (is_default(stream)) return vg_unimplemented(CALLER, "capturing a default stream");
   if (capture_of(stream)) return ILLEGAL_STATE;
-  begun_here = stream->capture = calloc(1, sizeof(Graph));
+  begun_here = stream;
+  stream->capture = calloc(1, sizeof(Graph));
   stream->capture->state = CAPTURING;
   return SUCCESS;
 }
@@ -124,6 +141,7 @@ Status vg_cuStreamEndCapture(Stream *stream, Graph **graph) {
   if (!capture) return ILLEGAL_STATE;
   *graph = capture->state == CAPTURING ? capture : NULL;
   capture->state = NOT_CAPTURING;
+  begun_here = NULL;
   return *graph ? SUCCESS : CAPTURE_INVALIDATED;
 }
 
@@ -153,11 +171,22 @@ Status vg_cuStreamIsCapturing(Stream *stream, int *status) {
 
 Status vg_cuGraphGetNodes(Graph *graph, void **nodes, size_t *count) {
   if (nodes) return vg_unimplemented(CALLER, "listing a graph's nodes");
-  *count = graph->nodes;
+  *count = graph->nodes.count;
   return SUCCESS;
 }
 
 Status vg_cuGraphInstantiateWithFlags(Graph **runnable, Graph *graph, unsigned long long flags) {
   *runnable = graph;
   return SUCCESS;
+}
+
+static void replay(void *details) {
+  const Graph *graph = *(Graph **)details;
+  for (size_t i = 0; i < graph->nodes.count && !vg_fault; i++)
+    graph->nodes.items[i].work(graph->nodes.items[i].details);
+}
+
+Status vg_cuGraphLaunch(Graph *graph, Stream *stream) {
+  vg_count_launch();
+  return vg_submit(stream, replay, &graph, sizeof graph);
 }

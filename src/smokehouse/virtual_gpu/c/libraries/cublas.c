@@ -1,7 +1,7 @@
-/* cuBLAS and cuBLASLt. A matrix product is judged by its types, and is not computed. */
+/* cuBLAS and cuBLASLt. A matrix product is judged by its types, and torch answers for it. */
 #include "card.h"
 
-typedef enum { DONE = 0, ARCH_MISMATCH = 8, UNSUPPORTED = 15 } BlasStatus;
+typedef enum { DONE = 0, ARCH_MISMATCH = 8, EXECUTION_FAILED = 13, UNSUPPORTED = 15 } BlasStatus;
 enum { FLOAT32 = 0, FLOAT64 = 1, FLOAT16 = 2 };
 
 /* By cudaDataType. Source: the cuBLAS manual, cublasGemmEx and "Narrow Precision Data Types Usage".
@@ -18,6 +18,7 @@ static const struct {
 
 const char *cublasGetStatusName(BlasStatus status) {
   if (status == ARCH_MISMATCH) return "CUBLAS_STATUS_ARCH_MISMATCH";
+  if (status == EXECUTION_FAILED) return "CUBLAS_STATUS_EXECUTION_FAILED";
   return status == DONE ? "CUBLAS_STATUS_SUCCESS" : "CUBLAS_STATUS_NOT_SUPPORTED";
 }
 const char *cublasGetStatusString(BlasStatus) SAME_AS(cublasGetStatusName);
@@ -49,9 +50,8 @@ static BlasStatus multiply(unsigned a_type, unsigned b_type, Stream *stream) {
   BlasStatus status = judge_type(a_type, true);
   if (!status) status = judge_type(b_type, true);
   if (status) return status;
-  vg_captures_work(stream);
   vg_count_launch();
-  return DONE;
+  return vg_only_launch(stream, "cuBLAS") ? EXECUTION_FAILED : DONE;
 }
 
 typedef struct {

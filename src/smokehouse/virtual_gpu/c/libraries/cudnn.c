@@ -52,7 +52,7 @@ DnnStatus cudnnBackendGetAttribute(Object *descriptor, int attribute, int type, 
 }
 
 DnnStatus cudnnBackendExecute(Object *handle) {
-  vg_captures_work(handle->stream);
+  vg_only_launch(handle->stream, "cuDNN");
   vg_count_launch();
   return DONE;
 }

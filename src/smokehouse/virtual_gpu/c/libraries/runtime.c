@@ -9,7 +9,7 @@ static Status start(void) {
     return vg_refuse((Refusal){.rule = "driver", .library = LIBRARY_PATH}, INSUFFICIENT_DRIVER,
                      "the runtime is CUDA %d's, and driver %s is for CUDA %d",
                      LIBRARY_VERSION / 1000, DRIVER_NAME, DRIVER_CUDA / 1000);
-  return vg_driver_status();
+  return vg_fault ? vg_fault : vg_driver_status();
 }
 
 static Status remember(Status status) {
@@ -20,10 +20,10 @@ static Status remember(Status status) {
 /* Every call first starts the runtime, and leaves its error for cudaGetLastError. */
 #define ANSWER(call) ({ Status started = start(); remember(started ? started : (call)); })
 
-Status cudaPeekAtLastError(void) { return last_error; }
+Status cudaPeekAtLastError(void) { return vg_fault ? vg_fault : last_error; }
 
 Status cudaGetLastError(void) {
-  Status status = last_error;
+  Status status = cudaPeekAtLastError();
   last_error = SUCCESS;
   return status;
 }
@@ -55,20 +55,22 @@ Status cudaGetDriverEntryPoint(const char *name, void **function, unsigned long 
   return cudaGetDriverEntryPointByVersion(name, function, version, flags, result);
 }
 
-/* The device. */
+/* The device. To ask which it is, or to choose it, works after a fault too. */
+
+#define OF_DEVICE(call) (vg_fault ? (call) : ANSWER(call))
 
 Status cudaGetDeviceCount(int *count) {
-  Status status = ANSWER(SUCCESS);
+  Status status = OF_DEVICE(SUCCESS);
   *count = status ? 0 : vg_visible_devices();
   return status;
 }
 
 Status cudaGetDevice(int *device) {
   *device = vg_current_device();
-  return ANSWER(SUCCESS);
+  return OF_DEVICE(SUCCESS);
 }
 
-Status cudaSetDevice(int device) { return ANSWER(vg_set_device(device)); }
+Status cudaSetDevice(int device) { return OF_DEVICE(vg_set_device(device)); }
 
 Status cudaDeviceCanAccessPeer(int *can, int device, int peer) {
   return ANSWER(vg_cuDeviceCanAccessPeer(can, device, peer));
@@ -219,6 +221,9 @@ Status cudaEventRecord(Event *event, Stream *stream) {
 }
 Status cudaEventRecordWithFlags(Event *, Stream *) SAME_AS(cudaEventRecord);
 
+Status cudaEventSynchronize(Event *event) { return ANSWER(vg_cuEventSynchronize(event)); }
+Status cudaEventQuery(Event *) SAME_AS(cudaEventSynchronize);
+
 Status cudaEventElapsedTime(float *milliseconds, Event *first, Event *last) {
   return ANSWER(vg_cuEventElapsedTime(milliseconds, first, last));
 }
@@ -267,6 +272,8 @@ Status cudaGraphInstantiate(Graph **runnable, Graph *graph) {
   return ANSWER(vg_cuGraphInstantiateWithFlags(runnable, graph, 0));
 }
 Status cudaGraphInstantiateWithFlags(Graph **, Graph *) SAME_AS(cudaGraphInstantiate);
+
+Status cudaGraphLaunch(Graph *graph, Stream *stream) { return ANSWER(vg_cuGraphLaunch(graph, stream)); }
 
 /* Kernels. nvcc writes the calls that begin with two underscores into every program. */
 

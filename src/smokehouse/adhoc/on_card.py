@@ -1,0 +1,121 @@
+"""Any program on virtual cards, on this machine and with the user's own variables."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from filelock import FileLock
+
+from smokehouse.errors import BadInput, Unavailable, tail
+from smokehouse.files import PACKAGE, checksum_of, scratch_folder
+from smokehouse.hardware import cuda
+from smokehouse.hardware.systems import numbers
+from smokehouse.progress import Progress
+from smokehouse.run.runners import compiled_entry
+from smokehouse.virtual_gpu import log as card_log
+from smokehouse.virtual_gpu.build import CannotBuild, build_card, libraries_to_replace, with_card
+from smokehouse.virtual_gpu.cards import describe
+from smokehouse.virtual_gpu.description import Card
+
+# NVIDIA's wheels lie beside torch.
+_FIND_PACKAGES = """
+import importlib.util, os, sysconfig
+found = importlib.util.find_spec("torch") or importlib.util.find_spec("triton")
+print(os.path.dirname(os.path.dirname(found.origin)) if found else sysconfig.get_path("platlib"))
+"""
+
+
+@dataclass(frozen=True)
+class Ran:
+    status: int  # as a shell gives it
+    card: Card
+    log: card_log.Log
+
+
+def _variables(environment: Path | None) -> dict[str, str]:
+    if not environment:
+        return dict(os.environ)
+    folder = environment.expanduser().absolute()
+    if not (folder / "bin/python").exists():
+        fix = "name the top folder of a virtual or conda environment."
+        raise BadInput(f"there is no {folder / 'bin/python'}.", fix)
+    path = os.pathsep.join((str(folder / "bin"), os.environ.get("PATH", os.defpath)))
+    return os.environ | {"PATH": path, "VIRTUAL_ENV": str(folder)}
+
+
+def _packages_for(program: str, variables: dict[str, str]) -> Path:
+    """Those of the Python that the program is, or that lies beside it, or else of that on PATH."""
+    path, beside = variables.get("PATH", os.defpath), Path(program).parent
+    is_in_an_environment = (beside.parent / "pyvenv.cfg").exists()
+    python = shutil.which("python3", path=beside if is_in_an_environment else path)
+    if Path(program).name.startswith("python"):
+        python = program
+    command = [python or sys.executable, "-c", _FIND_PACKAGES]
+    done = subprocess.run(command, env=variables, cwd="/", capture_output=True, errors="replace")
+    if done.returncode:
+        raise Unavailable(f"{command[0]} does not run:\n{tail(done.stderr, 5)}", "name a working --env.")
+    return Path(done.stdout.splitlines()[-1])
+
+
+def _oldest_driver(libraries: dict[str, Path], product: str) -> str:
+    majors = [int(name.split(".")[2]) for name in libraries if name.startswith("libcudart")]
+    capability = describe(product, cuda.driver_for_runtime(12)).capability
+    floors = (cuda.driver_for_runtime(max(majors, default=12)), cuda.driver_for_capability(capability))
+    return max(filter(None, floors), key=numbers)
+
+
+def _built(card: Card, packages: Path, libraries: dict[str, Path], progress: Progress) -> Path:
+    processor = re.findall(r"(?m)^flags.*", Path("/proc/cpuinfo").read_text(errors="replace"))[:1]
+    files = [(path, path.stat().st_size, path.stat().st_mtime) for path in libraries.values()]
+    has_triton = (packages / "triton").is_dir()
+    entry = compiled_entry(checksum_of(PACKAGE, packages, files, has_triton, processor), card)
+    entry.mkdir(parents=True, exist_ok=True)
+    os.utime(entry)  # `cache prune` goes by the last use
+    with FileLock(entry / "lock"):
+        if not (entry / "built").exists():
+            shutil.rmtree(entry / "card", ignore_errors=True)
+            try:
+                with progress.step(f"Building a virtual {card.name}"):
+                    build_card(card, packages, entry / "card")
+            except CannotBuild as error:
+                raise Unavailable(f"there is no virtual card here, since {error}.", "supply that.") from None
+            (entry / "built").touch()
+    return entry / "card"
+
+
+def _wait_for(process: subprocess.Popen[bytes]) -> int:
+    try:
+        return process.wait()
+    except KeyboardInterrupt:  # which is also how a SIGTERM arrives
+        process.terminate()
+        process.wait()
+        raise
+
+
+def run_on_card(
+    command: Sequence[str],
+    product: str,
+    driver: str | None,
+    gpus: int,
+    environment: Path | None,
+    output: TextIO | None,
+    progress: Progress,
+) -> Ran:
+    variables = _variables(environment)
+    if not (program := shutil.which(command[0], path=variables.get("PATH"))):
+        raise BadInput(f"there is no program {command[0]}.", "correct it, or name its --env.")
+    packages = _packages_for(os.path.abspath(program), variables)  # noqa: PTH100 - keeps links
+    libraries = libraries_to_replace(packages)
+    card = describe(product, driver or _oldest_driver(libraries, product), gpus)
+    with scratch_folder() as scratch:
+        variables = with_card(variables, _built(card, packages, libraries, progress))
+        card_log.start_log(scratch / "log")
+        variables[card_log.VARIABLE] = str(scratch / "log")
+        status = _wait_for(subprocess.Popen(command, env=variables, stdout=output))
+        return Ran(128 - status if status < 0 else status, card, card_log.read_log(scratch / "log"))

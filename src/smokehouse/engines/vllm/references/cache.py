@@ -1,0 +1,44 @@
+"""Writes to the paged KV cache."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ....virtual_gpu.compute.answering import Unanswered, reference, require_within
+
+_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+def _store(cache: Tensor, values: Tensor, slots: Tensor, kind: str, scale: Tensor) -> None:
+    """The cache is pages by tokens by the rest. A negative slot is that of a padding token."""
+    is_real = slots >= 0
+    values, slots = values[: len(slots)][is_real], slots[is_real]
+    require_within(slots, cache.shape[0] * cache.shape[1], "the slot")
+    if dtype := _FP8.get(kind):
+        most = torch.finfo(dtype).max
+        scaled = values.float() / (scale.reshape(-1, 1) if scale.numel() > 1 else scale)
+        cache, values = cache.view(torch.uint8), scaled.clamp(-most, most).to(dtype).view(torch.uint8)
+    elif values.dtype != cache.dtype:
+        raise Unanswered(f"no reference writes a cache in {kind}")
+    cache[slots // cache.shape[1], slots % cache.shape[1]] = values
+
+
+@reference("_C_cache_ops::reshape_and_cache_flash")
+def store_keys_and_values(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str,
+    k_scale: Tensor,
+    v_scale: Tensor,
+) -> None:
+    _store(key_cache, key, slot_mapping, kv_cache_dtype, k_scale)
+    _store(value_cache, value, slot_mapping, kv_cache_dtype, v_scale)
+
+
+@reference("_C_cache_ops::concat_and_cache_mla")
+def store_latents(kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, kv_cache_dtype: str, scale: Tensor) -> None:
+    _store(kv_cache, torch.cat([kv_c, k_pe], -1), slot_mapping, kv_cache_dtype, scale)

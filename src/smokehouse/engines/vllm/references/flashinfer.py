@@ -1,0 +1,186 @@
+"""FlashInfer's attention and sampler.
+
+They are no operators of torch. FlashInfer makes a namespace of entry points for each module that it
+compiles, and the references go around those.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....virtual_gpu.compute.answering import Reference, Unanswered, host_generator, require_within
+from ....virtual_gpu.compute.attention import Form, Gather, attend, attend_ragged, from_pages, from_rows
+
+_NON_CAUSAL, _CAUSAL = 0, 1
+_HEADS_FIRST = 1  # the layout HND
+# Its plan divides the work. The others are for other backends, or for rotations of its own.
+_IGNORED = """
+    float_workspace_buffer int_workspace_buffer plan_info_vec enable_pdl workspace_size
+    maybe_alibi_slopes rope_scale rope_theta num_qo_heads num_kv_heads block_tables kv_lens_buffer
+    page_size max_q_len max_kv_len batch_size cum_seq_lens_q cum_seq_lens_kv
+    multi_ctas_kv_counter_buffer
+""".split()  # noqa: SIM905
+
+
+class _Attention:
+    """One compiled module. It has a window and a cap only if it was compiled with them."""
+
+    def __init__(self, backend: str, *settings: Any) -> None:
+        encodes_positions, self._has_window, self._has_cap = settings[6:9] or (True, False, False)
+        self._is_known = backend in ("fa2", "fa3") and not encodes_positions
+
+    def _form(self, mask_mode: int, window_left: int, cap: float, scale: float) -> Form:
+        if not self._is_known or mask_mode not in (_NON_CAUSAL, _CAUSAL):
+            raise Unanswered("no reference takes this backend, mask or encoding of positions")
+        left, right = window_left if self._has_window else -1, 0 if mask_mode == _CAUSAL else -1
+        return Form(scale, left, right, cap if self._has_cap else 0)
+
+    def paged(
+        self,
+        q: Tensor,
+        paged_k_cache: Tensor,
+        paged_v_cache: Tensor,
+        qo_indptr: Tensor,
+        paged_kv_indptr: Tensor,
+        paged_kv_indices: Tensor,
+        paged_kv_last_page_len: Tensor,
+        o: Tensor,
+        maybe_lse: Tensor | None,
+        mask_mode: int,
+        layout: int,
+        window_left: int,
+        logits_soft_cap: float,
+        sm_scale: float,
+    ) -> None:
+        k, v = (c.transpose(1, 2) if layout == _HEADS_FIRST else c for c in (paged_k_cache, paged_v_cache))
+        counts = paged_kv_indptr.diff()[: len(paged_kv_last_page_len)]
+        lengths = ((counts - 1) * k.shape[1] + paged_kv_last_page_len[: len(counts)]) * (counts > 0)
+
+        def pages_of(sequences: Tensor, count: int) -> Tensor:
+            places = paged_kv_indptr[sequences, None].long() + torch.arange(count)
+            require_within(places, len(paged_kv_indices), "the entry of its page table")
+            return paged_kv_indices[places]
+
+        form = self._form(mask_mode, window_left, logits_soft_cap, sm_scale)
+        _attend(q, qo_indptr, lengths, from_pages(k, v, pages_of), form, o, maybe_lse)
+
+    def ragged(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        qo_indptr: Tensor,
+        kv_indptr: Tensor,
+        o: Tensor,
+        maybe_lse: Tensor | None,
+        mask_mode: int,
+        layout: int,
+        window_left: int,
+        logits_soft_cap: float,
+        sm_scale: float,
+    ) -> None:
+        k, v = (each.transpose(0, 1) if layout == _HEADS_FIRST else each for each in (k, v))
+        form = self._form(mask_mode, window_left, logits_soft_cap, sm_scale)
+        _attend(q, qo_indptr, kv_indptr.diff(), from_rows(k, v, kv_indptr), form, o, maybe_lse)
+
+
+def _attend(q: Tensor, starts: Tensor, key_lengths: Tensor, gather: Gather, form: Form, output: Tensor, sums: Tensor | None) -> None:
+    def attend_some(queries: Tensor, sequences: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        values, natural = attend(queries, *gather(sequences, length), form)
+        return values, natural / math.log(2)
+
+    lengths = list(zip(starts.diff().tolist(), key_lengths.tolist()))
+    attend_ragged(q, starts, lengths, attend_some, output, sums)
+
+
+# The sampler. Each limit comes as a tensor with one for each row, or else as one number.
+
+
+def _by_row(limits: Tensor | None, limit: float, rows: int) -> Tensor:
+    return torch.full((rows, 1), limit) if limits is None else limits.reshape(-1, 1)
+
+
+def _descending(values: Tensor) -> Tensor:
+    return -torch.from_numpy(np.sort(-values.float().numpy()))  # many times faster than torch's
+
+
+def _in_top_k(values: Tensor, limits: Tensor | None, limit: int) -> Tensor:
+    k = _by_row(limits, limit, len(values)).long()
+    last = torch.where(k > 0, k, values.shape[1]).clamp(max=values.shape[1]) - 1
+    return values >= _descending(values).gather(1, last)
+
+
+def _in_top_p(probs: Tensor, limits: Tensor | None, limit: float) -> Tensor:
+    ordered = _descending(probs)
+    last = torch.searchsorted(ordered.cumsum(1), _by_row(limits, limit, len(probs)).float())
+    return probs >= ordered.gather(1, last.clamp(max=probs.shape[1] - 1))
+
+
+def _sample(
+    probs: Tensor,
+    indices: Tensor | None,
+    generator: Any,
+    results: Any,
+    maybe_top_k_arr: Tensor | None = None,
+    top_k_val: int = 0,
+    maybe_top_p_arr: Tensor | None = None,
+    top_p_val: float = 1,
+    seed: Any = None,
+    offset: Any = None,
+) -> Any:
+    weights = probs.float()
+    if maybe_top_k_arr is not None or top_k_val:
+        weights = weights * _in_top_k(probs, maybe_top_k_arr, top_k_val)
+    if maybe_top_p_arr is not None or top_p_val < 1:
+        weights = weights * _in_top_p(probs, maybe_top_p_arr, top_p_val)
+    sums = (weights if indices is None else weights[indices]).cumsum(1)
+    generator = host_generator(generator)
+    if seed is not None:
+        generator.manual_seed(hash(tuple(int(torch.as_tensor(each).sum()) for each in (seed, offset))))
+    draws = (1 - torch.rand(len(sums), 1, generator=generator)) * sums[:, -1:]
+    tokens = torch.searchsorted(sums, draws).clamp(max=probs.shape[1] - 1)
+    return (tokens, sums[:, -1] > 0) if isinstance(results, list) else tokens
+
+
+def _mask_logits(logits: Tensor, maybe_top_k_arr: Tensor | None, top_k_val: int) -> Tensor:
+    return logits.masked_fill(~_in_top_k(logits, maybe_top_k_arr, top_k_val), -math.inf)
+
+
+_SAMPLING = ("sampling", "top_k_sampling", "top_p_sampling", "top_k_top_p_sampling")
+_SAMPLER = {
+    **{f"{name}_from_probs": Reference(_sample, ["deterministic", "return_valid"]) for name in _SAMPLING},
+    "top_k_mask_logits": Reference(_mask_logits, ["row_states_buffer"]),
+}
+
+
+def _attention_references(*settings: Any) -> dict[str, Reference]:
+    module = _Attention(*settings)
+    return {"paged_run": Reference(module.paged, _IGNORED), "ragged_run": Reference(module.ragged, _IGNORED)}
+
+
+def _answer_for(getter: str, references_for: Callable[..., dict[str, Reference]], module: Any) -> None:
+    if not (get := getattr(module, getter, None)):
+        return
+
+    @functools.cache
+    def get_answered(*settings: Any) -> Any:
+        entries = get(*settings)
+        for name, reference in references_for(*settings).items():
+            if entry := getattr(entries, name, None):
+                setattr(entries, name, reference.around(f"flashinfer::{name}", entry))
+        return entries
+
+    setattr(module, getter, get_answered)
+
+
+AFTER_IMPORT = {
+    "flashinfer.prefill": functools.partial(_answer_for, "get_batch_prefill_module", _attention_references),
+    "flashinfer.sampling": functools.partial(_answer_for, "get_sampling_module", lambda: _SAMPLER),
+}

@@ -1,0 +1,121 @@
+/* From a kernel's address to the host's memory. Every access is checked here. */
+#include "decoder.h"
+
+static bool holds(Span span, uint64_t address, size_t size) {
+  return size <= span.size && address - span.start <= span.size - size;
+}
+
+static Span find_allocation(uint64_t address) {
+  Span parameters = {(uintptr_t)run.grid->parameters, run.program->parameter_bytes};
+  if (holds(parameters, address, 1)) return parameters;
+  for (size_t i = 0; i < run.program->variables.count; i++)
+    if (holds(run.program->variables.items[i], address, 1)) return run.program->variables.items[i];
+  return run.grid->allocation_at(address);
+}
+
+static Span allocation_at(uint64_t address) {
+  for (unsigned i = 0; i < run.known_count && i < COUNT(run.known); i++)
+    if (address - run.known[i].start < run.known[i].size) return run.known[i];
+  return run.known[run.known_count++ % COUNT(run.known)] = find_allocation(address);
+}
+
+/* Memory that was mapped piece by piece is several allocations in a row. */
+static bool is_allocated(uint64_t address, size_t size) {
+  for (uint64_t end = address + size; address < end;) {
+    Span span = allocation_at(address);
+    if (!span.size) return false;
+    address = span.start + span.size;
+  }
+  return address >= size;
+}
+
+uint64_t address_in(const Warp *warp, const Instruction *in, unsigned lane) {
+  return (in->has_wide_address ? wide_value(warp, in->a, lane) : warp->rows[in->a][lane]) + in->number;
+}
+
+static void __attribute__((noreturn)) refuse_access(const Warp *warp, const Instruction *in, unsigned lane,
+                                                    Ending ending, const char *memory, uint64_t address, size_t size) {
+  Shape block = warp->block->id;
+  stop(ending, in->line, "thread %u of block (%u, %u, %u) accesses %zu bytes at 0x%lx, %s %s",
+       warp->number * WARP + lane, block.x, block.y, block.z, size, address,
+       ending == MISALIGNED ? "which is not aligned, in" : "which is outside", memory);
+}
+
+char *locate(Warp *warp, const Instruction *in, unsigned lane, Space space, uint64_t address,
+             size_t size, size_t alignment) {
+  if (space == GENERIC) {
+    uint64_t window = address >> 32 << 32;
+    space = window == SHARED_WINDOW ? SHARED : window == LOCAL_WINDOW ? LOCAL : GLOBAL;
+  }
+  char *place = NULL;
+  const char *memory = "the card's allocated memory";
+  if (space == SHARED) {
+    memory = "its shared memory";
+    address = (uint32_t)address;
+    uint32_t rank = address >> RANK_SHIFT, offset = address & ((1 << RANK_SHIFT) - 1);
+    if (rank < run.blocks && offset + size <= run.shared_bytes)
+      place = warp->block->cluster->blocks[rank].shared + offset;
+  } else if (space == LOCAL) {
+    memory = "its local memory";
+    address = (uint32_t)address;
+    if (address + size <= run.program->local_bytes)
+      place = warp->local + lane * run.program->local_bytes + address;
+  } else if (is_allocated(address, size)) {
+    place = (char *)address;
+  }
+  if (!place) refuse_access(warp, in, lane, OUTSIDE_MEMORY, memory, address, size);
+  if (address & (alignment - 1)) refuse_access(warp, in, lane, MISALIGNED, memory, address, size);
+  return place;
+}
+
+/* Nearly always the lanes stay within one piece of memory, which is checked for all at once. */
+void locate_all(Warp *warp, const Instruction *in, Lanes lanes, size_t size, char *places[WARP]) {
+  const uint32_t *low = warp->rows[in->a], *high = warp->rows[in->has_wide_address ? in->a + 1 : 0];
+  Span span = {0};
+  uint64_t host = 0, used_bits = UINT64_MAX;
+  if (in->space == SHARED) {
+    span = (Span){warp->block->rank << RANK_SHIFT, run.shared_bytes};
+    host = (uintptr_t)warp->block->shared;
+    used_bits = UINT32_MAX;
+  } else if (in->space == GLOBAL) {
+    span = allocation_at(address_in(warp, in, __builtin_ctz(lanes)));
+    host = span.start;
+  }
+  uint64_t strays = span.size < size, last = span.size - size, offset = in->number;
+  for (uint64_t lane = 0; lane < WARP; lane++) {
+    uint64_t address = ((low[lane] | (uint64_t)high[lane] << 32) + offset) & used_bits;
+    uint64_t is_stray = (address - span.start > last) | ((address & (size - 1)) != 0);
+    strays |= is_stray & ((uint64_t)lanes >> lane);
+    places[lane] = (char *)(address - span.start + host);
+  }
+  if (!strays) return;
+  FOR_LANES(lane, lanes) places[lane] = locate(warp, in, lane, in->space, address_in(warp, in, lane), size, size);
+}
+
+/* For a store to global memory that is about to be made. A float's zero may have a sign. */
+void note_store(const void *place, const void *bytes, size_t size) {
+  uint8_t bits = 0;
+  for (size_t i = 0; i < size; i++) bits |= ((const uint8_t *)place)[i] | ((const uint8_t *)bytes)[i];
+  *(bits & 0x7F ? &run.stored_other : &run.stored_zero) = true;
+}
+
+DECODER(decode_address_conversion, "cvta") {
+  bool is_from_generic = take("to");
+  Space space = take_space();
+  Register address = source(OPERAND(1), TYPE(0));
+  if (space != GLOBAL && TYPE(0) == U64) {
+    address = compute("extend", U32, address, 0, 0);
+    if (!is_from_generic)
+      address = compute("or", U64, address, constant(space == SHARED ? SHARED_WINDOW : LOCAL_WINDOW, U64), 0);
+  }
+  assign(target(OPERAND(0), TYPE(0)), address, TYPE(0));
+}
+
+/* The same place in another block's shared memory. */
+DECODER(decode_peer_address, "mapa") {
+  ignore("shared::cluster");
+  Type type = TYPE(0);
+  Register rank = compute("shl", type, source(OPERAND(2), type), constant(RANK_SHIFT, U32), 0);
+  Register field = constant(0xFFu << RANK_SHIFT, type);
+  assign(target(OPERAND(0), type), compute("blend", type, rank, source(OPERAND(1), type), field), type);
+}
