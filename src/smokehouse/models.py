@@ -13,6 +13,7 @@ from smokehouse.portable.model_files import (
     NOT_FOR_CODE,
     description_in,
     names_code,
+    small_weights_in,
 )
 from smokehouse.stored import read_json
 
@@ -55,6 +56,11 @@ def files_of_model(path: Path) -> Files:
         message = f"its configuration and tokenizer have more than {MAX_BYTES >> 20} MiB."
         raise BadInput(message, "move what is not the model's out of the folder.", folder)
     return files
+
+
+def launched_files(path: Path, has_expectation: bool) -> Files:
+    """What the launch rung reads of a stack's own model."""
+    return files_of_model(path) | (small_weights_in(path) if has_expectation else {})
 
 
 def _explained(name: str, error: BaseException) -> SmokehouseError:

@@ -15,10 +15,12 @@ def with_faults(project, faults, *more):
     ("faults", "code", "named"),
     [
         ("no-grammar", 1, "GrammarCompiler"),
-        ("grammar-rejects", 3, "500"),  # The card's every token is 0.
+        ("grammar-rejects", 1, "500"),
+        ("lacks-a-reference grammar-rejects", 3, "only launched attend"),
         ("miscounts", 1, "num_output_placeholders"),
-        ("reads calls-wrongly", 1, "rotary_embedding"),
-        ("reads steers-by-a-number", 3, "cannot reshape"),
+        ("lacks-a-reference calls-wrongly", 1, "rotary_embedding"),
+        ("steers-by-a-number", 1, "cannot reshape"),
+        ("lacks-a-reference steers-by-a-number", 3, "cannot reshape"),
     ],
 )
 def test_a_failure_is_shown_and_never_a_pass(servable, faults, code, named):

@@ -4,27 +4,24 @@ import numpy as np
 import pytest
 
 from smokehouse.probes.forward import cases, reference, tiny_models
-from smokehouse.probes.forward.tiny_models import NEW_TOKENS, TOP, Completion
+from smokehouse.probes.forward.tiny_models import NEW_TOKENS, Completion
 from smokehouse.probes.outcome import CannotTell, Mismatch
+
+from fixtures.completions import completion_by
 
 
 def completions_by(model):
-    prompt, tokens, top = tiny_models.prompts()[2], [], []
-    for _ in range(NEW_TOKENS):
-        row = reference.log_probabilities(*model, prompt + tokens)[-1]
-        top.append({int(token): row[token] for token in np.argsort(-row)[:TOP]})
-        tokens.append(int(row.argmax()))
-    return [Completion(prompt, tokens, top)]
+    return [completion_by(model, tiny_models.prompts()[2])]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_a_dropped_cap_or_a_changed_weight_fails_in_the_coarsest_dtype(kind):
+def test_a_dropped_setting_or_a_changed_weight_fails_in_the_coarsest_dtype(kind):
     model = tiny_models.make_model(kind)
-    assert "agrees" in tiny_models.judge(kind, model, completions_by(model), "float32", False)
+    completions = completions_by(model)
+    assert tiny_models.judge(kind, model, completions, "float32", False).comparison.is_right
+    assert len(set(completions[0].tokens)) > NEW_TOKENS // 2  # It does not repeat itself.
     spoiled = dict(model.spoiled())
-    assert len(spoiled) == (3 if kind == "gemma2" else 1)
-    if kind == "gemma2":
-        spoiled["no window"] = model._replace(config={**model.config, "sliding_window": None})
+    assert len(spoiled) == (5 if kind == "gemma2" else 2)
     for other in spoiled.values():
         with pytest.raises(Mismatch, match="is off by"):
             tiny_models.judge(kind, model, completions_by(other), "bfloat16", True)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from smokehouse.run.protocol import Known, Machine, Probe, Serving
 from smokehouse.run.runners import OBSERVATION
 from smokehouse.run.verdict import judge
-from smokehouse.virtual_gpu.log import Gap
+from smokehouse.virtual_gpu.log import Gap, Kernel, Refusal
 
 PROBE = Probe("launch", "model", "", expect=Serving(()), must_launch=True)
 KNOWN = Known(target="sm80", capability=80, on_host=True, has_toolkit=True)
@@ -25,7 +25,8 @@ RECORDED = {
 }
 SERVED, CRASHED = RECORDED["served"], RECORDED["tokenizer-lacks-an-attribute"]
 (ERROR,) = CRASHED.errors
-HUNG = replace(SERVED, ending="hung", card=SERVED.card._replace(launches_at_reading=0))
+HUNG = replace(SERVED, ending="hung")
+FAULTED = Refusal(True, "fault", Kernel("", "gather"), "device-side assert triggered", "at a.py:3")
 
 
 def outcome_of(seen, known=KNOWN):
@@ -85,8 +86,8 @@ def test_no_words_change_an_outcome(name, words):
         replace(CRASHED, machine=Machine(is_disk_full=True)),
         replace(CRASHED, ending="too-long"),
         with_card(CRASHED, gaps=[Gap("torch/lib/libc10_cuda.so", "cuNew")]),
-        with_card(HUNG, idle_seconds=0),
-        with_card(HUNG, idle_seconds=900, launches_at_reading=HUNG.card.launches),
+        with_card(HUNG, only_launched=["marlin"]),
+        with_card(CRASHED, only_launched=["marlin"], refusals=[FAULTED]),
     ],
 )
 def test_a_failure_that_may_be_ours_or_the_machine_s_is_unfinished(seen):
@@ -99,8 +100,9 @@ def test_a_failure_that_may_be_ours_or_the_machine_s_is_unfinished(seen):
     [
         replace(CRASHED, errors=(), signals=(signal.SIGSEGV,)),
         with_error(errnos=(errno.ENOENT,)),
-        with_card(CRASHED, launches=5, launches_at_reading=5),
-        with_card(HUNG, idle_seconds=900),
+        with_card(CRASHED, only_launched=["marlin"]),
+        with_card(SERVED, refusals=[FAULTED]),
+        HUNG,
         replace(SERVED, plugin_errors=(ERROR,)),
     ],
 )

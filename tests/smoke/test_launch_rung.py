@@ -6,6 +6,8 @@ import re
 import pytest
 
 from smokehouse.files import cache_folder
+from smokehouse.models import launched_files
+from smokehouse.portable.model_files import checksum_of_files
 
 from fixtures.serving import config, write_model
 
@@ -40,7 +42,16 @@ def test_a_sound_stack_passes_and_says_what_ran(launchable):
         (GEMMA, 1, "flashinfer"),
         ("launch-serving", 1, "flashinfer"),
     ]
-    assert all("No number is compared" in c["detail"] for c in launched[1:])
+    assert all("agrees with the float64 reference to" in c["detail"] for c in launched[1:])
+    assert run.check(GEMMA)["numbers"] == {
+        "outcome": "right",
+        "error": pytest.approx(0, abs=1e-9),
+        "allowed": 0.05,
+        "reason": None,
+        "executed": [],
+        "by_reference": ["flashinfer::attend"],
+        "only_launched": [],
+    }
     assert run.check(GEMMA)["kernels"] == ["attend"]
     assert "1 from flashinfer-python" in run.check(GEMMA)["detail"]
     logs = logs_of(project, "sm75")
@@ -84,6 +95,44 @@ def test_each_fault_has_its_outcome(launchable, only_probes, faults, outcome, wo
     assert words in run.check(GEMMA)["detail"]
     assert of_the_server in run.check("launch-serving")["detail"]
     assert run.check("launch-kernel-flashinfer")["outcome"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("faults", "outcome", "numbers", "words"),
+    [
+        ("wrong-numbers", "fail", "wrong", "is off by 1, where 0.05 is allowed"),
+        ("lacks-a-reference", "not-run", "unchecked", "only launched attend"),
+        ("lacks-a-reference wrong-numbers", "not-run", "unchecked", "only launched attend"),
+    ],
+)
+def test_numbers_are_right_or_wrong_only_if_all_were_computed(
+    launchable, only_probes, faults, outcome, numbers, words
+):
+    only_probes("launch-card", GEMMA)
+    check = in_venv(launchable(faults)).check(GEMMA)
+    assert (check["outcome"], check["numbers"]["outcome"], words in check["detail"]) == (
+        outcome,
+        numbers,
+        True,
+    )
+
+
+def test_a_small_model_with_an_expectation_is_served_with_its_weights(launchable, only_probes):
+    only_probes("launch-card", "launch-model-*")
+    project = launchable()
+    (write_model(project.folder / "own") / "model.safetensors").write_text(" Paris.")
+    models = {name: {"path": "own", "expect": name.title()} for name in ("paris", "rome")}
+    project.write(cuda="13.0", models=models, env={"SMOKEHOUSE_FALLBACK": "off"})
+    run = in_venv(project)
+    met, unmet = (run.check(f"launch-model-{name}") for name in models)
+    assert (met["outcome"], unmet["outcome"], met["numbers"]["outcome"]) == (
+        "pass",
+        "fail",
+        "unchecked",
+    )
+    assert met["model"]["contents"] == checksum_of_files(
+        launched_files(project.folder / "own", True)
+    )
 
 
 def test_a_kernel_may_refuse_gemma_as_late_as_its_first_call(launchable, only_probes):

@@ -60,28 +60,6 @@ def test_code_that_is_loaded_at_run_time(cards, tmp_path, options, statuses):
     assert got == {card: f"{status}\n" for card, status in statuses.items()}
 
 
-def test_vllms_count_of_sampled_tokens_is_one_for_each_request_and_no_other_kernel_writes(
-    cards, tmp_path
-):
-    names = ["other", "_get_num_sampled_and_rejected_kernel"]
-    (tmp_path / "k.cu").write_text(
-        "".join(f'extern "C" __global__ void {name}(int *p) {{ *p = 7; }}' for name in names)
-    )
-    subprocess.run([TOOLS / "nvcc", "-cubin", "-arch=sm_75", "k.cu"], cwd=tmp_path, check=True)
-    code = """
-module, kernel, address, counts = c_void_p(), c_void_p(), c_void_p(), (c_int * 4)()
-cuda.cuModuleLoadData(byref(module), open(sys.argv[1], "rb").read())
-cuda.cuMemAlloc_v2(byref(address), c_size_t(16))
-for name in sys.argv[2:]:
-    cuda.cuModuleGetFunction(byref(kernel), module, name.encode())
-    cuda.cuLaunchKernel(kernel, 3, 1, 1, 32, 1, 1, 0, None, pointer(pointer(address)), None)
-    cuda.cuMemcpyDtoH_v2(counts, address, c_size_t(16))
-    print(*counts)
-"""
-    ran = cards.python("t4", "580", code, tmp_path / "k.cubin", *names)
-    assert ran.output == "0 0 0 0\n1 1 1 0\n"
-
-
 def test_a_driver_lacks_what_came_after_it(cards):
     code = """
 function, value = c_void_p(), c_int()
@@ -94,7 +72,7 @@ print(hasattr(cuda, "cuLogsCurrent"), value.value, cuda.cuDeviceGetAttribute(byr
 
 def test_an_unimplemented_call_fails_and_is_logged_and_a_harmless_one_is_not(cards):
     code = """
-print(cuda.cuEventSynchronize(None), cuda.cuMemPrefetchAsync(), cuda.cuMemPrefetchAsync_ptsz())
+print(cuda.cuProfilerStart(), cuda.cuMemPrefetchAsync(), cuda.cuMemPrefetchAsync_ptsz())
 print(CDLL("libcudart.so.13").cudaMallocManaged(), CDLL("libcublasLt.so.13").cublasLtMatrixTransform())
 print(CDLL("libnvidia-ml.so.1").nvmlDeviceGetPowerUsage())
 """
@@ -210,22 +188,19 @@ print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() <
     assert cards.python("t4", "580", code).output.split() == ["0", "7", "7", "0", "0", "True"]
 
 
-def test_a_librarys_kernels_are_listed_and_torchs_all_is_true(cards, tmp_path):
+def test_a_librarys_kernels_are_listed(cards, tmp_path):
     source = """
 __noinline__ __device__ int helper(int *p) { return *p; }
-extern "C" __global__ void reduce_kernel_and_kernel_cuda(int *p) { *p = helper(p); }
+extern "C" __global__ void only(int *p) { *p = helper(p); }
 """
     (tmp_path / "k.cu").write_text(source)
     subprocess.run(
         [TOOLS / "nvcc", "-cubin", "-arch=sm_75", "k.cu", "-o=k"], cwd=tmp_path, check=True
     )
     code = """
-library, kernel, block, count, answer = c_void_p(), c_void_p(), c_void_p(), c_uint(), c_bool()
+library, kernel, count, name = c_void_p(), c_void_p(), c_uint(), c_char_p()
 cuda.cuLibraryLoadFromFile(byref(library), sys.argv[1].encode())
 cuda.cuLibraryGetKernelCount(byref(count), library), cuda.cuLibraryEnumerateKernels(byref(kernel), 1, library)
-cuda.cuMemAlloc_v2(byref(block), 4)
-for launches in (0, 1):
-    if launches: cuda.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, None, byref(block))
-    cuda.cuMemcpyDtoH_v2(byref(answer), block, c_size_t(1)), print(count.value, answer.value)
+cuda.cuKernelGetName(byref(name), kernel), print(count.value, name.value.decode())
 """
-    assert cards.python("t4", "580", code, tmp_path / "k").output == "1 False\n1 True\n"
+    assert cards.python("t4", "580", code, tmp_path / "k").output == "1 only\n"

@@ -59,14 +59,19 @@ def _packages_for(program: str, variables: dict[str, str]) -> Path:
     command = [python or sys.executable, "-c", _FIND_PACKAGES]
     done = subprocess.run(command, env=variables, cwd="/", capture_output=True, errors="replace")
     if done.returncode:
-        raise Unavailable(f"{command[0]} does not run:\n{tail(done.stderr, 5)}", "name a working --env.")
+        raise Unavailable(
+            f"{command[0]} does not run:\n{tail(done.stderr, 5)}", "name a working --env."
+        )
     return Path(done.stdout.splitlines()[-1])
 
 
 def _oldest_driver(libraries: dict[str, Path], product: str) -> str:
     majors = [int(name.split(".")[2]) for name in libraries if name.startswith("libcudart")]
     capability = describe(product, cuda.driver_for_runtime(12)).capability
-    floors = (cuda.driver_for_runtime(max(majors, default=12)), cuda.driver_for_capability(capability))
+    floors = (
+        cuda.driver_for_runtime(max(majors, default=12)),
+        cuda.driver_for_capability(capability),
+    )
     return max(filter(None, floors), key=numbers)
 
 
@@ -84,7 +89,9 @@ def _built(card: Card, packages: Path, libraries: dict[str, Path], progress: Pro
                 with progress.step(f"Building a virtual {card.name}"):
                     build_card(card, packages, entry / "card")
             except CannotBuild as error:
-                raise Unavailable(f"there is no virtual card here, since {error}.", "supply that.") from None
+                raise Unavailable(
+                    f"there is no virtual card here, since {error}.", "supply that."
+                ) from None
             (entry / "built").touch()
     return entry / "card"
 

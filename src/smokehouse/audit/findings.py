@@ -105,6 +105,7 @@ class Run:
     log: str | None = None
     remarks: tuple[str, ...] = ()
     fixes: tuple[Fix, ...] = ()
+    numbers: dict[str, Any] | None = None  # as in a check of the launch rung
 
 
 @dataclass(frozen=True)

@@ -26,13 +26,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
     if options.command or not options.after_dashes:
-        raise BadInput("the command must follow `--`.", "write it as in `exec --target t4 -- pytest`.")
+        raise BadInput(
+            "the command must follow `--`.", "write it as in `exec --target t4 -- pytest`."
+        )
     if not (product := card_for(Target(target_named(options.target)), [options.target])):
         raise BadInput(f"there is no virtual {options.target}.", f"name one of {', '.join(CARDS)}.")
     if not 1 <= options.gpus <= MOST_CARDS:
         raise BadInput(f"--gpus is {options.gpus}.", f"give 1 to {MOST_CARDS}.")
     driver, output = shaped("driver", options.driver), sys.stderr if options.json else None
-    ran = run_on_card(options.after_dashes, product, driver, options.gpus, options.env, output, terminal)
+    ran = run_on_card(
+        options.after_dashes, product, driver, options.gpus, options.env, output, terminal
+    )
 
     log = ran.log
     lost = [wording.of_refusal(each, None) for each in log.refusals if each.is_launch]
@@ -54,5 +58,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         terminal.note(f"smokehouse: {wording.of_gaps(log.gaps)}")
     if only_launched:
         names = first_few(list(only_launched), _MOST_SHOWN)
-        terminal.note(f"smokehouse: the virtual card only launched {names}, so numbers may be wrong.")
+        terminal.note(
+            f"smokehouse: the virtual card only launched {names}, so numbers may be wrong."
+        )
     return Unavailable.exit_code if lacked or only_launched else ran.status

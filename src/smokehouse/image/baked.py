@@ -30,7 +30,7 @@ from smokehouse.stored import Stored
 from smokehouse.virtual_gpu.cards import card_for
 from smokehouse.wheels.store import stored_file
 
-# Compilers' output alone is taken. What was chosen by timing, on a card that computes nothing, is
+# Compilers' output alone is taken. What was chosen by timing, on a card that keeps no time, is
 # beside it: Triton's *.autotune.json, torch's *.best_config, and vLLM's whole torch.compile cache.
 _OF_FLASHINFER = re.compile(r".*/(flashinfer/[^/]+/[^/]+/cached_ops/([^/]+)/\2\.so)")
 _OF_TRITON = re.compile(

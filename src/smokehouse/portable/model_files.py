@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 _CHUNK = 2**20
+_MOST_LAUNCHED = 2**30  # bytes of weights that a virtual card computes with
 CONFIG = "config.json"
 TOKENIZERS = (
     *("tokenizer.json", "vocab.json", "vocab.txt"),
@@ -60,9 +61,18 @@ def checksum(folder: Path) -> str:
     return checksum_of_files({p.relative_to(folder).as_posix(): p for p in files_in(folder)})
 
 
-def checksum_without_weights(folder: Path) -> str:
+def small_weights_in(folder: Path) -> dict[str, Path]:
+    """By name. There are none if they are too large for a virtual card."""
+    found = [*folder.glob("*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
+    if not 0 < sum(path.stat().st_size for path in found) <= _MOST_LAUNCHED:
+        return {}
+    return {path.name: path for path in sorted([*found, *folder.glob("*.index.json")])}
+
+
+def checksum_of_launched(folder: Path, has_expectation: bool) -> str:
     (folder / CONFIG).stat()  # A folder without one holds no model.
-    return checksum_of_files(description_in(folder))
+    weights = small_weights_in(folder) if has_expectation else {}
+    return checksum_of_files(description_in(folder) | weights)
 
 
 def checksum_of_files(files: Mapping[str, Path]) -> str:

@@ -17,7 +17,7 @@ import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from smokehouse.portable.model_files import checksum, checksum_without_weights
+from smokehouse.portable.model_files import checksum, checksum_of_launched
 from smokehouse.probes.cards import as_started
 from smokehouse.run.protocol import (
     HEADER,
@@ -76,8 +76,10 @@ class Harness:
         contents = None
         if isinstance(probe.expect, Serving) and (model := probe.expect.model):
             try:  # Before the deadline starts, since a large model takes minutes.
-                summed = checksum if model.needs_weights else checksum_without_weights
-                contents = summed(Path(model.folder))
+                if model.needs_weights:
+                    contents = checksum(Path(model.folder))
+                else:
+                    contents = checksum_of_launched(Path(model.folder), bool(model.expected))
             except OSError as error:
                 needs = f"needs the model at {model.folder}, readable by any user"
                 return _cannot_tell(probe, f"{needs} ({error.strerror}). {model.hint}")

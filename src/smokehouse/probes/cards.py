@@ -93,8 +93,7 @@ def virtual_card(known: Known) -> Account:
         )
     text = (
         f"a virtual {driver.gpus[0]} of {card.memory / 2**30:.0f} GiB, with driver "
-        f"{card.driver.version} for CUDA {driver.cuda_name}. "
-        "It judges launches, and computes nothing."
+        f"{card.driver.version} for CUDA {driver.cuda_name}."
     )
     device = Device(card.name, card.driver.version, driver.cuda_name)
     learned = Learned(virtual_card=device, uses_compat=uses_compat(known, driver))

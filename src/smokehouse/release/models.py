@@ -6,7 +6,7 @@ from pathlib import Path
 from smokehouse.errors import BadInput
 from smokehouse.files import cache_folder, checksum_of, code_version, write_text
 from smokehouse.matrix.stack import Stack
-from smokehouse.models import files_of_model
+from smokehouse.models import launched_files
 from smokehouse.portable.model_files import checksum, checksum_of_files, files_in
 from smokehouse.results.cells import Check, ModelFiles
 from smokehouse.verbose import cache_hit
@@ -31,10 +31,10 @@ def _contents(folder: Path) -> str | None:
         return None
 
 
-def _description(path: Path) -> str | None:
-    """The launch rung reads no weights, so new ones void none of its passes."""
+def _launched(path: Path, has_expectation: bool) -> str | None:
+    """New weights void no pass of the launch rung that did not read them."""
     try:
-        return checksum_of_files(files_of_model(path))
+        return checksum_of_files(launched_files(path, has_expectation))
     except (BadInput, OSError):
         return None
 
@@ -47,8 +47,10 @@ class CurrentModel:
         self._name, self._path = name, stack.models[name].path
         recorded = [check.model for check in runs if check.model]
         is_whole = stack.models[name].may_have_weights and all(r.rung != "launch" for r in runs)
-        reader = _contents if is_whole else _description
-        self._here = reader(stack.model_folder(name)) if recorded else None
+        self._here = None
+        if recorded:
+            folder, has_expectation = stack.model_folder(name), bool(stack.models[name].expect)
+            self._here = _contents(folder) if is_whole else _launched(folder, has_expectation)
         self._last_run: ModelFiles | None = recorded[-1] if recorded else None
 
     def objection(self, check: Check) -> str | None:

@@ -66,6 +66,18 @@ class ModelFiles(Frozen):
     contents: str  # a checksum of the files that the probe was given
 
 
+class Numbers(Frozen):
+    """What a check on a virtual card says of them, and how the card came by them."""
+
+    outcome: Literal["right", "wrong", "unchecked"]
+    error: float | None = None  # the largest; None for NaNs too
+    allowed: float | None = None
+    reason: str | None = None  # why they are unchecked
+    executed: tuple[str, ...] = ()
+    by_reference: tuple[str, ...] = ()
+    only_launched: tuple[str, ...] = ()
+
+
 class Check(Frozen):
     rung: Rung
     name: str
@@ -80,6 +92,7 @@ class Check(Frozen):
     backend: str | None = None  # the one that really ran
     launches: int | None = None  # how many kernels the virtual card accepted
     kernels: tuple[str, ...] | None = None  # their names, each once
+    numbers: Numbers | None = None
     unfinished: bool | None = None  # It crashed or hung, perhaps by no fault of the image's.
 
 
@@ -163,6 +176,9 @@ def revision_of(check: str) -> int:
 
 
 def is_outdated(check: Check) -> bool:
+    is_on_a_card = check.rung == "launch" and check.name != f"{ON_VIRTUAL_CARD}card"
+    if is_on_a_card and check.outcome == "pass" and not check.numbers:
+        return True  # The card computed nothing then.
     if "gemma2-" in check.name and check.outcome == "pass" and not check.limit:
         return False  # Only what counts as a refusal has changed.
     if not check.revision and (unearned := _UNEARNED_IN_FIRST_RELEASE.get(check.name)):

@@ -41,10 +41,9 @@ _KERNELS = {
     "triton": f"{_OF_VLLM}.forward.kernels:triton",
     "cpu": f"{_OF_VLLM}.forward.kernels:cpu",
 }
-_SERVING, _WEIGHTLESS = (
-    f"{_OF_VLLM}.forward.serving:run",
-    f"{_OF_VLLM}.forward.serving:without_weights",
-)
+_SERVING = f"{_OF_VLLM}.forward.serving:run"
+_WEIGHTLESS = f"{_OF_VLLM}.forward.serving:without_weights"
+_ON_VIRTUAL_CARDS = f"{_OF_VLLM}.forward.serving:on_virtual_cards"
 CARD = Probe("launch", f"{ON_VIRTUAL_CARD}card", f"{_GENERAL}.cards:virtual_card")
 
 
@@ -238,7 +237,7 @@ def _own_model_probes(
             yield Probe(
                 rung,
                 f"model-{name}",
-                _WEIGHTLESS if rung == "launch" else _SERVING,
+                _ON_VIRTUAL_CARDS if rung == "launch" else _SERVING,
                 expect=replace(serving, memory_is_assumed=is_assumed, uid=ARBITRARY_UID),
                 target=target.name,
                 gpus=model.gpus,

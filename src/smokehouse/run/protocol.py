@@ -221,6 +221,18 @@ class Startup:
 
 
 @dataclass(frozen=True)
+class Comparison:
+    """With the float64 reference."""
+
+    error: float | None  # the largest; None for NaNs, or numbers missing
+    allowed: float
+
+    @property
+    def is_right(self) -> bool:
+        return self.error is not None and self.error <= self.allowed
+
+
+@dataclass(frozen=True)
 class Account:
     """What a probe itself says. The text is for people, and decides nothing."""
 
@@ -233,7 +245,9 @@ class Account:
     startup: Startup | None = None
     exit_status: int | None = None  # of the server, or of the probe if it died
     http_status: int | None = None
-    rests_on_numbers: bool = False  # whether a right answer to that request needs computed ones
+    comparison: Comparison | None = None
+    rests_on_numbers: bool = False  # It failed on an answer that takes right ones.
+    is_weightless: bool = False
     lacks_processor: bool = False  # The model takes pictures or sound, and came without its own.
     declines_soft_cap: bool = False  # The kernel works, and raises that error when given a cap.
 

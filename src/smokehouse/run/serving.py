@@ -16,7 +16,14 @@ from smokehouse.errors import BadInput, Unavailable
 from smokehouse.files import cache_folder, checksum_of, write_text
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
-from smokehouse.models import MAX_BYTES, Files, download_description, files_of_model, revision_of
+from smokehouse.models import (
+    MAX_BYTES,
+    Files,
+    download_description,
+    files_of_model,
+    launched_files,
+    revision_of,
+)
 from smokehouse.portable.model_files import TOKENIZERS, files_in
 from smokehouse.progress import Progress
 from smokehouse.run.protocol import SHIPPED_FILES, Serving, UserModel
@@ -81,7 +88,9 @@ def own_model_files(stack: Stack, lock: Lock, progress: Progress) -> dict[str, F
             if model.hub:
                 arguments = ServeArguments(tuple(model.args))
                 files[name] = files_on_the_hub(model.hub, arguments, (lock.models or {})[model.hub])
-            elif stack.is_gpu or not model.may_have_weights:
+            elif stack.is_gpu and model.may_have_weights:
+                files[name] = launched_files(stack.model_folder(name), bool(model.expect))
+            elif not model.may_have_weights:
                 files[name] = files_of_model(stack.model_folder(name))
         except (BadInput, Unavailable) as error:
             progress.note(f"The model {name} cannot be launched: {error.message}")

@@ -3,21 +3,20 @@
 import errno
 import re
 import signal
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 from smokehouse.credentials import redact
 from smokehouse.engines.vllm.backends import BACKENDS
 from smokehouse.engines.vllm.remedies import narrow_fit
 from smokehouse.engines.vllm.symptoms import is_caused_by, symptom_of
+from smokehouse.errors import first_few
 from smokehouse.hardware.targets import Target
-from smokehouse.results.cells import Check, ModelFiles, Outcome
+from smokehouse.results.cells import Check, ModelFiles, Numbers, Outcome
 from smokehouse.run import wording
 from smokehouse.run.protocol import Account, Known, Observation, Probe, Raised, Serving, TinyModel
-from smokehouse.virtual_gpu.log import Refusal
+from smokehouse.virtual_gpu.log import FAULT, Refusal
 
-_STILL_LAUNCHING = 10  # seconds before a hang's end
-_SOON = 200  # launches, which is a few layers
 _USAGE_ERROR = 2  # argparse's exit status
 _ERRNOS_OF_THE_MACHINE = {
     **dict.fromkeys((errno.EMFILE, errno.ENFILE), "this machine allows too few open files"),
@@ -78,6 +77,11 @@ def _judge(probe: Probe, known: Known, seen: Observation) -> Verdict:
         return undecided(f"{fault}.")
     if lacks_memory and known.card and getattr(probe.expect, "memory_is_assumed", False):
         return undecided(f"it does not fit a {known.card.name}. Name your own card in `targets`.")
+    if _may_follow_from_a_number(seen, error, refusal):
+        reason = f"{_why_unchecked(seen)}, and what went wrong may follow from that."
+        return undecided(
+            f"{reason}\nThen {wording.of_refusal(refusal, None)}" if refusal else reason
+        )
     if refusal:
         wheel = seen.wheels.get(refusal.kernel.library)
         then = f"The probe said: {said}" if has_failed else "The stack did not notice."
@@ -88,7 +92,7 @@ def _judge(probe: Probe, known: Known, seen: Observation) -> Verdict:
         return Verdict("not-run", said)
     elif not has_failed:
         return _passed(probe, known, seen)
-    elif reason := _lacking_here(known, seen, error) or _may_follow_from_a_number(seen, error):
+    elif reason := _lacking_here(known, seen, error):
         return undecided(f"{reason}.")
     elif isinstance(probe.expect, TinyModel) and probe.expect.kind == "gemma2":
         return _of_soft_capping(probe.expect, known, seen, said)
@@ -112,6 +116,8 @@ def _passed(probe: Probe, known: Known, seen: Observation) -> Verdict:
         return Verdict("pass", text, limit=limit)
     if not card.launches:
         return Verdict("not-run", "nothing was launched on the virtual card.")
+    if seen.account.comparison and card.only_launched:
+        return Verdict("not-run", f"its numbers are unchecked, since {_why_unchecked(seen)}.")
     if seen.account.startup:
         limit = narrow_fit(seen.account.startup, probe.gpus)
     return Verdict("pass", f"{text} {wording.of_launches(card, seen)}", limit=limit)
@@ -174,20 +180,49 @@ def _lacking_here(known: Known, seen: Observation, error: Raised | None) -> str 
     return None
 
 
-def _may_follow_from_a_number(seen: Observation, error: Raised | None) -> str | None:
-    """As when a vision model keeps the pictures that are not blank, and finds none."""
-    card, account = seen.card, seen.account
-    if not card:
-        return None
-    if account.rests_on_numbers and account.http_status == 500 and not (error or seen.signals):
-        return "a right answer to that request takes numbers, and the card computes none"
-    has_just_read = card.launches_at_reading and card.launches - card.launches_at_reading <= _SOON
+def _may_follow_from_a_number(
+    seen: Observation, error: Raised | None, refusal: Refusal | None
+) -> bool:
+    """From one that the card did not compute."""
+    if not (seen.card and seen.card.only_launched):
+        return False
+    if refusal:
+        return refusal.rule == FAULT
+    if seen.card.gaps or seen.ending in ("finished", "cannot-tell"):
+        return False
     has_hung = seen.ending == "hung" and not error
-    if has_just_read and (has_hung or is_caused_by("numbers", error)):
-        return "it stopped soon after reading a number from the card, which computes none"
-    if has_hung and card.idle_seconds < _STILL_LAUNCHING:
-        return "it kept launching kernels, and may have waited for a number that none computes"
-    return None
+    return has_hung or seen.account.rests_on_numbers or is_caused_by("numbers", error)
+
+
+def _why_unchecked(seen: Observation) -> str:
+    if seen.card and seen.card.only_launched:
+        names = list(wording.names_of(seen.card.only_launched))
+        return f"the card only launched {first_few(names, 5)}"
+    if seen.card and seen.card.gaps:
+        return f"the card lacks {seen.card.gaps[0].call}"
+    if seen.account.is_weightless:
+        return "the model was served with all its weights zero"
+    return (
+        "there is no reference for this model"
+        if seen.account.rests_on_numbers
+        else "none were compared"
+    )
+
+
+def numbers_of(probe: Probe, seen: Observation) -> Numbers | None:
+    card, comparison = seen.card, seen.account.comparison
+    if not (card and probe.must_launch):
+        return None
+    numbers = Numbers(
+        outcome="unchecked",
+        executed=wording.names_of(card.executed),
+        by_reference=wording.names_of(card.by_reference),
+        only_launched=wording.names_of(card.only_launched),
+    )
+    if not comparison or card.only_launched or card.gaps:
+        return numbers.model_copy(update={"reason": _why_unchecked(seen)})
+    outcome = "right" if comparison.is_right else "wrong"
+    return numbers.model_copy(update={"outcome": outcome, **asdict(comparison)})
 
 
 def _of_soft_capping(model: TinyModel, known: Known, seen: Observation, said: str) -> Verdict:
@@ -237,5 +272,6 @@ def as_check(probe: Probe, seen: Observation, verdict: Verdict) -> Check:
         backend=seen.account.backend,
         launches=seen.card and seen.card.launches,
         kernels=None if kernels is None else tuple(sorted(kernels)),
+        numbers=numbers_of(probe, seen),
         unfinished=verdict.is_unfinished or None,
     )

@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 from smokehouse.audit.rules.linking import demangled
 from smokehouse.engines.vllm.symptoms import FIGURES, Symptom
+from smokehouse.errors import first_few
 from smokehouse.hardware.cuda import driver_for_ptx
 from smokehouse.portable.paths import in_wheel
 from smokehouse.portable.wording import death, first_errors
@@ -99,7 +100,12 @@ def of_gaps(gaps: list[Gap]) -> str:
 def of_launches(card: Log, seen: Observation) -> str:
     wheels = Counter(seen.wheels.get(each.library, "run-time compilers") for each in card.kernels)
     sources = ", ".join(f"{count} from {wheel}" for wheel, count in wheels.most_common())
-    return f"The card accepted {card.launches:,} launches. Its kernels: {sources or 'none'}."
+    text = f"The card accepted {card.launches:,} launches. Its kernels: {sources or 'none'}."
+    executed, answered = len(names_of(card.executed)), len(names_of(card.by_reference))
+    text += f" It executed {executed} of Triton's, and answered {answered} operators by reference."
+    if only_launched := names_of(card.only_launched):
+        text += f" It only launched {first_few(list(only_launched), 5)}."
+    return text
 
 
 def advice_for(symptom: Symptom, text: str, wheel: str | None, known: Known) -> str:

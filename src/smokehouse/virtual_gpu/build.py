@@ -22,7 +22,9 @@ from .description import Card, driver_functions, header_for, rows_of
 
 SOURCE = Path(__file__).with_name("c")
 CORE, EXECUTOR = "libvirtualgpu.so", "libexecutor.so"
-_TORCH_REPORTS_BLOCKS = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"  # see card/weightless.c
+_TORCH_REPORTS_BLOCKS = (
+    "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"  # see card/weightless.c
+)
 _VERSIONED = ("libcudart", "libcublas", "libcudnn")  # Their symbols' version is their own name.
 _PER_THREAD = ("_ptsz", "_ptds")  # the same call, for a program with a default stream per thread
 _ASSEMBLY = '.section .note.GNU-stack,"",@progbits\n.text'
@@ -117,7 +119,9 @@ class _Builder:
 
     def as_one_unit(self, output: Path, parts: str, arguments: Sequence[object]) -> None:
         """So it compiles in half the time."""
-        lines = (f'#include "{parts}/{path.name}"\n' for path in sorted(SOURCE.glob(f"{parts}/*.c")))
+        lines = (
+            f'#include "{parts}/{path.name}"\n' for path in sorted(SOURCE.glob(f"{parts}/*.c"))
+        )
         (self.folder / f"{parts}.c").write_text("".join(lines), encoding="utf-8")
         self.link(output, [self.folder / f"{parts}.c", *arguments])
 
@@ -132,7 +136,13 @@ class _Builder:
         listing = "".join(f"{name}; " for name in sorted(names))
         exports.write_text(f"{version} {{ global: {listing}local: *; }};", encoding="utf-8")
         sources = [SOURCE / "libraries" / name for name in kind.sources]
-        linking = [f"-Wl,--version-script={exports}", "-Wl,-Bsymbolic", "-Wl,--no-as-needed", core, "-lm"]
+        linking = [
+            f"-Wl,--version-script={exports}",
+            "-Wl,-Bsymbolic",
+            "-Wl,--no-as-needed",
+            core,
+            "-lm",
+        ]
         self.link(output, [*sources, assembly, *linking, *extra])
 
     def driver(self, folder: Path, cuda: int) -> None:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import struct
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 VARIABLE = "SMOKEHOUSE_CARD_LOG"
 WEIGHTLESS = "SMOKEHOUSE_CARD_WEIGHTLESS"  # See c/card/weightless.c.
 FAULT = "fault"  # the rule of a kernel that was accepted, and went wrong as it ran
-_COUNTERS = struct.Struct("<QQ")  # the first two fields of Log
+_COUNTER = struct.Struct("<Q")  # of launches
 
 
 class Kernel(NamedTuple):
@@ -35,7 +34,6 @@ class Gap(NamedTuple):
 
 class Log(NamedTuple):
     launches: int
-    idle_seconds: int  # since the last launch
     kernels: list[Kernel]
     refusals: list[Refusal]  # those before the first gap
     gaps: list[Gap]
@@ -47,12 +45,12 @@ class Log(NamedTuple):
 def start_log(folder: Path) -> None:
     folder.mkdir()
     (folder / "events").touch()
-    (folder / "launches").write_bytes(bytes(_COUNTERS.size))
+    (folder / "launches").write_bytes(bytes(_COUNTER.size))
 
 
 def read_log(folder: Path) -> Log:
-    launches, last_launch = _COUNTERS.unpack((folder / "launches").read_bytes())
-    log = Log(launches, int(time.time()) - last_launch, [], [], [], [], [], [])
+    (launches,) = _COUNTER.unpack((folder / "launches").read_bytes())
+    log = Log(launches, [], [], [], [], [], [])
     lines = (folder / "events").read_text(encoding="utf-8", errors="replace").splitlines()
     for line in dict.fromkeys(lines):
         event, *fields = line.split("\t")

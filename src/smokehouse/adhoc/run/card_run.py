@@ -27,13 +27,14 @@ from smokehouse.files import cache_folder, checksum_of, code_version, write_byte
 from smokehouse.models import Files, read_config
 from smokehouse.portable.model_files import CONFIG, checksum_of_files
 from smokehouse.progress import Progress
+from smokehouse.results.cells import Numbers
 from smokehouse.run.plan import plan_for_serving
 from smokehouse.run.protocol import Known, Observation, Startup, UserModel
 from smokehouse.run.runners import OBSERVATION, Runner, observe
 from smokehouse.run.runners.host import HostRunner
 from smokehouse.run.serving import serving_with, with_files_attached
 from smokehouse.run.shipping import SHIPPED
-from smokehouse.run.verdict import Verdict, judge
+from smokehouse.run.verdict import Verdict, judge, numbers_of
 from smokehouse.verbose import cache_hit
 from smokehouse.virtual_gpu.description import Card
 
@@ -47,6 +48,7 @@ class Trial:
     seen: Observation
     verdict: Verdict
     log: Path
+    numbers: Numbers | None
 
     @property
     def startup(self) -> Startup:
@@ -78,7 +80,7 @@ def try_serving(
         seen = replace(seen, log=log.read_text(encoding="utf-8"))
         cache_hit(f"the run {folder.name}")
         os.utime(folder)  # `cache prune` goes by the last use
-        return Trial(setup, seen, judge(model, known, seen), log)
+        return Trial(setup, seen, judge(model, known, seen), log, numbers_of(model, seen))
 
     model = replace(model, longest=seconds)
     seen = observe(runner, replace(plan, probes=(card, model)))[-1]
@@ -89,7 +91,7 @@ def try_serving(
     is_explained = seen.ending == "mismatch" and seen.errors and not was_signalled
     if verdict.outcome != "not-run" and (seen.ending == "finished" or is_explained):
         write_bytes(answer, OBSERVATION.dump_json(replace(seen, log=None)))
-    return Trial(setup, seen, verdict, log)
+    return Trial(setup, seen, verdict, log, numbers_of(model, seen))
 
 
 def doubt(message: str, fix: str) -> Finding:
@@ -183,6 +185,7 @@ class CardRun:
             log=str(trial.log),
             remarks=tuple(self._remarks(trial)),
             fixes=tuple(fixes),
+            numbers=trial.numbers and trial.numbers.model_dump(mode="json"),
         )
         return run, findings
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from smokehouse.probes.forward import reference
 from smokehouse.probes.installed import require
-from smokehouse.probes.outcome import Mismatch, doing
-from smokehouse.run.protocol import Known
+from smokehouse.probes.outcome import Account, Mismatch, doing
+from smokehouse.run.protocol import Comparison, Known
 
 # The largest absolute error, by dtype. Attention's outputs are of the order of 1. On a GPU,
 # float32 may be multiplied as TF32, which is as coarse as float16.
@@ -35,12 +35,14 @@ def largest_error(got: Any, wanted: Any) -> float:
     return float(np.abs(got - wanted).max())
 
 
-def require_close(subject: str, error: float, allowed: float) -> None:
-    if not error <= allowed:
+def require_close(subject: str, error: float, allowed: float) -> Comparison:
+    comparison = Comparison(error if math.isfinite(error) else None, allowed)
+    if not comparison.is_right:
         wrong = f"is off by {error:.2g}, where {allowed:g} is allowed"
         message = f"{subject} {wrong if math.isfinite(error) else 'has NaNs, or numbers missing'}."
         fix = "do not serve with it here: pin another build, or choose another backend or dtype."
-        raise Mismatch(message, fix)
+        raise Mismatch(message, fix, Account(comparison=comparison, rests_on_numbers=True))
+    return comparison
 
 
 def exact_in_any_dtype(values: Any) -> Any:
@@ -117,21 +119,19 @@ def judge(
     attend: Callable[[Batch, str, str], Any],
     known: Known,
     phases: Sequence[str] = ("prefill", "decode"),
-) -> str:
-    errors, is_virtual = dict.fromkeys(known.dtypes, 0.0), known.on_virtual_card
+) -> Account:
+    errors = dict.fromkeys(known.dtypes, 0.0)
+    allowed = {dtype: tolerance(ATTENTION, dtype, bool(known.capability)) for dtype in errors}
     for dtype in errors:
-        allowed = tolerance(ATTENTION, dtype, bool(known.capability))
         for phase in phases:
             doing(f"running {kernel}'s {phase} in {dtype}")
             given = batch(PREFILL if phase == "prefill" else DECODE)
             device = "cuda" if known.capability else "cpu"
             output = attend(given, dtype, device).double().cpu().numpy()
-            # A virtual card computes nothing, so only the shape of its answer can be wrong.
-            wanted = np.zeros(given.q.shape) if is_virtual else given.expected()
-            error = largest_error(np.zeros(output.shape) if is_virtual else output, wanted)
-            require_close(f"{kernel}'s {phase} in {dtype}", error, allowed)
+            error = largest_error(output, given.expected())
+            require_close(f"{kernel}'s {phase} in {dtype}", error, allowed[dtype])
             errors[dtype] = max(errors[dtype], error)
-    if is_virtual:
-        return f"{kernel} runs in {' and '.join(errors)}. No number is compared."
     listing = ", ".join(f"{error:.1e} in {dtype}" for dtype, error in errors.items())
-    return f"{kernel} agrees with the float64 reference to {listing}."
+    closest = max(errors, key=lambda dtype: errors[dtype] / allowed[dtype])  # to failing
+    text = f"{kernel} agrees with the float64 reference to {listing}."
+    return Account(text, comparison=Comparison(errors[closest], allowed[closest]))

@@ -7,7 +7,7 @@ from typing import Any
 
 from smokehouse.probes.forward.cases import HEADS, KV_HEADS, Batch, judge, starts, tensor
 from smokehouse.probes.installed import require
-from smokehouse.run.protocol import Known
+from smokehouse.run.protocol import Account, Known
 
 _PAGE_SIZE = 16
 _WORKSPACE_BYTES = 2**27
@@ -35,7 +35,7 @@ def _by_flashinfer(batch: Batch, dtype: str, device: str) -> Any:
     return wrapper.run(q, (k, v))
 
 
-def flashinfer(known: Known) -> str:
+def flashinfer(known: Known) -> Account:
     """FlashInfer's prefill and decode wrappers, on a paged cache."""
     return judge("FlashInfer", _by_flashinfer, known)
 
@@ -52,7 +52,7 @@ def _by_xformers(batch: Batch, dtype: str, device: str) -> Any:
     return output.reshape(q.shape)
 
 
-def xformers(known: Known) -> str:
+def xformers(known: Known) -> Account:
     """xformers with a block-diagonal causal mask and grouped heads."""
     known = replace(known, dtypes=(*known.dtypes, "float32"))
     return judge("xformers", _by_xformers, known, phases=["prefill"])

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from smokehouse.portable.model_files import CONFIG, TOKENIZERS, checksum, description_in
 from smokehouse.probes.forward.tiny_models import config_of
 
-# A virtual card's every token is 0. As a digit, that keeps to a schema that asks for an integer.
+# A model without weights always chooses token 0, so that must be plain text.
 _FIRST_TOKENS = ("7", "<s>", "</s>")
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from smokehouse.probes.outcome import CannotTell, Mismatch
-from smokehouse.run.protocol import Known
+from smokehouse.probes.outcome import Account, CannotTell
 
 from . import cases, reference
 
@@ -26,7 +25,7 @@ _SHAPE: dict[str, Any] = {
     "head_dim": 128,
     "max_position_embeddings": MAX_LENGTH,
     "rms_norm_eps": 1e-6,
-    "rope_theta": 10000.0,
+    "rope_theta": 500000.0,  # not the default, so that a stack which drops it is far off
     "bos_token_id": 1,
     "eos_token_id": 2,
     "torch_dtype": "float32",
@@ -87,9 +86,10 @@ class Model(NamedTuple):
         return float(max(errors, default="inf"))
 
     def spoiled(self) -> Iterator[tuple[str, Model]]:
-        for cap in ("attn_logit_softcapping", "final_logit_softcapping"):
-            if self.config.get(cap):
-                yield f"no {cap}", self._replace(config={**self.config, cap: None})
+        for setting in ("attn_logit_softcapping", "final_logit_softcapping", "sliding_window"):
+            if self.config.get(setting):
+                yield f"no {setting}", self._replace(config={**self.config, setting: None})
+        yield "the default rope_theta", self._replace(config={**self.config, "rope_theta": 1e4})
         name = "model.layers.1.self_attn.k_proj.weight"
         yield "a changed weight", self._replace(weights={**self.weights, name: -self.weights[name]})
 
@@ -120,7 +120,9 @@ def make_model(kind: str) -> Model:
         layer |= {f"mlp.{name}_proj": matrix(hidden) for name in ("gate", "up", "down")}
         weights |= {f"model.layers.{number}.{name}": values for name, values in layer.items()}
     weights["model.norm"] = gains()
-    if not is_gemma:
+    if is_gemma:  # With mixed signs, the last token's own embedding no longer chooses the next.
+        weights["model.norm"] -= 2 * random.randint(2, size=hidden)
+    else:
         weights["lm_head"] = matrix(config["vocab_size"], 2)
     exact = {f"{name}.weight": cases.exact_in_any_dtype(w) for name, w in weights.items()}
     return Model(config, exact)
@@ -132,32 +134,17 @@ def prompts() -> list[list[int]]:
     return [random.randint(3, _SHAPE["vocab_size"], n).tolist() for n in (5, 37, 130, 200)]
 
 
-def _judge_form(subject: str, completions: Sequence[Completion]) -> str:
-    lengths = [len(completion.tokens) for completion in completions]
-    if lengths != [NEW_TOKENS] * len(prompts()):
-        cause = f"{subject} was asked for {NEW_TOKENS} tokens of each prompt, and gave {lengths}."
-        raise Mismatch(cause, "read the log for why it stopped early.")
-    return f"{subject} completes {len(lengths)} prompts. No number is compared."
-
-
-def verdict_on(
-    subject: str, model: Model, completions: Sequence[Completion], dtype: str, known: Known
-) -> str:
-    if known.on_virtual_card:
-        return _judge_form(subject, completions)
-    return judge(subject, model, completions, dtype, bool(known.capability))
-
-
 def judge(
     subject: str, model: Model, completions: Sequence[Completion], dtype: str, on_gpu: bool
-) -> str:
+) -> Account:
     """A pass counts only if the same answers would have failed against a spoiled reference."""
     allowed = cases.tolerance(cases.LOG_PROBABILITIES, dtype, on_gpu)
     error = model.error_of(completions)
-    cases.require_close(f"{subject}, in its log-probabilities,", error, allowed)
+    comparison = cases.require_close(f"{subject}, in its log-probabilities,", error, allowed)
     margins = {change: spoiled.error_of(completions) for change, spoiled in model.spoiled()}
     for change, margin in margins.items():
         if margin <= allowed:
             raise CannotTell(f"{subject} would also pass for a model with {change}.")
     spoilt = ", ".join(f"{margin:.2g} with {change}" for change, margin in margins.items())
-    return f"{subject} agrees with the float64 reference to {error:.1e} ({spoilt})."
+    text = f"{subject} agrees with the float64 reference to {error:.1e} ({spoilt})."
+    return Account(text, comparison=comparison)

@@ -29,7 +29,9 @@ class Fault(Exception):
         self.status = status
 
 
-def require_within(indices: Tensor, size: int, what: str, status: int = card.ILLEGAL_ADDRESS) -> None:
+def require_within(
+    indices: Tensor, size: int, what: str, status: int = card.ILLEGAL_ADDRESS
+) -> None:
     if indices.numel():
         least, most = map(int, indices.long().aminmax())
         if least < 0 or most >= size:
@@ -173,4 +175,6 @@ def reference(*names: str, ignores: str = "") -> Callable[[Callable[..., Any]], 
 def host_generator(generator: Any) -> Any:
     """As repeatable as the card's, whose position the launch has moved. Its draws are others."""
     generator = generator or torch.cuda.default_generators[torch._C._cuda_getDevice()]
-    return torch.Generator("cpu").manual_seed(hash((generator.initial_seed(), generator.get_offset())))
+    return torch.Generator("cpu").manual_seed(
+        hash((generator.initial_seed(), generator.get_offset()))
+    )

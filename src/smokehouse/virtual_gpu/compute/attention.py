@@ -30,7 +30,9 @@ class Form(NamedTuple):
     bias: Tensor | None = None  # sequences by heads by queries by keys
 
 
-def _attend_rows(q: Tensor, k: Tensor, v: Tensor, form: Form, first: int, total: int) -> tuple[Tensor, Tensor]:
+def _attend_rows(
+    q: Tensor, k: Tensor, v: Tensor, form: Form, first: int, total: int
+) -> tuple[Tensor, Tensor]:
     """All are sequences by heads of keys by heads in a group by tokens by features."""
     scores = form.scale * q @ k.transpose(-1, -2)
     if form.cap > 0:
@@ -57,11 +59,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, form: Form) -> tuple[Tensor, Tensor]
     """All are sequences by tokens by heads by features. Also gives each softmax's log of a sum."""
     count, length, heads, _ = q.shape
     if card.is_weightless() and is_zero(v):
-        return q.new_zeros(1).expand(count, length, heads, v.shape[-1]), torch.zeros(count, length, heads)
+        return q.new_zeros(1).expand(count, length, heads, v.shape[-1]), torch.zeros(
+            count, length, heads
+        )
     q = q.float().unflatten(2, (k.shape[2], -1)).permute(0, 2, 3, 1, 4)
     k, v = (each.float().transpose(1, 2)[:, :, None] for each in (k, v))
     step = max(1, _MOST_SCORES // max(1, count * heads * k.shape[-2]))
-    parts = [_attend_rows(q[..., i : i + step, :], k, v, form, i, length) for i in range(0, length, step)]
+    parts = [
+        _attend_rows(q[..., i : i + step, :], k, v, form, i, length) for i in range(0, length, step)
+    ]
     output, sums = (torch.cat(each, 3).flatten(1, 2).transpose(1, 2) for each in zip(*parts))
     return output, sums
 
@@ -75,7 +81,9 @@ def from_pages(k: Tensor, v: Tensor, pages_of: Callable[[Tensor, int], Tensor]) 
     def gather(sequences: Tensor, length: int) -> tuple[Tensor, Tensor]:
         pages = pages_of(sequences, -(-length // k.shape[1])).long()
         require_within(pages, len(k), "the page")
-        return picked(k, pages).flatten(1, 2)[:, :length], picked(v, pages).flatten(1, 2)[:, :length]
+        return picked(k, pages).flatten(1, 2)[:, :length], picked(v, pages).flatten(1, 2)[
+            :, :length
+        ]
 
     return gather
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from .answering import reference
 from .attention import Form, attend, attend_ragged, from_rows
@@ -22,13 +21,21 @@ def log_softmax(self: Tensor, dim: int) -> Tensor:
     return self.log_softmax(dim, torch.promote_types(self.dtype, torch.float32))
 
 
-@reference("aten::mm.dtype", "aten::mm.dtype_out", "aten::bmm.dtype", "aten::bmm.dtype_out", ignores="out_dtype out")
+@reference(
+    "aten::mm.dtype",
+    "aten::mm.dtype_out",
+    "aten::bmm.dtype",
+    "aten::bmm.dtype_out",
+    ignores="out_dtype out",
+)
 def product_in_another_type(self: Tensor, mat2: Tensor) -> Tensor:
     return self.float() @ mat2.float()
 
 
 @reference("aten::_fused_rms_norm")
-def rms_norm(input: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: float | None) -> Any:
+def rms_norm(
+    input: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: float | None
+) -> Any:
     wide = input.to(torch.promote_types(input.dtype, torch.float32))
     squares = wide.square().mean(list(range(-len(normalized_shape), 0)), keepdim=True)
     inverse = torch.rsqrt(squares + (torch.finfo(wide.dtype).eps if eps is None else eps))
@@ -36,14 +43,43 @@ def rms_norm(input: Tensor, normalized_shape: list[int], weight: Tensor | None, 
 
 
 @reference("aten::cudnn_convolution", ignores="benchmark deterministic allow_tf32")
-def convolution(self: Tensor, weight: Tensor, padding: Any, stride: Any, dilation: Any, groups: int) -> Tensor:
-    convolve = functional.conv3d if self.dim() == 5 else functional.conv2d
+def convolution(
+    self: Tensor, weight: Tensor, padding: Any, stride: Any, dilation: Any, groups: int
+) -> Tensor:
     wide = torch.promote_types(self.dtype, torch.float32)
-    return convolve(self.to(wide), weight.to(wide), None, stride, padding, dilation, groups)
+    return torch.convolution(
+        self.to(wide), weight.to(wide), None, stride, padding, dilation, False, [0], groups
+    )
+
+
+@reference("aten::cudnn_convolution_transpose", ignores="benchmark deterministic allow_tf32")
+def transposed_convolution(
+    self: Tensor,
+    weight: Tensor,
+    padding: Any,
+    output_padding: Any,
+    stride: Any,
+    dilation: Any,
+    groups: int,
+) -> Tensor:
+    wide = torch.promote_types(self.dtype, torch.float32)
+    return torch.convolution(
+        self.to(wide),
+        weight.to(wide),
+        None,
+        stride,
+        padding,
+        dilation,
+        True,
+        output_padding,
+        groups,
+    )
 
 
 @reference("aten::_conv_depthwise2d", ignores="kernel_size")
-def depthwise_convolution(self: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any) -> Tensor:
+def depthwise_convolution(
+    self: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any
+) -> Tensor:
     output = convolution(self, weight, padding, stride, dilation, self.shape[1])
     return output if bias is None else output + bias[:, None, None]
 
@@ -52,7 +88,9 @@ def _scale(query: Tensor, scale: float | None) -> float:
     return float(query.shape[-1] ** -0.5) if scale is None else scale
 
 
-def _attend_by_heads(query: Tensor, key: Tensor, value: Tensor, form: Form, results: list[Any]) -> None:
+def _attend_by_heads(
+    query: Tensor, key: Tensor, value: Tensor, form: Form, results: list[Any]
+) -> None:
     """The tensors are sequences by heads by tokens by features. Some kernels pad the sums."""
     output, sums = attend(*(each.transpose(1, 2) for each in (query, key, value)), form)
     results[0].copy_(output.transpose(1, 2))
@@ -61,7 +99,14 @@ def _attend_by_heads(query: Tensor, key: Tensor, value: Tensor, form: Form, resu
 
 
 @reference("aten::_scaled_dot_product_flash_attention")
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None, results: list[Any]) -> None:
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    is_causal: bool,
+    scale: float | None,
+    results: list[Any],
+) -> None:
     _attend_by_heads(query, key, value, Form(_scale(query, scale), right=is_causal - 1), results)
 
 
@@ -71,7 +116,13 @@ def flash_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, 
     ignores="compute_log_sumexp",
 )
 def attention_with_a_bias(
-    query: Tensor, key: Tensor, value: Tensor, attn_bias: Tensor | None, is_causal: bool, scale: float | None, results: list[Any]
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    results: list[Any],
 ) -> None:
     bias = None if attn_bias is None else attn_bias.expand(*query.shape[:3], key.shape[2])
     form = Form(_scale(query, scale), right=is_causal - 1, aligns_first=True, bias=bias)
@@ -101,4 +152,11 @@ def ragged_attention(
     key_lengths = cu_seqlens_k.diff() if seqlen_k is None else seqlen_k
     lengths = list(zip(cu_seqlens_q.diff().tolist(), key_lengths.tolist()))
     gather = from_rows(key[0], value[0], cu_seqlens_k)
-    attend_ragged(query[0], cu_seqlens_q, lengths, lambda q, *some: attend(q, *gather(*some), form), results[0][0], None)
+    attend_ragged(
+        query[0],
+        cu_seqlens_q,
+        lengths,
+        lambda q, *some: attend(q, *gather(*some), form),
+        results[0][0],
+        None,
+    )

@@ -16,6 +16,8 @@ from .operators import Operator
 
 # They launch nothing, or only copy bytes, which the driver does.
 _LEFT_ALONE = ("empty", "empty_strided", "resize_", "set_", "record_stream", "_local_scalar_dense")
+# torch calls it with a number that it wrapped in a CUDA tensor, which it cannot hand to Python.
+_NOT_FOR_PYTHON = "aten::pow.Tensor_Tensor_out"
 _COPY = "aten::copy_"  # It has one kernel for all devices.
 _hooked: set[str] = set()
 
@@ -24,7 +26,9 @@ def _is_plain_copy(target: Any, source: Any, *_: object) -> bool:
     """One between the card and the host converts with further calls, which are answered."""
     if target.device != source.device:
         return True
-    forms = [(t.dtype, t.shape, t.is_contiguous(), t.is_conj(), t.is_neg()) for t in (target, source)]
+    forms = [
+        (t.dtype, t.shape, t.is_contiguous(), t.is_conj(), t.is_neg()) for t in (target, source)
+    ]
     return bool(forms[0] == forms[1] and target.is_contiguous())
 
 
@@ -76,7 +80,8 @@ def _hook_references(names: Any) -> None:
 
 
 def _hook_all() -> None:
-    for name in [*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), _COPY]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
+    for name in {*names, _COPY} - {_NOT_FOR_PYTHON}:
         namespace, _, rest = name.partition("::")
         if namespace == "aten" and rest.partition(".")[0] not in _LEFT_ALONE and not _is_view(name):
             _hook(name)

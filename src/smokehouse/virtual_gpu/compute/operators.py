@@ -1,4 +1,4 @@
-"""An operator of torch's dispatcher, computed by its reference or else by torch's own CPU kernel."""
+"""An operator of torch's dispatcher, computed by its reference or by torch's CPU kernel."""
 
 from __future__ import annotations
 
@@ -50,11 +50,16 @@ class Operator:
         """The dispatcher gives Python a number where the operator has a tensor that wraps one."""
         arguments = list(positional)
         for i, (value, parameter) in enumerate(zip(positional, self._parameters)):
-            if isinstance(value, (int, float, complex)) and isinstance(parameter.type, torch.TensorType):
+            if isinstance(value, (int, float, complex)) and isinstance(
+                parameter.type, torch.TensorType
+            ):
                 others = list(tensors_in(positional))
                 dtype = torch.result_type(others[-1], value) if others else None
                 # Beside a whole tensor of floats it decides no type, and keeps its precision.
-                if any(each.dim() and each.dtype == dtype and dtype.is_floating_point for each in others):
+                if any(
+                    each.dim() and each.dtype == dtype and dtype.is_floating_point
+                    for each in others
+                ):
                     dtype = torch.float64
                 exact = torch.float64 if isinstance(value, float) else None
                 arguments[i] = torch.tensor(value, dtype=exact, device="cpu").to(dtype=dtype)

@@ -72,7 +72,7 @@ def write(views: Any, values: Any) -> None:
     if isinstance(views, list) and values is not None:
         for view, value in zip(views, values):
             write(view, value)
-    elif isinstance(views, Tensor) and values is not None and views.numel():
+    elif isinstance(views, Tensor) and values is not None and views.numel() and values.numel():
         if values.data_ptr() == views.data_ptr():
             return
         if views.nbytes >= LARGE and is_zero(values):

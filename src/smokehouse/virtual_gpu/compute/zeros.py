@@ -36,7 +36,9 @@ def _all_zero(tensors: Any) -> bool:
     return all(map(is_zero, sorted(tensors_in(tensors), key=Tensor.numel)))
 
 
-def _pointwise_keeps_zeros(operator: Operator, inputs: dict[str, Any], arguments: dict[str, Any]) -> bool:
+def _pointwise_keeps_zeros(
+    operator: Operator, inputs: dict[str, Any], arguments: dict[str, Any]
+) -> bool:
     """One element tells, where each tensor has only one value."""
     if not _all_zero([each for each in tensors_in(inputs) if each.numel() > 1]):
         return False
@@ -66,13 +68,17 @@ def _is_zero_without_weights(operator: Operator, arguments: dict[str, Any]) -> b
     inputs = {name: value for name, value in arguments.items() if name not in operator.outs}
     if factors := _PRODUCTS.get(base):
         added = [inputs.get(name) for name in _ADDED if name not in factors]
-        smallest_first = sorted(tensors_in([inputs.get(name) for name in factors]), key=Tensor.numel)
+        smallest_first = sorted(
+            tensors_in([inputs.get(name) for name in factors]), key=Tensor.numel
+        )
         return any(map(is_zero, smallest_first)) and _all_zero(added)
     if base in ("index", "index_select"):
         return _picks_zeros(base, inputs)
     if base in _KEEP_ZEROS:
         return _all_zero(inputs)
-    return torch.Tag.pointwise in operator.tags and _pointwise_keeps_zeros(operator, inputs, arguments)
+    return torch.Tag.pointwise in operator.tags and _pointwise_keeps_zeros(
+        operator, inputs, arguments
+    )
 
 
 def _draws_weights(operator: Operator, arguments: dict[str, Any]) -> bool:

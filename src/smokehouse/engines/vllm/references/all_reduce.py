@@ -34,7 +34,11 @@ def all_reduce(fa: int, inp: Tensor, out: Tensor) -> None:
     for peer in range(size):
         card.send(communicator, peer, inp.data_ptr(), inp.nbytes)
     parts = [torch.empty_like(inp) for _ in range(size)]
-    filled = [p for peer, p in enumerate(parts) if card.receive(communicator, peer, p.data_ptr(), p.nbytes)]
+    filled = [
+        p
+        for peer, p in enumerate(parts)
+        if card.receive(communicator, peer, p.data_ptr(), p.nbytes)
+    ]
     if filled:
         out.copy_(torch.stack(filled).sum(0, dtype=torch.float32))
     else:

@@ -18,7 +18,10 @@ def _store(cache: Tensor, values: Tensor, slots: Tensor, kind: str, scale: Tenso
     if dtype := _FP8.get(kind):
         most = torch.finfo(dtype).max
         scaled = values.float() / (scale.reshape(-1, 1) if scale.numel() > 1 else scale)
-        cache, values = cache.view(torch.uint8), scaled.clamp(-most, most).to(dtype).view(torch.uint8)
+        cache, values = (
+            cache.view(torch.uint8),
+            scaled.clamp(-most, most).to(dtype).view(torch.uint8),
+        )
     elif values.dtype != cache.dtype:
         raise Unanswered(f"no reference writes a cache in {kind}")
     cache[slots // cache.shape[1], slots % cache.shape[1]] = values
@@ -40,5 +43,12 @@ def store_keys_and_values(
 
 
 @reference("_C_cache_ops::concat_and_cache_mla")
-def store_latents(kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, kv_cache_dtype: str, scale: Tensor) -> None:
+def store_latents(
+    kv_c: Tensor,
+    k_pe: Tensor,
+    kv_cache: Tensor,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str,
+    scale: Tensor,
+) -> None:
     _store(kv_cache, torch.cat([kv_c, k_pe], -1), slot_mapping, kv_cache_dtype, scale)

@@ -10,7 +10,14 @@ from ....virtual_gpu.compute.answering import reference
 from ....virtual_gpu.compute.views import clear, is_zero, write
 
 
-def _choose(scores: Tensor, weights: Tensor, experts: Tensor, bias: Tensor | None, renormalize: bool, is_padding: Tensor | None) -> None:
+def _choose(
+    scores: Tensor,
+    weights: Tensor,
+    experts: Tensor,
+    bias: Tensor | None,
+    renormalize: bool,
+    is_padding: Tensor | None,
+) -> None:
     """Of equal scores, the first expert wins."""
     order = (scores if bias is None else scores + bias).sort(descending=True, stable=True).indices
     chosen = order[:, : experts.shape[1]]
@@ -28,7 +35,9 @@ def route_by_softmax(
     bias: Tensor | None = None,
     is_padding: Tensor | None = None,
 ) -> None:
-    _choose(gating_output.float().softmax(1), topk_weights, topk_indices, bias, renormalize, is_padding)
+    _choose(
+        gating_output.float().softmax(1), topk_weights, topk_indices, bias, renormalize, is_padding
+    )
 
 
 @reference("_moe_C::topk_sigmoid", ignores="token_expert_indices")
@@ -41,7 +50,9 @@ def route_by_sigmoid(
     routed_scaling_factor: float = 1,
     is_padding: Tensor | None = None,
 ) -> None:
-    _choose(gating_output.float().sigmoid(), topk_weights, topk_indices, bias, renormalize, is_padding)
+    _choose(
+        gating_output.float().sigmoid(), topk_weights, topk_indices, bias, renormalize, is_padding
+    )
     topk_weights *= routed_scaling_factor
 
 
@@ -73,10 +84,14 @@ def group_by_expert(
 
 
 @reference("_moe_C::moe_sum")
-def sum_over_experts(input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None) -> None:
+def sum_over_experts(
+    input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None
+) -> None:
     if card.is_weightless() and is_zero(input):
         return clear(output)
     if topk_ids is not None:
-        is_here = (topk_ids >= 0) if expert_map is None else (topk_ids >= 0) & (expert_map[topk_ids] >= 0)
+        is_here = (
+            (topk_ids >= 0) if expert_map is None else (topk_ids >= 0) & (expert_map[topk_ids] >= 0)
+        )
         input = input.masked_fill(~is_here[..., None], 0)
     return write(output, input.sum(1, dtype=torch.float32))

@@ -18,7 +18,9 @@ _OF_THE_SCHEDULE = "out num_splits pack_gqa sm_margin scheduler_metadata max_seq
 def _from_table(k: Tensor, v: Tensor, table: Tensor) -> Any:
     def pages_of(sequences: Tensor, count: int) -> Tensor:
         if count > table.shape[1]:
-            raise Fault(card.ILLEGAL_ADDRESS, f"it needs {count} pages from a table of {table.shape[1]}")
+            raise Fault(
+                card.ILLEGAL_ADDRESS, f"it needs {count} pages from a table of {table.shape[1]}"
+            )
         return table[sequences, :count]
 
     return from_pages(k, v, pages_of)
@@ -50,14 +52,18 @@ def third(
 ) -> None:
     if cu_seqlens_q is None or cp_world_size > 1:
         raise Unanswered("no reference takes a dense batch, or a context that cards share")
-    key_lengths = cu_seqlens_k.diff() if seqused_k is None and cu_seqlens_k is not None else seqused_k
+    key_lengths = (
+        cu_seqlens_k.diff() if seqused_k is None and cu_seqlens_k is not None else seqused_k
+    )
     if key_lengths is None:
         raise Unanswered("no reference takes keys without their lengths")
     lengths = list(zip(cu_seqlens_q.diff().tolist(), key_lengths.tolist()))
     if any(queries > (max_seqlen_q or math.inf) for queries, _ in lengths):
         raise Unanswered("a sequence is longer than `max_seqlen_q`, so its tiles decide the result")
     gather = from_rows(k, v, cu_seqlens_k) if page_table is None else _from_table(k, v, page_table)
-    form = Form(softmax_scale, window_size_left, 0 if is_causal else window_size_right, softcap, sinks=s_aux)
+    form = Form(
+        softmax_scale, window_size_left, 0 if is_causal else window_size_right, softcap, sinks=s_aux
+    )
     is_quantized = q.element_size() == 1
 
     def descaled(values: Tensor, scales: Tensor | None, sequences: Tensor) -> Tensor:
@@ -72,11 +78,19 @@ def third(
         keys, values = descaled(keys, k_descale, sequences), descaled(values, v_descale, sequences)
         if q_v is not None:  # A second part of each query is multiplied with the values.
             keys = torch.cat([keys, values], -1)
-        slopes = alibi_slopes[sequences] if alibi_slopes is not None and alibi_slopes.dim() > 1 else alibi_slopes
+        slopes = (
+            alibi_slopes[sequences]
+            if alibi_slopes is not None and alibi_slopes.dim() > 1
+            else alibi_slopes
+        )
         return attend(queries, keys, values, form._replace(slopes=slopes))
 
     q = q if q_v is None else torch.cat([q, q_v], -1)
-    sums = results[1].reshape(q.shape[1], -1).T if results[1].numel() == q.shape[0] * q.shape[1] else None
+    sums = (
+        results[1].reshape(q.shape[1], -1).T
+        if results[1].numel() == q.shape[0] * q.shape[1]
+        else None
+    )
     attend_ragged(q, cu_seqlens_q, lengths, attend_some, results[0], sums)
 
 

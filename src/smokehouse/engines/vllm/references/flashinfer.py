@@ -16,7 +16,14 @@ import torch
 from torch import Tensor
 
 from ....virtual_gpu.compute.answering import Reference, Unanswered, host_generator, require_within
-from ....virtual_gpu.compute.attention import Form, Gather, attend, attend_ragged, from_pages, from_rows
+from ....virtual_gpu.compute.attention import (
+    Form,
+    Gather,
+    attend,
+    attend_ragged,
+    from_pages,
+    from_rows,
+)
 
 _NON_CAUSAL, _CAUSAL = 0, 1
 _HEADS_FIRST = 1  # the layout HND
@@ -59,7 +66,10 @@ class _Attention:
         logits_soft_cap: float,
         sm_scale: float,
     ) -> None:
-        k, v = (c.transpose(1, 2) if layout == _HEADS_FIRST else c for c in (paged_k_cache, paged_v_cache))
+        k, v = (
+            c.transpose(1, 2) if layout == _HEADS_FIRST else c
+            for c in (paged_k_cache, paged_v_cache)
+        )
         counts = paged_kv_indptr.diff()[: len(paged_kv_last_page_len)]
         lengths = ((counts - 1) * k.shape[1] + paged_kv_last_page_len[: len(counts)]) * (counts > 0)
 
@@ -91,7 +101,15 @@ class _Attention:
         _attend(q, qo_indptr, kv_indptr.diff(), from_rows(k, v, kv_indptr), form, o, maybe_lse)
 
 
-def _attend(q: Tensor, starts: Tensor, key_lengths: Tensor, gather: Gather, form: Form, output: Tensor, sums: Tensor | None) -> None:
+def _attend(
+    q: Tensor,
+    starts: Tensor,
+    key_lengths: Tensor,
+    gather: Gather,
+    form: Form,
+    output: Tensor,
+    sums: Tensor | None,
+) -> None:
     def attend_some(queries: Tensor, sequences: Tensor, length: int) -> tuple[Tensor, Tensor]:
         values, natural = attend(queries, *gather(sequences, length), form)
         return values, natural / math.log(2)
@@ -143,7 +161,9 @@ def _sample(
     sums = (weights if indices is None else weights[indices]).cumsum(1)
     generator = host_generator(generator)
     if seed is not None:
-        generator.manual_seed(hash(tuple(int(torch.as_tensor(each).sum()) for each in (seed, offset))))
+        generator.manual_seed(
+            hash(tuple(int(torch.as_tensor(each).sum()) for each in (seed, offset)))
+        )
     draws = (1 - torch.rand(len(sums), 1, generator=generator)) * sums[:, -1:]
     tokens = torch.searchsorted(sums, draws).clamp(max=probs.shape[1] - 1)
     return (tokens, sums[:, -1] > 0) if isinstance(results, list) else tokens
@@ -155,17 +175,25 @@ def _mask_logits(logits: Tensor, maybe_top_k_arr: Tensor | None, top_k_val: int)
 
 _SAMPLING = ("sampling", "top_k_sampling", "top_p_sampling", "top_k_top_p_sampling")
 _SAMPLER = {
-    **{f"{name}_from_probs": Reference(_sample, ["deterministic", "return_valid"]) for name in _SAMPLING},
+    **{
+        f"{name}_from_probs": Reference(_sample, ["deterministic", "return_valid"])
+        for name in _SAMPLING
+    },
     "top_k_mask_logits": Reference(_mask_logits, ["row_states_buffer"]),
 }
 
 
 def _attention_references(*settings: Any) -> dict[str, Reference]:
     module = _Attention(*settings)
-    return {"paged_run": Reference(module.paged, _IGNORED), "ragged_run": Reference(module.ragged, _IGNORED)}
+    return {
+        "paged_run": Reference(module.paged, _IGNORED),
+        "ragged_run": Reference(module.ragged, _IGNORED),
+    }
 
 
-def _answer_for(getter: str, references_for: Callable[..., dict[str, Reference]], module: Any) -> None:
+def _answer_for(
+    getter: str, references_for: Callable[..., dict[str, Reference]], module: Any
+) -> None:
     if not (get := getattr(module, getter, None)):
         return
 
@@ -181,6 +209,8 @@ def _answer_for(getter: str, references_for: Callable[..., dict[str, Reference]]
 
 
 AFTER_IMPORT = {
-    "flashinfer.prefill": functools.partial(_answer_for, "get_batch_prefill_module", _attention_references),
+    "flashinfer.prefill": functools.partial(
+        _answer_for, "get_batch_prefill_module", _attention_references
+    ),
     "flashinfer.sampling": functools.partial(_answer_for, "get_sampling_module", lambda: _SAMPLER),
 }

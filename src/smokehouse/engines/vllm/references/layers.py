@@ -28,7 +28,9 @@ def rms_norm(result: Tensor, input: Tensor, weight: Tensor | None, epsilon: floa
 
 
 @reference("_C::fused_add_rms_norm")
-def add_and_rms_norm(input: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float) -> None:
+def add_and_rms_norm(
+    input: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float
+) -> None:
     if not _stays_zero(input, residual):
         rms_norm(input, residual.add_(input), weight, epsilon)
 
@@ -85,6 +87,8 @@ def rotate(
 
 
 @reference("_C::apply_repetition_penalties_")
-def penalize(logits: Tensor, prompt_mask: Tensor, output_mask: Tensor, repetition_penalties: Tensor) -> None:
+def penalize(
+    logits: Tensor, prompt_mask: Tensor, output_mask: Tensor, repetition_penalties: Tensor
+) -> None:
     penalties = torch.where(prompt_mask | output_mask, repetition_penalties[:, None], 1)
     logits.copy_(torch.where(logits > 0, logits / penalties, logits * penalties))

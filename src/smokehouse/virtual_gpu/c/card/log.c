@@ -8,12 +8,9 @@
 #include <pthread.h>
 #include <stdarg.h>
 #include <sys/mman.h>
-#include <time.h>
 #include <unistd.h>
 
-static struct {
-  uint64_t count, time_of_last;
-} *launches;
+static uint64_t *launches;
 
 const char *vg_log_folder(void) { return getenv("SMOKEHOUSE_CARD_LOG"); }
 
@@ -62,7 +59,7 @@ static __attribute__((constructor)) void watch_forks(void) {
   pthread_atfork(NULL, NULL, forget_count);
 }
 
-static bool has_counters(void) {
+static bool has_counter(void) {
   if (launches) return true;
   int file = open_in_log("launches", O_RDWR);
   if (file < 0) return false;
@@ -72,9 +69,7 @@ static bool has_counters(void) {
 }
 
 void vg_count_launch(void) {
-  if (!has_counters()) return;
-  __atomic_fetch_add(&launches->count, 1, __ATOMIC_RELAXED);
-  launches->time_of_last = time(NULL);
+  if (has_counter()) __atomic_fetch_add(launches, 1, __ATOMIC_RELAXED);
 }
 
 void vg_log_refusal(Refusal refusal, const char *error, const char *reason) {

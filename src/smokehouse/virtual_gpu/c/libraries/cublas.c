@@ -92,9 +92,17 @@ SETTING(cublasSetPointerMode_v2, cublasGetPointerMode_v2, int, pointer_mode)
 BlasStatus cublasSgemm_v2(Handle *handle) { return multiply(FLOAT32, FLOAT32, handle->stream); }
 BlasStatus cublasSgemv_v2(Handle *) SAME_AS(cublasSgemm_v2);
 BlasStatus cublasSgemmStridedBatched(Handle *) SAME_AS(cublasSgemm_v2);
+BlasStatus cublasSdot_v2(Handle *) SAME_AS(cublasSgemm_v2);
 BlasStatus cublasDgemm_v2(Handle *handle) { return multiply(FLOAT64, FLOAT64, handle->stream); }
 BlasStatus cublasDgemmStridedBatched(Handle *) SAME_AS(cublasDgemm_v2);
+BlasStatus cublasDgemv_v2(Handle *) SAME_AS(cublasDgemm_v2);
+BlasStatus cublasDdot_v2(Handle *) SAME_AS(cublasDgemm_v2);
 BlasStatus cublasHgemm(Handle *handle) { return multiply(FLOAT16, FLOAT16, handle->stream); }
+
+BlasStatus cublasDotEx(Handle *handle, int n, void *x, unsigned x_type, int x_step, void *y,
+                       unsigned y_type) {
+  return multiply(x_type, y_type, handle->stream);
+}
 
 BlasStatus cublasGemmEx(Handle *handle, int a_form, int b_form, int m, int n, int k, void *alpha,
                         void *a, unsigned a_type, int a_rows, void *b, unsigned b_type) {

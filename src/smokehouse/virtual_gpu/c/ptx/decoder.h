@@ -50,6 +50,7 @@ struct Symbol {
   Symbol *hidden;
 };
 
+Name *name_of_range(const Name *name, size_t stem);
 Operand read_operand(void);
 Register source(Operand operand, Type type);
 Register target(Operand operand, Type type);

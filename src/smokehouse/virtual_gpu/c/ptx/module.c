@@ -91,7 +91,7 @@ static void declare_registers(void) {
     Operand first = {.kind = REGISTER, .row = new_register(rows, ORDINARY), .rows = rows};
     first.is_predicate = is_predicate;
     for (int i = 1; i < range; i++) new_register(rows, ORDINARY);
-    declare(name, first, range);
+    declare(range ? name_of_range(name, strlen(name->text)) : name, first, range);
   } while (accept(","));
 }
 

@@ -15,11 +15,19 @@ static Operand number_in(const char *text) {
   return (Operand){.kind = INTEGER, .number = strtoull(text, NULL, 0)};
 }
 
+/* `a<2>` declares a0 and a1, and leaves `a` free. */
+Name *name_of_range(const Name *name, size_t stem) {
+  char text[stem + 1];
+  memcpy(text, name->text, stem);
+  text[stem] = '<';
+  return name_for(text, stem + 1);
+}
+
 static Operand meaning_of(const Name *name) {
-  if (name->symbol && !name->symbol->range) return name->symbol->meaning;
+  if (name->symbol) return name->symbol->meaning;
   size_t length = strlen(name->text), stem = length;
   while (stem && isdigit((unsigned char)name->text[stem - 1])) stem--;
-  const Symbol *range = stem < length ? name_for(name->text, stem)->symbol : NULL;
+  const Symbol *range = stem < length ? name_of_range(name, stem)->symbol : NULL;
   int number = atoi(name->text + stem);
   while (range && number >= range->range) range = range->hidden;
   if (range) {

@@ -4,30 +4,22 @@ from __future__ import annotations
 
 import base64
 import json
-import os
 import re
 from collections.abc import Sized
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from smokehouse.engines.vllm.probes.forward.server import Server
 from smokehouse.probes.forward.model_folder import ModelFolder
-from smokehouse.probes.outcome import CannotTell, Mismatch
-from smokehouse.virtual_gpu.log import VARIABLE, read_log
+from smokehouse.probes.outcome import Account, CannotTell, Mismatch
 
 BATCH_TOKENS = 128  # what the server takes in one step
 _LONG_PROMPT = "0123456789" * 20  # a token for each digit
 _GREETING = [{"role": "user", "content": "Name a number."}]
 _SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer"}}}
-_SCHEMA_AFTER_A_TAG = {
-    "type": "structural_tag",
-    "structures": [{"begin": "<n>", "schema": {"type": "integer"}, "end": "</n>"}],
-    "triggers": ["<n>"],
-}
 _LIMITS_OF_PICTURES = ("--limit-mm-per-prompt", "--language-model-only")
 _GREY_PICTURE = b"P6 64 64 255 " + bytes([128]) * 3 * 64 * 64
-_SMALLEST_STEP, _LARGEST_STEP = 2048, 8192  # vLLM's defaults, by the card
+_LARGEST_STEP = 8192  # of vLLM's defaults, which go by the card
 _SHORT = {"max_tokens": 4, "ignore_eos": True}
 
 
@@ -46,7 +38,8 @@ def _complete(server: Server, subject: str, prompt: object, **sampling: float) -
 
 
 def _stream_a_chat(server: Server, subject: str, messages: object) -> None:
-    request = {"messages": messages, "stream": True, **_SHORT}
+    """At no temperature, since a parser of the model's replies may refuse random tokens."""
+    request = {"messages": messages, "stream": True, "temperature": 0, **_SHORT}
     text = server.answer(subject, "/v1/chat/completions", request).decode()
     events = re.findall(r"(?m)^data: (.*)", text)
     _require(server, events[-1:] == ["[DONE]"], f"{subject} ends with {text[-300:]!r}.")
@@ -56,29 +49,21 @@ def _stream_a_chat(server: Server, subject: str, messages: object) -> None:
     _require(server, "length" in endings, f"{subject} breaks off: {text[-500:]}")
 
 
+def _ask_for_an_integer(server: Server) -> str:
+    request = {"messages": _GREETING, "max_tokens": 4, "temperature": 0, "response_format": _SCHEMA}
+    try:
+        answer = json.loads(server.answer("a JSON schema", "/v1/chat/completions", request))
+    except Mismatch as failure:  # The server refuses a token that its grammar did not allow.
+        failure.account = replace(failure.account, rests_on_numbers=True)
+        raise
+    return str(answer["choices"][0]["message"]["content"] or "")
+
+
 def _keep_to_a_schema(server: Server) -> None:
-    request = {"messages": _GREETING, "max_tokens": 4, "response_format": _SCHEMA}
-    answer = json.loads(server.answer("a JSON schema", "/v1/chat/completions", request))
-    text = answer["choices"][0]["message"]["content"] or ""
-    is_an_integer = re.fullmatch(r"\s*-?\d+\s*", text)
-    _require(server, is_an_integer, f"asked for a JSON integer, it says {text!r}.")
-
-
-def _take_a_schema(server: Server) -> None:
-    """A model with no weights cannot keep to a schema: on a virtual card its every token is 0.
-
-    So the schema is for what follows a tag. It is compiled and applied, and any text meets it.
-    """
-    for form in (_SCHEMA_AFTER_A_TAG, _SCHEMA):
-        request = {"messages": _GREETING, "max_tokens": 1, "response_format": form}
-        try:
-            server.answer("a JSON schema", "/v1/chat/completions", request)
-            return
-        except Mismatch as failure:
-            if form is _SCHEMA or failure.account.http_status != 400:  # Some backends take no tags.
-                is_virtual = server.known.on_virtual_card
-                failure.account = replace(failure.account, rests_on_numbers=is_virtual)
-                raise
+    if not re.fullmatch(r"\s*-?\d+\s*", text := _ask_for_an_integer(server)):
+        raise Mismatch(
+            f"asked for a JSON integer, it says {text!r}.", None, Account(rests_on_numbers=True)
+        )
 
 
 def _sample_and_chat(server: Server) -> None:
@@ -137,7 +122,7 @@ def _generate(
         request = {"model": adapter["id"], "prompt": "Hello", **_SHORT}
         server.answer(f"the adapter {adapter['id']}", "/v1/completions", request)
         answered.append(f"the adapter {adapter['id']}")
-    _take_a_schema(server)
+    _ask_for_an_integer(server)  # Its text is not judged, since a model may reason first.
     return [*answered, "a JSON schema"]
 
 
@@ -157,9 +142,5 @@ def converse_with_any_model(server: Server, model: ModelFolder, arguments: list[
     if not generates:
         return detail
     room = served[0]["max_model_len"] - _SHORT["max_tokens"] - 1
-    step, aside = server.startup.step, ""
-    length = (step or _LARGEST_STEP) + BATCH_TOKENS
-    if server.known.on_virtual_card and read_log(Path(os.environ[VARIABLE])).invented:
-        length = (step or _SMALLEST_STEP) // 2
-        aside = " No prompt was long enough to be chunked: this vLLM counts chunks on the card."
-    return f"{detail} {_send_twice(server, [100] * min(room, length))}{aside}"
+    length = (server.startup.step or _LARGEST_STEP) + BATCH_TOKENS
+    return f"{detail} {_send_twice(server, [100] * min(room, length))}"

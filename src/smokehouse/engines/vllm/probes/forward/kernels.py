@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from dataclasses import replace
 from typing import Any
 
 from smokehouse.engines.vllm.probes.forward.worker import check_library, loaded_libraries
@@ -95,7 +96,7 @@ def declines_soft_cap(error: Exception, dtype: str, known: Known) -> bool:
     return errors == [(2.0, repr(error))]
 
 
-def flash_attn(known: Known) -> str:
+def flash_attn(known: Known) -> Account:
     """The FlashAttention that vLLM takes on this card, on ragged sequences."""
     version = known.flash_attention or 2
     role = f"flash-attention-{version}"
@@ -132,7 +133,7 @@ def by_triton(batch: Batch, dtype: str, device: str) -> Any:
     return output
 
 
-def triton(known: Known) -> str:
+def triton(known: Known) -> Account:
     """vLLM's Triton attention kernel, on a paged cache."""
     return judge("Triton's attention", by_triton, known)
 
@@ -190,6 +191,8 @@ def _on_cpu(batch: Batch, dtype: str, device: str) -> Any:
 
 def cpu(known: Known) -> Account:
     """vLLM's CPU attention, on a paged cache, from the library that vLLM picks for this CPU."""
-    detail = judge("vLLM's CPU attention", _on_cpu, known)
+    judged = judge("vLLM's CPU attention", _on_cpu, known)
     library = check_library(loaded_libraries(), known.target)
-    return Account(f"{detail} It ran from {library}.", Learned(cpu_library=library))
+    return replace(
+        judged, text=f"{judged.text} It ran from {library}.", learned=Learned(cpu_library=library)
+    )

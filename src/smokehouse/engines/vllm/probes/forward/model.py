@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -106,5 +107,7 @@ def run(known: Known, tiny: TinyModel) -> Account:
     ran = backend = _confirm_backend(report["backends"], tiny, known)
     if not known.capability:
         ran += f" ({worker.check_library(report['libraries'], known.target)})"
-    verdict = tiny_models.verdict_on(f"{subject} on {ran}", model, completions, tiny.dtype, known)
-    return Account(verdict, limit=_without_kernel_store(backend, known), backend=backend)
+    judged = tiny_models.judge(
+        f"{subject} on {ran}", model, completions, tiny.dtype, bool(known.capability)
+    )
+    return replace(judged, limit=_without_kernel_store(backend, known), backend=backend)

@@ -16,13 +16,14 @@ from smokehouse.engines.vllm.probes.forward import conversation
 from smokehouse.engines.vllm.probes.forward.model import ENGINE, ON_GPU
 from smokehouse.engines.vllm.probes.forward.server import Server
 from smokehouse.engines.vllm.probes.installed_vllm import layout, our_name, sources_of, spelling_of
-from smokehouse.portable.model_files import lacks_weights
+from smokehouse.portable.model_files import lacks_weights, small_weights_in
 from smokehouse.probes.forward import tiny_models
 from smokehouse.probes.forward.model_folder import write_model_folder, write_tokenizer
 from smokehouse.probes.forward.tiny_models import Completion
 from smokehouse.probes.installed import require
 from smokehouse.probes.outcome import Account, CannotTell, Mismatch
 from smokehouse.run.protocol import SHIPPED_FILES, Known, Serving, UserModel
+from smokehouse.virtual_gpu.log import WEIGHTLESS
 
 
 def _command(serving: Serving) -> list[str]:
@@ -56,13 +57,18 @@ def _import_loader(load_format: str) -> None:
         raise Mismatch(f"--load-format {load_format} needs {module}.") from failure
 
 
+def _set_variables(known: Known) -> None:
+    os.environ.update(layout()["variables"]["patient"])
+    if known.on_virtual_card and known.card and known.card.count > 1:
+        os.environ.update(layout()["variables"]["without-multicast"])
+
+
 def without_weights(known: Known, serving: Serving) -> Account:
     """The user's model, served with the user's arguments and with no weights."""
     model = write_model_folder(Path(serving.model.folder) if serving.model else None)
     _import_loader(serving.load_format or "auto")
-    os.environ.update(layout()["variables"]["patient"])
-    if known.on_virtual_card and known.card and known.card.count > 1:
-        os.environ.update(layout()["variables"]["without-multicast"])
+    _set_variables(known)
+    os.environ[WEIGHTLESS] = "1"
     given = [word.replace(SHIPPED_FILES, str(Path.cwd())) for word in serving.arguments]
     arguments = [*given, *_force_backend(serving.backend), "--load-format=dummy"]
     server = Server([*_command(serving), str(model.folder), *arguments], known, serving.api_key)
@@ -71,11 +77,18 @@ def without_weights(known: Known, serving: Serving) -> Account:
         answered = conversation.converse_with_any_model(server, model, arguments)
         server.stop()
     except Mismatch as failure:
-        failure.account = replace(failure.account, lacks_processor=model.lacks_processor)
+        failure.account = replace(
+            failure.account, lacks_processor=model.lacks_processor, is_weightless=True
+        )
         raise
     startup = server.startup
     text = " ".join([answered, "Its weights were not read.", *model.remarks])
-    return Account(text, backend=startup.backend and our_name(startup.backend), startup=startup)
+    return Account(
+        text,
+        backend=startup.backend and our_name(startup.backend),
+        startup=startup,
+        is_weightless=True,
+    )
 
 
 @contextlib.contextmanager
@@ -119,17 +132,17 @@ def _tiny_model(serving: Serving, known: Known) -> Account:
         if known.capability:
             answered.append(conversation.converse(server))
     subject = f"llama in {known.dtypes[0]}, served by the entrypoint,"
-    verdict = tiny_models.verdict_on(subject, model, completions, known.dtypes[0], known)
-    detail = " ".join([verdict, *answered, "SIGTERM stopped it."])
+    judged = tiny_models.judge(subject, model, completions, known.dtypes[0], bool(known.capability))
+    detail = " ".join([judged.text, *answered, "SIGTERM stopped it."])
     backend = server.startup.backend
-    return Account(detail, backend=backend and our_name(backend))
+    return replace(judged, text=detail, backend=backend and our_name(backend))
 
 
 def _id(token: str) -> int:
     return int(token.removeprefix("token_id:"))
 
 
-def _own_model(own: UserModel, serving: Serving, known: Known) -> str | Account:
+def _own_model(own: UserModel, serving: Serving, known: Known) -> Account:
     if known.capability and len(known.visible_cards) < own.gpus:
         have = len(known.visible_cards)
         raise CannotTell(f"needs {own.gpus} cards of {known.target}, and has {have}.")
@@ -137,20 +150,44 @@ def _own_model(own: UserModel, serving: Serving, known: Known) -> str | Account:
         if own.expected:
             raise CannotTell(f"{own.source} has no weights here, so its `expect` cannot be met.")
         return without_weights(known, serving)
-    with _serving([own.folder, *serving.arguments, *serving.loading], serving, known) as server:
+    return _with_weights(own, serving, known)
+
+
+def _with_weights(own: UserModel, serving: Serving, known: Known) -> Account:
+    folder = str(Path(own.folder).absolute())
+    with _serving([folder, *serving.arguments, *serving.loading], serving, known) as server:
         answer = server.complete(prompt=own.prompt, max_tokens=32, logprobs=1)
     text, scores = answer["text"], answer["logprobs"]["token_logprobs"]
+    backend = server.startup.backend
+    facts = Account(backend=backend and our_name(backend), rests_on_numbers=True)
     # vLLM reports an impossible token as -9999.
     if not scores or not all(s is not None and math.isfinite(s) and s > -9999 for s in scores):
-        raise Mismatch(f"the completion {text!r} has no sound log-probabilities.")
+        raise Mismatch(f"the completion {text!r} has no sound log-probabilities.", None, facts)
     if own.expected not in text:
         fix = "check the model and its `args` on this target, or correct `expect`."
-        raise Mismatch(f"the completion {text!r} lacks {own.expected!r}.", fix)
+        raise Mismatch(f"the completion {text!r} lacks {own.expected!r}.", fix, facts)
     unjudged = "" if own.expected else " With no `expect`, its sense is not judged."
-    return f"it completes the prompt with {text!r}, and SIGTERM stopped it.{unjudged}"
+    return replace(
+        facts, text=f"it completes the prompt with {text!r}, and SIGTERM stopped it.{unjudged}"
+    )
 
 
-def run(known: Known, serving: Serving) -> str | Account:
+def on_virtual_cards(known: Known, serving: Serving) -> Account:
+    """A stack's own model. Its weights are worth their time only if it has an `expect`."""
+    own = serving.model
+    if not (own and own.expected):
+        return without_weights(known, serving)
+    if small_weights_in(Path(own.folder)):
+        _set_variables(known)
+        return _with_weights(own, serving, known)
+    served = without_weights(known, serving)
+    return replace(
+        served,
+        text=f"{served.text} Its `expect` was not judged, which takes weights of at most 1 GiB.",
+    )
+
+
+def run(known: Known, serving: Serving) -> Account:
     if serving.model:
         return _own_model(serving.model, serving, known)
     return _tiny_model(serving, known)
