@@ -68,7 +68,7 @@ def real_stacks(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Each benchmark in scripts/, beside its plain peer. Or name some."""
     install(session)
-    for name in session.posargs or ("audit", "images", "launch", "run", "bake", "cpu"):
+    for name in session.posargs or ("audit", "images", "launch", "executor", "run", "bake", "cpu"):
         session.run("python", f"scripts/bench_{name}.py")
 
 

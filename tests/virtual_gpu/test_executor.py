@@ -151,7 +151,7 @@ def test_blocks_that_wait_for_each_other_all_run(executor):
 
 
 def test_without_weights_only_a_grid_that_writes_zeros_over_zeros_is_cut_short(executor):
-    kernel, blocks = compiled(kernels.scale, 75, "*fp32 *fp32 fp32", n=N), 4096
+    kernel, blocks = compiled(kernels.scale, 75, "*fp32 *fp32 fp32", n=N), 16384
 
     def scaled(block, stale=0, **options):
         values, results = np.zeros((blocks, N), "f4"), np.full((blocks, N), stale, "f4")

@@ -63,7 +63,7 @@ typedef struct {
   Program *(*decode)(const char *ptx, const char *kernel, Outcome *outcome); /* or NULL */
   size_t (*size_of_parameters)(const Program *program);
   void (*pack_parameters)(const Program *program, void **arguments, char *parameters);
-  void (*run)(const Program *program, const Grid *grid, Outcome *outcome);
+  void (*run)(Program *program, const Grid *grid, Outcome *outcome);
 } Executor;
 
 /* The 128 bytes of a CUtensorMap. NVIDIA does not document them, so this layout is our own. */

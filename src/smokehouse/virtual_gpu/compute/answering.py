@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import card
-from .views import extent, on_host, write
+from .views import on_host, write
 
 Compute = Callable[[dict[str, Any], Any], Any]  # from arguments and results to the results' values
 
@@ -79,15 +79,17 @@ def _submit(name: str, compute: Compute, arguments: dict[str, Any], results: Any
     with torch._C.DisableTorchFunction(), torch._C._InferenceMode(True):
         given, places = on_host(arguments, views), on_host(results, views)
 
-    def work(is_replay: bool = False) -> None:
+    def work(addresses: Collection[int] = ()) -> None:
         with _computing(name):
-            if is_replay and not all(card.is_allocated(v.data_ptr(), extent(v)) for v in views):
+            if not all(card.is_allocated(address, 1) for address in addresses):
                 raise Fault(card.ILLEGAL_ADDRESS, "a graph replays it on memory that was freed")
             write(places, compute(given, places))
 
     stream = torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
     if card.is_capturing(stream):
-        card.capture(stream, untraced(lambda: work(is_replay=True)))
+        # Only its start tells, since a cache may reach into addresses that are not yet mapped.
+        starts = [v.data_ptr() for v in views if card.is_allocated(v.data_ptr(), 1)]
+        card.capture(stream, untraced(lambda: work(starts)))
     else:
         work()
 

@@ -48,7 +48,10 @@ def _kernel_around(name: str, original: Callable[..., Any] | None) -> Callable[.
         if not is_ours or (name == _COPY and _is_plain_copy(*positional)):
             return launch()
         arguments = operator.arguments_of(positional, named)
-        return answer(name, launch, operator.compute, arguments, operator.by_values)
+        results = answer(name, launch, operator.compute, arguments, operator.by_values)
+        if isinstance(results, list):  # torch takes no list from Python that has an absent tensor.
+            return [torch.empty(0) if each is None else each for each in results]
+        return results
 
     return kernel
 

@@ -92,3 +92,24 @@ def penalize(
 ) -> None:
     penalties = torch.where(prompt_mask | output_mask, repetition_penalties[:, None], 1)
     logits.copy_(torch.where(logits > 0, logits / penalties, logits * penalties))
+
+
+@reference("_C::vocab_parallel_embedding")
+def embed_own_tokens(
+    out: Tensor,
+    input_ids: Tensor,
+    weight: Tensor,
+    org_vocab_start_index: int,
+    org_vocab_end_index: int,
+    num_org_vocab_padding: int,
+    added_vocab_start_index: int,
+    added_vocab_end_index: int,
+) -> None:
+    """A card has a range of the vocabulary, some padding, and a range of the added tokens."""
+    is_original = (input_ids >= org_vocab_start_index) & (input_ids < org_vocab_end_index)
+    is_added = (input_ids >= added_vocab_start_index) & (input_ids < added_vocab_end_index)
+    first_added = org_vocab_end_index - org_vocab_start_index + num_org_vocab_padding
+    rows = is_original * (input_ids - org_vocab_start_index)
+    rows += is_added * (input_ids - added_vocab_start_index + first_added)
+    require_within(rows, len(weight), "the token")
+    write(out, weight[rows].masked_fill_(~(is_original | is_added)[:, None], 0))

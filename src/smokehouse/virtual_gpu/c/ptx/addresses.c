@@ -96,7 +96,7 @@ void locate_all(Warp *warp, const Instruction *in, Lanes lanes, size_t size, cha
 void note_store(const void *place, const void *bytes, size_t size) {
   uint8_t bits = 0;
   for (size_t i = 0; i < size; i++) bits |= ((const uint8_t *)place)[i] | ((const uint8_t *)bytes)[i];
-  *(bits & 0x7F ? &run.stored_other : &run.stored_zero) = true;
+  ++*(bits & 0x7F ? &run.others_stored : &run.zeros_stored);
 }
 
 DECODER(decode_address_conversion, "cvta") {

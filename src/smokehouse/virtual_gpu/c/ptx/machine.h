@@ -104,6 +104,7 @@ struct Program {
   LIST(Span) variables;
   size_t rows, parameter_bytes, local_bytes, shared_bytes;
   bool computes_with_floats;
+  uint64_t steps; /* that all its runs have taken */
 };
 
 /* A running kernel. */
@@ -166,7 +167,8 @@ typedef struct {
   Span known[32]; /* the allocations that were used last */
   unsigned known_count;
   uint64_t steps, polls, vain_waits;
-  bool watches_stores, stored_zero, stored_other;
+  bool watches_stores;
+  uint64_t zeros_stored, others_stored;
 } Run;
 
 extern Run run;

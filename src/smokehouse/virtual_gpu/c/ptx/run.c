@@ -167,10 +167,14 @@ static void run_round(Cluster *cluster) {
 }
 
 /* Models without weights. Nearly all their floats are zero, and stay so. A few blocks from across
- * a large grid run first. If all that they store is zero over zero, the others would do the same.
- * A kernel that has no floats to compute, as one for indices and lengths, always runs in full. */
+ * a large grid run first. If all that they store is zero over zero, the others are taken to do the
+ * same. If that is only most of it, as when each layer quantizes zeros and gives them a scale, the
+ * kernel runs in full until it has taken seconds. Its large grids are then cut short, and count as
+ * only launched. Any other kernel runs in full, and so does each that computes no floats, as those
+ * for indices and lengths. */
 
-enum { SAMPLES = 3, SMALL_WORK = 50000, MOST_WORK = 100000000 }; /* in instructions of a warp */
+enum { SAMPLES = 3, MOSTLY = 10 };
+enum { SMALL_GRID = 200000, LARGE_GRID = 2000000, ALLOWANCE = 400000000 }; /* instructions of a warp */
 
 static uint64_t cluster_in_turn(uint64_t turn, uint64_t count, bool samples) {
   if (!samples) return turn;
@@ -179,11 +183,12 @@ static uint64_t cluster_in_turn(uint64_t turn, uint64_t count, bool samples) {
 }
 
 static bool is_rest_needless(uint64_t done, uint64_t count) {
-  if (done < SAMPLES) return false;
+  if (done < SAMPLES || !run.watches_stores) return false;
+  run.watches_stores = run.others_stored * MOSTLY <= run.zeros_stored;
+  if (!run.watches_stores || !run.zeros_stored) return false;
   uint64_t work_left = run.steps / done * (count - done);
-  if (run.watches_stores && run.stored_zero && !run.stored_other && work_left > SMALL_WORK) return true;
-  if (run.stored_other) run.watches_stores = false;
-  if (run.steps > SMALL_WORK && work_left > MOST_WORK) stop(CUT_SHORT, 0, "it is too large to compute");
+  if (!run.others_stored) return work_left > SMALL_GRID;
+  if (work_left > LARGE_GRID && run.program->steps > ALLOWANCE) stop(CUT_SHORT, 0, "it takes too long");
   return false;
 }
 
@@ -214,7 +219,7 @@ static void run_clusters(void) {
   }
 }
 
-static void run_grid(const Program *program, const Grid *grid, Outcome *outcome) {
+static void run_grid(Program *program, const Grid *grid, Outcome *outcome) {
   *(current_outcome = outcome) = (Outcome){.ending = FINISHED};
   run = (Run){.program = program, .grid = grid, .blocks = volume(grid->cluster)};
   run.warps = round_up(volume(grid->block), WARP) / WARP;
@@ -224,6 +229,7 @@ static void run_grid(const Program *program, const Grid *grid, Outcome *outcome)
   fesetenv(FE_DFL_ENV);
   if (!setjmp(on_stop)) run_clusters();
   fesetenv(&callers);
+  program->steps += run.steps;
   for (Cluster **each = clusters; each < clusters + MOST_RESIDENT && *each; *each++ = NULL) free_cluster(*each);
 }
 
