@@ -147,8 +147,8 @@ def _notes(stack: Stack, evidence: TargetEvidence) -> Iterator[str]:
     if evidence.required != "forward" and evidence.proven != "forward":
         yield f"the matrix requires only {evidence.required}, so it has not run on this hardware."
     if evidence.proven == "launch":
-        own = " The stack's own `models` ran without their weights." if stack.models else ""
-        yield f"a virtual card accepted its kernels, and no number was checked.{own}"
+        own = " The numbers of the stack's own `models` were not compared." if stack.models else ""
+        yield f"its numbers were right on a virtual card, which runs no machine code.{own}"
     yield from describe_disputes(evidence)
     failures = (*evidence.failures, *evidence.unplaced)
     for check, reason in {run.check.name: run.waived for run in failures if run.waived}.items():

@@ -32,7 +32,7 @@ _STUB_LIBRARY = 34  # CUDA's error
 
 
 _FOR_SPEED = (
-    *("-O2", "-ftree-vectorize", "-march=native", "-fvisibility=hidden", "-fwrapv"),
+    *("-O2", "-ftree-vectorize", "-fpeel-loops", "-march=native", "-fvisibility=hidden", "-fwrapv"),
     # Floats round as the PTX says, and nothing reads their flags.
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
 )

@@ -68,27 +68,29 @@ char *locate(Warp *warp, const Instruction *in, unsigned lane, Space space, uint
   return place;
 }
 
-/* Nearly always the lanes stay within one piece of memory, which is checked for all at once. */
-void locate_all(Warp *warp, const Instruction *in, Lanes lanes, size_t size, char *places[WARP]) {
-  const uint32_t *low = warp->rows[in->a], *high = warp->rows[in->has_wide_address ? in->a + 1 : 0];
+/* Nearly always the lanes stay within one piece of memory, and their addresses differ only in the
+ * low half. They are then checked all at once. */
+void locate_all(Warp *warp, const Instruction *in, Lanes lanes, size_t size, char **restrict places) {
+  const uint32_t *restrict low = warp->rows[in->a];
+  const uint32_t *restrict high = warp->rows[in->has_wide_address && in->space != SHARED ? in->a + 1 : 0];
+  unsigned first = __builtin_ctz(lanes);
+  uint64_t address = address_in(warp, in, first);
   Span span = {0};
-  uint64_t host = 0, used_bits = UINT64_MAX;
+  if (in->space == GLOBAL) span = allocation_at(address);
   if (in->space == SHARED) {
-    span = (Span){warp->block->rank << RANK_SHIFT, run.shared_bytes};
-    host = (uintptr_t)warp->block->shared;
-    used_bits = UINT32_MAX;
-  } else if (in->space == GLOBAL) {
-    span = allocation_at(address_in(warp, in, __builtin_ctz(lanes)));
-    host = span.start;
+    span = (Span){(uintptr_t)warp->block->shared, run.shared_bytes};
+    address = span.start + (uint32_t)address - (warp->block->rank << RANK_SHIFT);
   }
-  uint64_t strays = span.size < size, last = span.size - size, offset = in->number;
-  for (uint64_t lane = 0; lane < WARP; lane++) {
-    uint64_t address = ((low[lane] | (uint64_t)high[lane] << 32) + offset) & used_bits;
-    uint64_t is_stray = (address - span.start > last) | ((address & (size - 1)) != 0);
-    strays |= is_stray & ((uint64_t)lanes >> lane);
-    places[lane] = (char *)(address - span.start + host);
+  if (holds(span, address, size) && !(address & (size - 1))) {
+    uint64_t before = address - span.start, after = span.size - size - before;
+    uint32_t own = low[first], own_high = high[first], unaligned = size - 1;
+    uint32_t least = before < own ? own - before : 0, most = after < UINT32_MAX - own ? own + after : UINT32_MAX;
+    Row is_stray;
+    for (int lane = 0; lane < WARP; lane++)
+      is_stray[lane] = -((low[lane] - least > most - least) | (((high[lane] ^ own_high) | ((low[lane] ^ own) & unaligned)) != 0));
+    for (int lane = 0; lane < WARP; lane++) places[lane] = (char *)(address - own + low[lane]);
+    if (!(lanes_where(is_stray) & lanes)) return;
   }
-  if (!strays) return;
   FOR_LANES(lane, lanes) places[lane] = locate(warp, in, lane, in->space, address_in(warp, in, lane), size, size);
 }
 

@@ -22,7 +22,8 @@ static Register float_input(int i, int half, bool flushes) {
     Register one = source(OPERAND(i), U64) + half;
     return flushes ? compute("flush", U32, one, 0, 0) : one;
   }
-  Register value = widened(source(OPERAND(i), TYPE(0)), TYPE(0), half);
+  Type type = TYPE(1) && i < OPERANDS - 1 ? TYPE(1) : TYPE(0); /* as in fma.f32.bf16 */
+  Register value = widened(source(OPERAND(i), type), type, half);
   return flushes ? compute("flush", U32, value, 0, 0) : value;
 }
 
@@ -46,7 +47,7 @@ static Register float_extreme(Type type, Register a, Register b, Register c, boo
 
 static void decode_float(void) {
   Type type = TYPE(0), working = type == F64 ? F64 : F32;
-  if (decoder.statement.type_count != 1) unsupported();
+  if (decoder.statement.type_count > 2 || (TYPE(1) && IS_PAIR(0))) unsupported();
   int rounding = take_rounding();
   bool flushes = take("ftz") && type != F64, saturates = take("sat"), rectifies = take("relu");
   bool is_extreme = is_base("min") || is_base("max");

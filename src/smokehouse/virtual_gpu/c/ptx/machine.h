@@ -202,7 +202,7 @@ void write_special(const Warp *warp, int special, Row row);
 uint64_t address_in(const Warp *warp, const Instruction *in, unsigned lane);
 char *locate(Warp *warp, const Instruction *in, unsigned lane, Space space, uint64_t address,
              size_t size, size_t alignment);
-void locate_all(Warp *warp, const Instruction *in, Lanes lanes, size_t size, char *places[WARP]);
+void locate_all(Warp *warp, const Instruction *in, Lanes lanes, size_t size, char **restrict places);
 void note_store(const void *place, const void *bytes, size_t size);
 
 /* memory.c */

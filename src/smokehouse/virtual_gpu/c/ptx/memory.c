@@ -7,16 +7,36 @@ enum { IS_POLL = 1, SIGNALS_MBARRIER };
   for (int i = 0; i < in->count; i++) {                                 \
     uint32_t *row = warp->rows[in->list[i]];                            \
     if (lanes == ALL_LANES)                                             \
+      _Pragma("GCC unroll 32")                                          \
       for (int lane = 0; lane < WARP; lane++) row[lane] = ((T *)places[lane])[i]; \
     else                                                                \
       FOR_LANES(lane, lanes) row[lane] = ((T *)places[lane])[i];        \
   }
 
+/* The commonest load of all. Four lanes' vectors are turned into four pieces of rows at a time. */
+static void load_four_words(Row *rows, const Register *list, char *const *places) {
+  typedef uint32_t Four __attribute__((vector_size(16)));
+  Four *x = (Four *)rows[list[0]], *y = (Four *)rows[list[1]], *z = (Four *)rows[list[2]], *w = (Four *)rows[list[3]];
+  const Four LOW = {0, 4, 1, 5}, HIGH = {2, 6, 3, 7};
+  for (int i = 0; i < WARP / 4; i++, places += 4) {
+    Four a = *(Four *)places[0], b = *(Four *)places[1], c = *(Four *)places[2], d = *(Four *)places[3];
+    Four ac_low = __builtin_shuffle(a, c, LOW), ac_high = __builtin_shuffle(a, c, HIGH);
+    Four bd_low = __builtin_shuffle(b, d, LOW), bd_high = __builtin_shuffle(b, d, HIGH);
+    x[i] = __builtin_shuffle(ac_low, bd_low, LOW), y[i] = __builtin_shuffle(ac_low, bd_low, HIGH);
+    z[i] = __builtin_shuffle(ac_high, bd_high, LOW), w[i] = __builtin_shuffle(ac_high, bd_high, HIGH);
+  }
+}
+
 static Next load(Warp *warp, const Instruction *in, Lanes lanes) {
   char *places[WARP];
   locate_all(warp, in, lanes, in->size * in->count, places);
   switch (in->size == 4 ? U32 : in->type) {
-    case U32: LOAD_AS(uint32_t) break;
+    case U32:
+      if (in->count == 4 && lanes == ALL_LANES)
+        load_four_words(warp->rows, in->list, places);
+      else
+        LOAD_AS(uint32_t)
+      break;
     case U8: LOAD_AS(uint8_t) break;
     case S8: LOAD_AS(int8_t) break;
     case S16: LOAD_AS(int16_t) break;

@@ -94,16 +94,21 @@ static void run_warp(Warp *warp) {
 
 /* Clusters. Without any, each block is one. */
 
+/* With room to spare, since a tensor core reads a whole word for the last byte. */
+static void *zeroed(size_t size) {
+  size = round_up(size, sizeof(Row)) + sizeof(Row);
+  return memset(aligned_alloc(sizeof(Row), size), 0, size);
+}
+
 static Cluster *new_cluster(void) {
   const Program *program = run.program;
   Cluster *cluster = calloc(1, sizeof *cluster);
   cluster->blocks = calloc(run.blocks, sizeof(Block));
   for (Block *block = cluster->blocks; block < cluster->blocks + run.blocks; block++) {
-    block->shared = calloc(1, run.shared_bytes + sizeof(uint32_t)); /* Tensor cores read words. */
+    block->shared = zeroed(run.shared_bytes);
     block->warps = calloc(run.warps, sizeof(Warp));
     for (Warp *warp = block->warps; warp < block->warps + run.warps; warp++) {
-      size_t size = (program->rows + 1) * sizeof(Row);
-      warp->rows = memset(aligned_alloc(sizeof(Row), size), 0, size);
+      warp->rows = zeroed(program->rows * sizeof(Row));
       warp->local = calloc(WARP, program->local_bytes);
       for (size_t i = 0; i < program->constants.count; i++) {
         Preset preset = program->constants.items[i];

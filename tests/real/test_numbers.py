@@ -1,0 +1,95 @@
+"""Numbers on the virtual card, with real wheels in a virtual environment. No engine is needed."""
+
+import functools
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from smokehouse.audit.findings import Report
+from smokehouse.hardware.targets import Target
+from smokehouse.image.contents import built_layers
+from smokehouse.lock.lockfile import current_lock
+from smokehouse.matrix.read import read_matrix
+from smokehouse.progress import Progress
+from smokehouse.run.install import install
+from smokehouse.run.plan import Conditions, plan_for
+from smokehouse.run.runners import run_plan
+from smokehouse.run.runners.host import HostRunner
+from smokehouse.wheels.index import Catalog
+from smokehouse.wheels.sources import read_sources
+
+from fixtures.shipped import NEWEST, ROOT, WITH_XFORMERS, smokehouse
+
+STACKS = {stack.name: stack for stack in read_matrix(ROOT / "matrix.yaml").stacks}
+# Each has a file of vLLM, a text in it, and what takes its place.
+PATCHES = {
+    "scale": ("v1/attention/ops/triton_unified_attention.py", "S += score_scale * tl.dot", "S += 1.1 * score_scale * tl.dot"),
+    "slots": ("v1/worker/gpu/block_table.py", "kv_block_size + block_offsets", "kv_block_size + block_offsets + 1"),
+    "causal": ("vllm_flash_attn/flash_attn_interface.py", "False,\n            causal,", "False,\n            False,"),
+    "turing": ("v1/attention/backends/triton_attn.py", "causal=attn_metadata.causal,", "causal=not current_platform.is_device_capability(75),"),
+}  # fmt: skip
+
+
+@functools.cache
+def environment_of(name):
+    lock = current_lock(STACKS[name])
+    wheels = [wheel for layer in built_layers(lock, None) for wheel in layer]
+    return install(wheels, lock.python, Catalog(STACKS[name], read_sources(ROOT)), Progress())
+
+
+@pytest.fixture
+def patched(tmp_path):
+    """A copy of the newest stack, by hard links."""
+    subprocess.run(["cp", "-al", environment_of(NEWEST), tmp_path / "venv"], check=True)
+
+    def patch(file, old, new):
+        (path,) = tmp_path.glob(f"venv/lib/*/site-packages/vllm/{file}")
+        text = path.read_text()
+        assert text.count(old) == 1
+        path.unlink()
+        path.write_text(text.replace(old, new))
+        return tmp_path / "venv"
+
+    return patch
+
+
+@pytest.mark.parametrize(
+    ("patch", "target", "backend", "numbers"),
+    [
+        ("scale", "sm75", "triton", "wrong"),
+        ("slots", "sm75", "triton", "wrong"),
+        ("causal", "sm80", "flash-attn", "wrong"),
+        ("turing", "sm75", "triton", "wrong"),
+        ("turing", "sm80", "triton", "right"),
+    ],
+)
+def test_a_patch_that_only_numbers_show(patched, patch, target, backend, numbers):
+    stack = replace(STACKS[NEWEST], promises={backend: (Target(target),)})
+    conditions = Conditions(Report((), (), False), in_image=False, rungs=["launch"])
+    plan = plan_for(stack, current_lock(stack), [Target(target)], conditions)
+    names = ("launch-card", f"launch-llama-{backend}-float16")
+    plan = replace(plan, probes=tuple(probe for probe in plan.probes if probe.name in names))
+    variables = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}  # which takes minutes to compile
+    runner = HostRunner(patched(*PATCHES[patch]), stack_variables=variables)
+    _, check = run_plan(runner, plan, NEWEST, Progress())[target].checks
+    print(check.detail)
+    assert (check.outcome, check.numbers.outcome) == (
+        "pass" if numbers == "right" else "fail",
+        numbers,
+    )
+
+
+@pytest.mark.parametrize("stack", [NEWEST, WITH_XFORMERS])
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [
+        ("operators", None),
+        ("index_past_the_end", "CUDA error: device-side assert triggered"),
+        ("replay_on_freed_memory", "CUDA error: an illegal memory access was encountered"),
+    ],
+)
+def test_torch_computes_and_faults(stack, program, words):
+    command = ["python", "tests/fixtures/torch_programs.py", program]
+    run = smokehouse("exec", "--target=a100", f"--env={environment_of(stack)}", "--", *command)
+    assert (run.code, not words or words in run.err) == (int(bool(words)), True), run.err
