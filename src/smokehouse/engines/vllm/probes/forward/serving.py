@@ -25,6 +25,10 @@ from smokehouse.probes.outcome import Account, CannotTell, Mismatch
 from smokehouse.run.protocol import SHIPPED_FILES, Known, Serving, UserModel
 from smokehouse.virtual_gpu.log import WEIGHTLESS
 
+_UNREAD = "Its weights were not read."
+# A server warms up a graph for each size of batch, and with real numbers those take many minutes.
+_FEW_SEQUENCES = "--max-num-seqs=4"
+
 
 def _command(serving: Serving) -> list[str]:
     if serving.entrypoint:
@@ -57,17 +61,13 @@ def _import_loader(load_format: str) -> None:
         raise Mismatch(f"--load-format {load_format} needs {module}.") from failure
 
 
-def _set_variables(known: Known) -> None:
-    os.environ.update(layout()["variables"]["patient"])
-    if known.on_virtual_card and known.card and known.card.count > 1:
-        os.environ.update(layout()["variables"]["without-multicast"])
-
-
 def without_weights(known: Known, serving: Serving) -> Account:
     """The user's model, served with the user's arguments and with no weights."""
     model = write_model_folder(Path(serving.model.folder) if serving.model else None)
     _import_loader(serving.load_format or "auto")
-    _set_variables(known)
+    os.environ.update(layout()["variables"]["patient"])
+    if known.on_virtual_card and known.card and known.card.count > 1:
+        os.environ.update(layout()["variables"]["without-multicast"])
     os.environ[WEIGHTLESS] = "1"
     given = [word.replace(SHIPPED_FILES, str(Path.cwd())) for word in serving.arguments]
     arguments = [*given, *_force_backend(serving.backend), "--load-format=dummy"]
@@ -82,7 +82,7 @@ def without_weights(known: Known, serving: Serving) -> Account:
         )
         raise
     startup = server.startup
-    text = " ".join([answered, "Its weights were not read.", *model.remarks])
+    text = " ".join([answered, _UNREAD, *model.remarks])
     return Account(
         text,
         backend=startup.backend and our_name(startup.backend),
@@ -174,17 +174,19 @@ def _with_weights(own: UserModel, serving: Serving, known: Known) -> Account:
 
 def on_virtual_cards(known: Known, serving: Serving) -> Account:
     """A stack's own model. Its weights are worth their time only if it has an `expect`."""
-    own = serving.model
+    served, own = without_weights(known, serving), serving.model
     if not (own and own.expected):
-        return without_weights(known, serving)
-    if small_weights_in(Path(own.folder)):
-        _set_variables(known)
-        return _with_weights(own, serving, known)
-    served = without_weights(known, serving)
-    return replace(
-        served,
-        text=f"{served.text} Its `expect` was not judged, which takes weights of at most 1 GiB.",
-    )
+        return served
+    if not small_weights_in(Path(own.folder)):
+        unjudged = (
+            "Its `expect` was not judged, which takes a folder with weights of at most 1 GiB."
+        )
+        return replace(served, text=f"{served.text} {unjudged}")
+    del os.environ[WEIGHTLESS]
+    narrow = replace(serving, arguments=(*serving.arguments, _FEW_SEQUENCES))
+    met = _with_weights(own, narrow, known)
+    text = f"with its weights {met.text} Before that it was served without them. {served.text}"
+    return replace(met, text=text.replace(f" {_UNREAD}", ""), startup=served.startup)
 
 
 def run(known: Known, serving: Serving) -> Account:
