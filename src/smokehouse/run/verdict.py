@@ -78,10 +78,8 @@ def _judge(probe: Probe, known: Known, seen: Observation) -> Verdict:
     if lacks_memory and known.card and getattr(probe.expect, "memory_is_assumed", False):
         return undecided(f"it does not fit a {known.card.name}. Name your own card in `targets`.")
     if _may_follow_from_a_number(seen, error, refusal):
-        reason = f"{_why_unchecked(seen)}, and what went wrong may follow from that."
-        return undecided(
-            f"{reason}\nThen {wording.of_refusal(refusal, None)}" if refusal else reason
-        )
+        doubt = f"{_why_unchecked(seen)}, and what went wrong may follow from that."
+        return undecided(f"{doubt}\nThen {wording.of_refusal(refusal, None)}" if refusal else doubt)
     if refusal:
         wheel = seen.wheels.get(refusal.kernel.library)
         then = f"The probe said: {said}" if has_failed else "The stack did not notice."

@@ -185,7 +185,7 @@ class CardRun:
             log=str(trial.log),
             remarks=tuple(self._remarks(trial)),
             fixes=tuple(fixes),
-            numbers=trial.numbers and trial.numbers.model_dump(mode="json"),
+            numbers=trial.numbers.model_dump(mode="json") if trial.numbers else None,
         )
         return run, findings
 

@@ -44,7 +44,6 @@ _FRAMES = torch._C._dynamo.eval_frame
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Hidden from torch.compile. Its own decorator would add frames of torch's to every error."""
 
-    @functools.wraps(function)
     def call(*positional: Any, **named: Any) -> Any:
         tracer = _FRAMES.set_eval_frame(None)
         try:
@@ -57,7 +56,7 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     else:
         skip = _FRAMES._FrameAction.SKIP
         _FRAMES.set_code_exec_strategy(call.__code__, _FRAMES._FrameExecStrategy(skip, skip))
-    return call
+    return functools.wraps(function)(call)
 
 
 @contextlib.contextmanager
@@ -177,6 +176,6 @@ def reference(*names: str, ignores: str = "") -> Callable[[Callable[..., Any]], 
 def host_generator(generator: Any) -> Any:
     """As repeatable as the card's, whose position the launch has moved. Its draws are others."""
     generator = generator or torch.cuda.default_generators[torch._C._cuda_getDevice()]
-    return torch.Generator("cpu").manual_seed(
-        hash((generator.initial_seed(), generator.get_offset()))
-    )
+    # A graph moves the position once for all of its nodes.
+    position = (generator.initial_seed(), generator.get_offset(), card.replayed_node.get())
+    return torch.Generator("cpu").manual_seed(hash(position))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
@@ -36,7 +37,16 @@ _raise_fault = _function(_BRIEF, "raise_fault", None, c_int, c_char_p, c_char_p)
 _log_work = _function(_BRIEF, "log_work", None, c_char_p, c_char_p)
 
 _captured: list[Callable[[], None]] = []
-_replay = _Work(lambda number: _captured[number - 1]())
+replayed_node = ContextVar("replayed_node", default=0)
+
+
+def _replay_node(number: int) -> None:
+    outer = replayed_node.set(number)
+    _captured[number - 1]()
+    replayed_node.reset(outer)
+
+
+_replay = _Work(_replay_node)
 
 
 def capture(stream: int, work: Callable[[], None]) -> None:

@@ -92,7 +92,7 @@ def _attend_by_heads(
     query: Tensor, key: Tensor, value: Tensor, form: Form, results: list[Any]
 ) -> None:
     """The tensors are sequences by heads by tokens by features. Some kernels pad the sums."""
-    output, sums = attend(*(each.transpose(1, 2) for each in (query, key, value)), form)
+    output, sums = attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), form)
     results[0].copy_(output.transpose(1, 2))
     if results[1] is not None and results[1].numel():
         results[1].flatten(2)[..., : query.shape[2]] = sums.transpose(1, 2)

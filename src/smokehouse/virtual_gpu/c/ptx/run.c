@@ -179,7 +179,8 @@ static void run_round(Cluster *cluster) {
  * for indices and lengths. */
 
 enum { SAMPLES = 3, MOSTLY = 10 };
-enum { SMALL_GRID = 200000, LARGE_GRID = 2000000, ALLOWANCE = 400000000 }; /* instructions of a warp */
+/* In instructions of a warp: what is left of one grid, and what all of a kernel's runs have taken. */
+enum { SMALL_GRID = 200000, LARGE_GRID = 2000000, MUCH_USED = 10000000, ALLOWANCE = 400000000 };
 
 static uint64_t cluster_in_turn(uint64_t turn, uint64_t count, bool samples) {
   if (!samples) return turn;
@@ -192,7 +193,7 @@ static bool is_rest_needless(uint64_t done, uint64_t count) {
   run.watches_stores = run.others_stored * MOSTLY <= run.zeros_stored;
   if (!run.watches_stores || !run.zeros_stored) return false;
   uint64_t work_left = run.steps / done * (count - done);
-  if (!run.others_stored) return work_left > SMALL_GRID;
+  if (!run.others_stored) return work_left > SMALL_GRID || run.program->steps > MUCH_USED;
   if (work_left > LARGE_GRID && run.program->steps > ALLOWANCE) stop(CUT_SHORT, 0, "it takes too long");
   return false;
 }
