@@ -60,11 +60,12 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def _computing(name: str) -> Iterator[None]:
+def _computing(name: str, in_inference_mode: bool = True) -> Iterator[None]:
     """A reference's own failure is never the program's: the operator was then only launched."""
     try:
         # The program's modes, such as a default device, are not for these tensors.
-        with torch._C.DisableTorchFunction(), torch._C._InferenceMode(True):
+        mode = torch._C._InferenceMode(True) if in_inference_mode else torch.no_grad()
+        with torch._C.DisableTorchFunction(), mode:
             yield
         card.log_work("by_reference", name)
     except Fault as fault:
@@ -109,7 +110,7 @@ def answer(
     finally:
         deeds = card.end_answer()
     if deeds & card.HAS_READ and by_values:
-        with _computing(name):
+        with _computing(name, torch.is_inference_mode_enabled()):  # The program gets these tensors.
             results, failure = by_values(arguments), None
     elif deeds & card.HAD_WORK and not failure:
         _submit(name, compute, arguments, results)

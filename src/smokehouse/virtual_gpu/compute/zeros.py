@@ -29,7 +29,7 @@ _KEEP_ZEROS = (
     *("cat", "flip", "roll", "sum", "mean", "amax", "amin", "max", "min", "aminmax", "any"),
     *("linalg_vector_norm", "cumsum", "_fused_rms_norm", "__lshift__", "__rshift__"),
 )
-_DRAWS = ("uniform", "normal")
+_DRAWS = ("uniform", "normal", "random")
 
 
 def _all_zero(tensors: Any) -> bool:
@@ -85,7 +85,7 @@ def _draws_weights(operator: Operator, arguments: dict[str, Any]) -> bool:
     """Zero is one of the values that the server's own random weights could have."""
     if operator.base.rstrip("_") not in _DRAWS or operator.written != ["self"]:
         return False
-    has_zero = arguments.get("from", 0) <= 0 <= arguments.get("to", 0)
+    has_zero = arguments.get("from", 0) <= 0 <= (arguments.get("to") or 0)
     return bool(has_zero and arguments["self"].numel() >= _FEWEST_WEIGHTS)
 
 

@@ -96,9 +96,10 @@ void locate_all(Warp *warp, const Instruction *in, Lanes lanes, size_t size, cha
 
 /* For a store to global memory that is about to be made. A float's zero may have a sign. */
 void note_store(const void *place, const void *bytes, size_t size) {
-  uint8_t bits = 0;
-  for (size_t i = 0; i < size; i++) bits |= ((const uint8_t *)place)[i] | ((const uint8_t *)bytes)[i];
-  ++*(bits & 0x7F ? &run.others_stored : &run.zeros_stored);
+  uint8_t old = 0, new = 0;
+  for (size_t i = 0; i < size; i++) old |= ((const uint8_t *)place)[i], new |= ((const uint8_t *)bytes)[i];
+  run.has_overwritten |= old & 0x7F;
+  ++*(new & 0x7F ? &run.others_stored : &run.zeros_stored);
 }
 
 DECODER(decode_address_conversion, "cvta") {

@@ -167,8 +167,8 @@ typedef struct {
   Span known[32]; /* the allocations that were used last */
   unsigned known_count;
   uint64_t steps, polls, vain_waits;
-  bool watches_stores;
-  uint64_t zeros_stored, others_stored;
+  bool watches_stores, has_overwritten; /* something that was not zero */
+  uint64_t zeros_stored, others_stored, blocks_needed;
 } Run;
 
 extern Run run;

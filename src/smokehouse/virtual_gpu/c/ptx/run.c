@@ -189,9 +189,11 @@ static uint64_t cluster_in_turn(uint64_t turn, uint64_t count, bool samples) {
 }
 
 static bool is_rest_needless(uint64_t done, uint64_t count) {
+  if (run.has_overwritten) run.blocks_needed = 2 * done + SAMPLES; /* A workspace may have old bytes. */
+  run.has_overwritten = false;
   if (done < SAMPLES || !run.watches_stores) return false;
   run.watches_stores = run.others_stored * MOSTLY <= run.zeros_stored;
-  if (!run.watches_stores || !run.zeros_stored) return false;
+  if (!run.watches_stores || !run.zeros_stored || done < run.blocks_needed) return false;
   uint64_t work_left = run.steps / done * (count - done);
   if (!run.others_stored) return work_left > SMALL_GRID || run.program->steps > MUCH_USED;
   if (work_left > LARGE_GRID && run.program->steps > ALLOWANCE) stop(CUT_SHORT, 0, "it takes too long");

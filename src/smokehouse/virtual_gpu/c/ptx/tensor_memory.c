@@ -71,7 +71,8 @@ static void decode_column_move(bool stores) {
 
 static Layout blackwell_layout(const Instruction *in, uint64_t descriptor, bool is_transposed) {
   static const uint32_t SWIZZLES[] = {16, 0, 128, 0, 64, 0, 32, 0};
-  if (!SWIZZLES[descriptor >> 61] || descriptor >> 49 & 15)
+  bool has_base_offset = descriptor >> 61 && descriptor >> 49 & 7; /* It only shifts a swizzle. */
+  if (!SWIZZLES[descriptor >> 61] || has_base_offset || descriptor >> 52 & 1)
     stop(LACKING, in->line, "a matrix descriptor with a base offset, or with atoms of 32 bytes");
   return layout_of(descriptor, SWIZZLES[descriptor >> 61], is_transposed);
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import os
 import shutil
@@ -16,7 +17,7 @@ from smokehouse.engines.vllm.probes.forward import conversation
 from smokehouse.engines.vllm.probes.forward.model import ENGINE, ON_GPU
 from smokehouse.engines.vllm.probes.forward.server import Server
 from smokehouse.engines.vllm.probes.installed_vllm import layout, our_name, sources_of, spelling_of
-from smokehouse.portable.model_files import lacks_weights, small_weights_in
+from smokehouse.portable.model_files import CONFIG, lacks_weights, small_weights_in
 from smokehouse.probes.forward import tiny_models
 from smokehouse.probes.forward.model_folder import write_model_folder, write_tokenizer
 from smokehouse.probes.forward.tiny_models import Completion
@@ -26,8 +27,7 @@ from smokehouse.run.protocol import SHIPPED_FILES, Known, Serving, UserModel
 from smokehouse.virtual_gpu.log import WEIGHTLESS
 
 _UNREAD = "Its weights were not read."
-# A server warms up a graph for each size of batch, and with real numbers those take many minutes.
-_FEW_SEQUENCES = "--max-num-seqs=4"
+_SHORT_CONTEXT, _ANSWER_TOKENS = 256, 32
 
 
 def _command(serving: Serving) -> list[str]:
@@ -61,13 +61,17 @@ def _import_loader(load_format: str) -> None:
         raise Mismatch(f"--load-format {load_format} needs {module}.") from failure
 
 
+def _set_variables(known: Known) -> None:
+    os.environ.update(layout()["variables"]["patient"])
+    if known.on_virtual_card and known.card and known.card.count > 1:
+        os.environ.update(layout()["variables"]["without-multicast"])
+
+
 def without_weights(known: Known, serving: Serving) -> Account:
     """The user's model, served with the user's arguments and with no weights."""
     model = write_model_folder(Path(serving.model.folder) if serving.model else None)
     _import_loader(serving.load_format or "auto")
-    os.environ.update(layout()["variables"]["patient"])
-    if known.on_virtual_card and known.card and known.card.count > 1:
-        os.environ.update(layout()["variables"]["without-multicast"])
+    _set_variables(known)
     os.environ[WEIGHTLESS] = "1"
     given = [word.replace(SHIPPED_FILES, str(Path.cwd())) for word in serving.arguments]
     arguments = [*given, *_force_backend(serving.backend), "--load-format=dummy"]
@@ -156,7 +160,7 @@ def _own_model(own: UserModel, serving: Serving, known: Known) -> Account:
 def _with_weights(own: UserModel, serving: Serving, known: Known) -> Account:
     folder = str(Path(own.folder).absolute())
     with _serving([folder, *serving.arguments, *serving.loading], serving, known) as server:
-        answer = server.complete(prompt=own.prompt, max_tokens=32, logprobs=1)
+        answer = server.complete(prompt=own.prompt, max_tokens=_ANSWER_TOKENS, logprobs=1)
     text, scores = answer["text"], answer["logprobs"]["token_logprobs"]
     backend = server.startup.backend
     facts = Account(backend=backend and our_name(backend), rests_on_numbers=True)
@@ -172,20 +176,31 @@ def _with_weights(own: UserModel, serving: Serving, known: Known) -> Account:
     )
 
 
+def _small_batches(own: UserModel) -> list[str]:
+    """A server warms up with its largest ones, and with real numbers those take many minutes."""
+    config = json.loads(Path(own.folder, CONFIG).read_bytes())
+    needed = max(_SHORT_CONTEXT, len(own.prompt.encode()) + 2 * _ANSWER_TOKENS)
+    tokens = min(needed, config.get("max_position_embeddings") or needed)
+    is_plain_text = "vision_config" not in config and not config.get("is_encoder_decoder")
+    lengths = [f"--max-model-len={tokens}", f"--max-num-batched-tokens={tokens}"]
+    return ["--max-num-seqs=4", *lengths * is_plain_text]
+
+
 def on_virtual_cards(known: Known, serving: Serving) -> Account:
     """A stack's own model. Its weights are worth their time only if it has an `expect`."""
-    served, own = without_weights(known, serving), serving.model
+    own = serving.model
     if not (own and own.expected):
-        return served
+        return without_weights(known, serving)
     if not small_weights_in(Path(own.folder)):
-        unjudged = (
-            "Its `expect` was not judged, which takes a folder with weights of at most 1 GiB."
-        )
+        served = without_weights(known, serving)
+        unjudged = "Its `expect` was not judged, which takes weights of at most 1 GiB."
         return replace(served, text=f"{served.text} {unjudged}")
-    del os.environ[WEIGHTLESS]
-    narrow = replace(serving, arguments=(*serving.arguments, _FEW_SEQUENCES))
-    met = _with_weights(own, narrow, known)
-    text = f"with its weights {met.text} Before that it was served without them. {served.text}"
+    _set_variables(known)
+    met = _with_weights(
+        own, replace(serving, arguments=(*serving.arguments, *_small_batches(own))), known
+    )
+    served = without_weights(known, serving)
+    text = f"with its weights {met.text} Then it was served without them. {served.text}"
     return replace(met, text=text.replace(f" {_UNREAD}", ""), startup=served.startup)
 
 
