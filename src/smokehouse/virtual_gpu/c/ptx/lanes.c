@@ -46,13 +46,16 @@ ACCESS(f32, float_of, bits_of_float) ACCESS(f64, double_of, bits_of_double)
   TEST(eq, T, a == b) TEST(lt, T, a < b) TEST(le, T, a <= b)        \
   TEST(gt, T, a > b) TEST(ge, T, a >= b) TEST(ne, T, a < b || a > b)
 
+/* A float64 divides 32 bits exactly, and as vector code. */
+#define QUOTIENT(T, Twice) (sizeof(T) < 8 ? (T)((f64)a / (b + !b)) : (T)((Twice)a / (b + !b)))
+
 #define ANY_INTEGER(T, Twice)                                       \
   ORDERED(T)                                                        \
   PLAIN(min, T, a < b ? a : b)                                      \
   PLAIN(max, T, a > b ? a : b)                                      \
   PLAIN(mul_hi, T, (Twice)a * b >> BITS(T))                         \
-  PLAIN(div, T, !b ? (T)-1 : (Twice)a / b)                          \
-  PLAIN(rem, T, !b ? a : (Twice)a % b)
+  PLAIN(div, T, QUOTIENT(T, Twice) | (T)-(b == 0))                  \
+  PLAIN(rem, T, a - QUOTIENT(T, Twice) * b)
 
 /* Those that are the same with a sign and without are kept once. */
 #define UNSIGNED(T, Twice)                                          \

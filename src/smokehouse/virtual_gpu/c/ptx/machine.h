@@ -104,7 +104,8 @@ struct Program {
   LIST(Span) variables;
   size_t rows, parameter_bytes, local_bytes, shared_bytes;
   bool computes_with_floats;
-  uint64_t steps; /* that all its runs have taken */
+  uint64_t steps;     /* that all its runs have taken */
+  uint64_t zero_runs; /* the last ones in a row that stored only zeros */
 };
 
 /* A running kernel. */

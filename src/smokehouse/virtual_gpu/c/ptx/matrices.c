@@ -109,9 +109,22 @@ static void apply_scales(const Warp *warp, const Instruction *in, const Product 
   }
 }
 
+/* As nearly every product is in a model without weights. */
+static bool has_zeros_for_a(const Warp *warp, const Product *form, const Register *rows) {
+  uint32_t bits = !run.grid->is_weightless;
+  for (int r = 0; r < form->a_count && !bits; r++)
+    for (int lane = 0; lane < WARP; lane++) bits |= warp->rows[rows[r]][lane] & 0x7FFF7FFF;
+  return !bits;
+}
+
 static Next multiply_in_warp(Warp *warp, const Instruction *in, Lanes lanes) {
   const Product *form = in->form;
   const Register *a = in->list + form->d_count, *b = a + form->a_count;
+  if (has_zeros_for_a(warp, form, a)) {
+    for (int r = 0; r < form->d_count; r++)
+      memmove(warp->rows[in->list[r]], warp->rows[b[form->b_count + r]], sizeof(Row));
+    return GO_ON;
+  }
   read_a(warp, form, a);
   read_b(warp, form, b);
   if (form->scales) apply_scales(warp, in, form);
@@ -255,13 +268,20 @@ static Next multiply_in_warp_group(Warp *warp, const Instruction *in, Lanes lane
       for (int k = 0; k < form->k; k++)
         a_matrix[m][k] = value_of(element_at(warp->block, in, a, form->a_bits, warp->number % 4 * 16 + m, k), form->a);
   }
+  bool adds = warp->rows[in->c][0], is_zero = run.grid->is_weightless;
+  for (int m = 0; m < 16 && is_zero; m++)
+    for (int k = 0; k < form->k; k++) is_zero &= a_matrix[m][k] == 0;
+  if (is_zero) {
+    for (int r = 0; r < form->d_count && !adds; r++) memset(warp->rows[in->list[r]], 0, sizeof(Row));
+    return GO_ON;
+  }
   Layout b = hopper_layout(warp, in, in->b, form->is_b_transposed);
   float sign = form->is_negated ? -1 : 1;
   for (int k = 0; k < form->k; k++)
     for (int n = 0; n < form->n; n++)
       b_matrix[k][n] = sign * value_of(element_at(warp->block, in, b, form->b_bits, n, k), form->b);
   for (int m = 0; m < 16; m++) multiply_row(d_matrix[m], a_matrix[m], b_matrix, form->k, form->n);
-  write_d(warp, form, in->list, warp->rows[in->c][0] ? in->list : NULL);
+  write_d(warp, form, in->list, adds ? in->list : NULL);
   return GO_ON;
 }
 

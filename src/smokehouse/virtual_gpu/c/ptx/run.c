@@ -172,13 +172,13 @@ static void run_round(Cluster *cluster) {
 }
 
 /* Models without weights. Nearly all their floats are zero, and stay so. A few blocks from across
- * a large grid run first. If all that they store is zero over zero, the others are taken to do the
- * same. If that is only most of it, as when each layer quantizes zeros and gives them a scale, the
- * kernel runs in full until it has taken seconds. Its large grids are then cut short, and count as
- * only launched. Any other kernel runs in full, and so does each that computes no floats, as those
- * for indices and lengths. */
+ * a large grid run first, or only one once the kernel has long given nothing else. If all that
+ * they store is zero over zero, the others are taken to do the same. If that is only most of it,
+ * as when each layer quantizes zeros and gives them a scale, the kernel runs in full until it has
+ * taken seconds. Its large grids are then cut short, and count as only launched. Any other kernel
+ * runs in full, and so does each that computes no floats, as those for indices and lengths. */
 
-enum { SAMPLES = 3, MOSTLY = 10 };
+enum { SAMPLES = 3, MOSTLY = 10, STREAK = 32 };
 /* In instructions of a warp: what is left of one grid, and what all of a kernel's runs have taken. */
 enum { SMALL_GRID = 200000, LARGE_GRID = 2000000, MUCH_USED = 10000000, ALLOWANCE = 400000000 };
 
@@ -191,7 +191,7 @@ static uint64_t cluster_in_turn(uint64_t turn, uint64_t count, bool samples) {
 static bool is_rest_needless(uint64_t done, uint64_t count) {
   if (run.has_overwritten) run.blocks_needed = 2 * done + SAMPLES; /* A workspace may have old bytes. */
   run.has_overwritten = false;
-  if (done < SAMPLES || !run.watches_stores) return false;
+  if (done < (run.program->zero_runs < STREAK ? SAMPLES : 1) || !run.watches_stores) return false;
   run.watches_stores = run.others_stored * MOSTLY <= run.zeros_stored;
   if (!run.watches_stores || !run.zeros_stored || done < run.blocks_needed) return false;
   uint64_t work_left = run.steps / done * (count - done);
@@ -238,6 +238,7 @@ static void run_grid(Program *program, const Grid *grid, Outcome *outcome) {
   if (!setjmp(on_stop)) run_clusters();
   fesetenv(&callers);
   program->steps += run.steps;
+  program->zero_runs = run.others_stored ? 0 : program->zero_runs + (run.zeros_stored > 0);
   for (Cluster **each = clusters; each < clusters + MOST_RESIDENT && *each; *each++ = NULL) free_cluster(*each);
 }
 
