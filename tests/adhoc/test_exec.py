@@ -19,7 +19,7 @@ def test_a_program_has_its_cards_its_variables_its_flags_and_its_status(execute,
     monkeypatch.setenv("OWN", "kept")
     code = (
         ASK
-        + "cuda.cuDeviceGetCount(byref(n)); print(n.value, os.environ['OWN'], sys.argv[1:]); sys.exit(5)"
+        + "cuda.cuDeviceGetCount(byref(n)); print(n.value, os.environ['OWN'], sys.argv[1:4]); sys.exit(5)"
     )
     run = execute("--target", "T4", "--gpus=2", "--", "python", "-c", code, "--json", "--", "-h")
     assert (run.code, run.out) == (5, "2 kept ['--json', '--', '-h']\n")

@@ -19,7 +19,7 @@ def test_a_dropped_setting_or_a_changed_weight_fails_in_the_coarsest_dtype(kind)
     model = tiny_models.make_model(kind)
     completions = completions_by(model)
     assert tiny_models.judge(kind, model, completions, "float32", False).comparison.is_right
-    assert len(set(completions[0].tokens)) > NEW_TOKENS // 2  # It does not repeat itself.
+    assert len(set(completion_by(model, tiny_models.prompts()[0]).tokens)) > NEW_TOKENS // 2
     spoiled = dict(model.spoiled())
     assert len(spoiled) == (5 if kind == "gemma2" else 2)
     for other in spoiled.values():

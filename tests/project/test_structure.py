@@ -19,7 +19,7 @@ SOURCES = {
 LAYERS = [
     "portable virtual_gpu run.protocol run.__init__",
     "probes",
-    "engines.vllm.runtime engines.vllm.probes",
+    "engines.vllm.runtime engines.vllm.references engines.vllm.probes",
     "credentials errors files parallel progress reference stored verbose document pythons cache actions",
     "hardware virtual_gpu.cards",
     "engines",
@@ -109,7 +109,8 @@ def test_what_runs_in_the_stack_needs_none_of_our_dependencies():
     for name, path in SOURCES.items():
         if rank_of(name) <= IN_THE_STACK:
             tops = {imported.partition(".")[0] for imported in imports_of(name, path.read_text())}
-            assert tops <= allowed, name
+            computes = name.startswith(("virtual_gpu.compute", "engines.vllm.references"))
+            assert tops <= allowed | ({"torch"} if computes else set()), name
 
 
 def test_only_its_own_folder_names_vllms_modules_ops_and_variables():

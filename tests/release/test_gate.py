@@ -3,7 +3,7 @@
 import pytest
 
 from smokehouse.hardware.targets import Target
-from smokehouse.portable.model_files import checksum, checksum_without_weights
+from smokehouse.portable.model_files import checksum, checksum_of_launched
 from smokehouse.results.cells import Hardware, ImageUnderTest, rungs_needed
 
 from fixtures.evidence import add_build, add_result, stack_of
@@ -220,12 +220,12 @@ def test_where_launch_is_required_so_is_each_model_as_it_is_configured_today(gat
     gate.project.write(python="3.11", require="launch", models={"own": {"path": "weights"}})
     gate.prove(virtual=True, outcomes={"forward": "not-run", "launch-model-own": None})
     gate.refuses("launch-model-own")
-    files = {"path": "weights", "contents": checksum_without_weights(model)}
+    files = {"path": "weights", "contents": checksum_of_launched(model, False)}
     gate.prove(
         virtual=True, outcomes={"forward": "not-run"}, fields={"launch-model-own": {"model": files}}
     )
     (model / "model.safetensors").write_text("two")
-    assert "ran without their weights" in gate.would_release()
+    assert "`models` were not compared" in gate.would_release()
     write_model(model, layers=3)
     gate.refuses("launch-model-own: its pass was for other files")
 

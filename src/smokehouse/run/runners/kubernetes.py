@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import json
+import lzma
 import math
 import re
 import zipfile
@@ -27,8 +28,8 @@ _ARGUMENT_BYTES = 60_000  # Linux takes 128 KiB in one argument.
 _PULL_SECONDS = 3600
 _CORES = 2
 _UNPACK = f"""\
-import base64, io, os, sys, zipfile
-zipfile.ZipFile(io.BytesIO(base64.b64decode("".join(sys.argv[1:])))).extractall()
+import base64, io, lzma, os, sys, zipfile
+zipfile.ZipFile(io.BytesIO(lzma.decompress(base64.b64decode("".join(sys.argv[1:]))))).extractall()
 os.makedirs("scratch", exist_ok=True)
 os.execv(sys.executable, [sys.executable, *{json.dumps([*ARGUMENTS, f"{FOLDER}/scratch"])}])
 """
@@ -47,8 +48,8 @@ def _packed(plan: Plan) -> list[str]:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in probe_files(plan).items():
-            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 9)
-    text = base64.b64encode(buffer.getvalue()).decode()
+            archive.writestr(zipfile.ZipInfo(name), content)
+    text = base64.b64encode(lzma.compress(buffer.getvalue())).decode()
     return [text[at : at + _ARGUMENT_BYTES] for at in range(0, len(text), _ARGUMENT_BYTES)]
 
 

@@ -2,7 +2,8 @@
  *
  * card/ is the driver. A function named vg_cuX is the driver's cuX: libcuda.so.1 is generated, and
  * jumps to it. The prefix keeps a function from programs whose driver version lacks it.
- * libraries/ holds the runtime, NVML and NVIDIA's libraries, which stand on the driver as NVIDIA's do.
+ * libraries/ holds the runtime, NVML and NVIDIA's libraries, which stand on the driver as NVIDIA's
+ * do.
  *
  * No header of NVIDIA's is needed to compile this. The tests hold its layouts against theirs.
  */
@@ -144,6 +145,7 @@ Status vg_submit(Stream *stream, Work *work, const void *details, size_t size);
 Status vg_only_launch(Stream *stream, const char *name);
 bool vg_is_answered(void);
 void vg_note_reading(void);
+void vg_note_refusal(void);
 void vg_raise_fault(Status status, const char *kernel, const char *reason);
 
 /* weightless.c */

@@ -109,6 +109,8 @@ def answer(
         results, failure = None, error
     finally:
         deeds = card.end_answer()
+    if failure and deeds & card.WAS_REFUSED:
+        raise failure
     if deeds & card.HAS_READ and by_values:
         with _computing(name, torch.is_inference_mode_enabled()):  # The program gets these tensors.
             results, failure = by_values(arguments), None

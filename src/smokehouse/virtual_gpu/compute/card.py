@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-HAD_WORK, HAS_READ = 1, 2
+HAD_WORK, HAS_READ, WAS_REFUSED = 1, 2, 4
 ILLEGAL_ADDRESS, ASSERT = 700, 710
 _Work = ctypes.CFUNCTYPE(None, c_void_p)
 _BRIEF, _SLOW = ctypes.PYFUNCTYPE, ctypes.CFUNCTYPE  # The second lets other threads run.

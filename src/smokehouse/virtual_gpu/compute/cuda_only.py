@@ -33,7 +33,7 @@ def product_in_another_type(self: Tensor, mat2: Tensor) -> Tensor:
 
 
 @reference("aten::_fused_rms_norm")
-def rms_norm(
+def normalize(
     input: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: float | None
 ) -> Any:
     wide = input.to(torch.promote_types(input.dtype, torch.float32))

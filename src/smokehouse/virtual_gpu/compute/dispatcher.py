@@ -11,7 +11,7 @@ import torch
 from torch._C import DispatchKey
 
 from . import card, cuda_only  # noqa: F401 - It registers its references.
-from .answering import REFERENCES, answer, untraced
+from .answering import REFERENCES, Reference, answer, untraced
 from .operators import Operator
 
 # They launch nothing, or only copy bytes, which the driver does.
@@ -24,7 +24,7 @@ _hooked: set[str] = set()
 
 def _is_plain_copy(target: Any, source: Any, *_: object) -> bool:
     """One between the card and the host converts with further calls, which are answered."""
-    if target.device != source.device:
+    if not (target.is_cuda and source.is_cuda):
         return True
     forms = [
         (t.dtype, t.shape, t.is_contiguous(), t.is_conj(), t.is_neg()) for t in (target, source)
@@ -89,6 +89,8 @@ def _hook_all() -> None:
         if namespace == "aten" and rest.partition(".")[0] not in _LEFT_ALONE and not _is_view(name):
             _hook(name)
     _hook_references(REFERENCES)
+    # Benchmarks launch a kernel that only lets time pass.
+    torch.cuda._sleep = Reference(lambda: None, ["cycles"]).around("_sleep", torch.cuda._sleep)
 
     # A library that is loaded later is met when one of its operators is first looked up.
     look_up = torch._ops._OpNamespace.__getattr__

@@ -15,12 +15,14 @@ Communicator *vg_join(const char *name, int rank, int size) {
   return own;
 }
 
-static void name_message(char path[PATH_MAX], const Communicator *own, int from, int to, uint64_t number) {
+static void name_message(char path[PATH_MAX], const Communicator *own, int from, int to,
+                         uint64_t number) {
   snprintf(path, PATH_MAX, "%s/%s-%d-%d-%lu", vg_log_folder(), own->name, from, to, number);
 }
 
 static void lose_message(void) {
-  vg_fault = vg_unimplemented(NULL, "a message between cards on this machine (%s)", strerror(errno));
+  vg_fault =
+      vg_unimplemented(NULL, "a message between cards on this machine (%s)", strerror(errno));
 }
 
 static bool transfer_all(int file, char *bytes, size_t size, bool writes) {
@@ -34,7 +36,8 @@ void vg_send(Communicator *own, int peer, const void *bytes, size_t size) {
   name_message(path, own, own->rank, peer, own->sent[peer]++);
   snprintf(draft, sizeof draft, "%s.part", path);
   int file = open(draft, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
-  bool is_written = file >= 0 && (vg_is_zero(bytes, size, 0) || transfer_all(file, (char *)bytes, size, true));
+  bool is_written =
+      file >= 0 && (vg_is_zero(bytes, size, 0) || transfer_all(file, (char *)bytes, size, true));
   if (!is_written || rename(draft, path)) lose_message();
   close(file);
 }
@@ -44,7 +47,8 @@ bool vg_receive(Communicator *own, int peer, void *bytes, size_t size) {
   char path[PATH_MAX];
   name_message(path, own, peer, own->rank, own->received[peer]++);
   int file;
-  for (int nap = 20; (file = open(path, O_RDONLY | O_CLOEXEC)) < 0; nap += nap < LONGEST_NAP ? nap / 4 : 0) {
+  for (int nap = 20; (file = open(path, O_RDONLY | O_CLOEXEC)) < 0;
+       nap += nap < LONGEST_NAP ? nap / 4 : 0) {
     if (errno != ENOENT) return lose_message(), false;
     usleep(nap);
   }

@@ -36,7 +36,8 @@ static bool has_only_zeros(const char *start, size_t size, uint64_t ignored_bits
 /* A page that was never written is not read. Source: Linux's admin guide, "Examining Process Page
  * Tables", where the two highest bits say that a page is present, or swapped out. */
 bool vg_is_zero(const char *start, size_t size, uint64_t ignored_bits) {
-  bool is_private = size >= LARGE && vg_kind_of_memory(start) == DEVICE_MEMORY && !vg_is_shared(start);
+  bool is_private =
+      size >= LARGE && vg_kind_of_memory(start) == DEVICE_MEMORY && !vg_is_shared(start);
   int page_map = is_private ? open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC) : -1;
   uint64_t entries[1024];
   ssize_t known = 0, used = 0;
@@ -45,11 +46,14 @@ bool vg_is_zero(const char *start, size_t size, uint64_t ignored_bits) {
     uintptr_t address = (uintptr_t)start + at;
     length = PAGE - address % PAGE < size - at ? PAGE - address % PAGE : size - at;
     if (page_map >= 0 && used >= known) {
-      size_t pages = (size - at) / PAGE + 2 < COUNT(entries) ? (size - at) / PAGE + 2 : COUNT(entries);
-      known = pread(page_map, entries, pages * sizeof *entries, address / PAGE * sizeof *entries) / 8;
+      size_t pages =
+          (size - at) / PAGE + 2 < COUNT(entries) ? (size - at) / PAGE + 2 : COUNT(entries);
+      known =
+          pread(page_map, entries, pages * sizeof *entries, address / PAGE * sizeof *entries) / 8;
       used = 0;
     }
-    if (used >= known || entries[used] >> 62) is_zero = has_only_zeros(start + at, length, ignored_bits);
+    if (used >= known || entries[used] >> 62)
+      is_zero = has_only_zeros(start + at, length, ignored_bits);
   }
   if (page_map >= 0) close(page_map);
   return is_zero;
@@ -77,7 +81,9 @@ typedef struct {
   bool was_allocated;
 } Place;
 
-static Place place_at(const void *start) { return (Place){(char *)start, vg_kind_of_memory(start)}; }
+static Place place_at(const void *start) {
+  return (Place){(char *)start, vg_kind_of_memory(start)};
+}
 
 static bool is_usable(Place place, size_t size) {
   if (!place.was_allocated || vg_is_allocated(place.start, size)) return true;
@@ -132,11 +138,13 @@ Status vg_cuMemcpyDtoH_v2(void *, const void *, size_t) SAME_AS(vg_cuMemcpy);
 Status vg_cuMemcpyDtoD_v2(void *, const void *, size_t) SAME_AS(vg_cuMemcpy);
 
 Status vg_cuMemsetD8Async(void *start, unsigned char value, size_t size, Stream *stream) {
-  return vg_submit(stream, do_fill, &(Fill){place_at(start), size, sizeof value, value}, sizeof(Fill));
+  return vg_submit(stream, do_fill, &(Fill){place_at(start), size, sizeof value, value},
+                   sizeof(Fill));
 }
 
 Status vg_cuMemsetD32Async(void *start, unsigned value, size_t count, Stream *stream) {
-  return vg_submit(stream, do_fill, &(Fill){place_at(start), count, sizeof value, value}, sizeof(Fill));
+  return vg_submit(stream, do_fill, &(Fill){place_at(start), count, sizeof value, value},
+                   sizeof(Fill));
 }
 
 Status vg_cuMemsetD8_v2(void *start, unsigned char value, size_t size) {

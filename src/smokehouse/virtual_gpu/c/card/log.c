@@ -73,6 +73,7 @@ void vg_count_launch(void) {
 }
 
 void vg_log_refusal(Refusal refusal, const char *error, const char *reason) {
+  vg_note_refusal();
   append("refused\t%s\t%s\t%s\t%s\t%s\t%s\n", refusal.is_launch ? "launch" : "call", refusal.rule,
          refusal.library ? refusal.library : "", refusal.kernel ? refusal.kernel : "", error,
          reason);

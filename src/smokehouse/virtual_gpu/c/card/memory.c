@@ -191,7 +191,8 @@ static int new_file(size_t size) {
 }
 
 static void *map_file(void *at, size_t size, int file, size_t offset) {
-  void *start = mmap(at, size, PROT_READ | PROT_WRITE, MAP_SHARED | (at ? MAP_FIXED : 0), file, offset);
+  void *start =
+      mmap(at, size, PROT_READ | PROT_WRITE, MAP_SHARED | (at ? MAP_FIXED : 0), file, offset);
   return start == MAP_FAILED ? NULL : start;
 }
 
@@ -276,7 +277,8 @@ Status vg_cuMemUnmap(char *start, size_t size) {
   for (char *at = start; at < start + size;) {
     Region region = look_up(at, false);
     if (!region.physical || region.start != at) return INVALID_VALUE;
-    bool outlives = region.physical->references > 1 && !region.file && !vg_is_zero(at, region.size, 0);
+    bool outlives =
+        region.physical->references > 1 && !region.file && !vg_is_zero(at, region.size, 0);
     if (outlives && give_file(region.physical)) return OUT_OF_MEMORY;
     region.physical->mapping = NULL;
     look_up(at, true);
@@ -294,7 +296,8 @@ Status vg_cuIpcGetMemHandle(SharedMemory *handle, void *address) {
   if (region.kind != DEVICE_MEMORY || region.physical) return INVALID_VALUE;
   *handle = (SharedMemory){.size = region.size, .process = getpid(), .file = region.file};
   if (region.file) return SUCCESS;
-  return (handle->file = new_file(region.size)) ? move_to_file(address, handle->file) : OUT_OF_MEMORY;
+  return (handle->file = new_file(region.size)) ? move_to_file(address, handle->file)
+                                                : OUT_OF_MEMORY;
 }
 
 Status vg_cuIpcOpenMemHandle_v2(void **address, SharedMemory handle, unsigned flags) {
@@ -303,7 +306,11 @@ Status vg_cuIpcOpenMemHandle_v2(void **address, SharedMemory handle, unsigned fl
   int file = open(path, O_RDWR | O_CLOEXEC);
   if (file < 0 || !(*address = map_file(NULL, handle.size, file, 0)))
     return vg_unimplemented(CALLER, "sharing memory between processes that cannot see each other");
-  add((Region){.start = *address, .size = handle.size, .kind = DEVICE_MEMORY, .is_lent = true, .file = file});
+  add((Region){.start = *address,
+               .size = handle.size,
+               .kind = DEVICE_MEMORY,
+               .is_lent = true,
+               .file = file});
   return SUCCESS;
 }
 Status vg_cuIpcCloseMemHandle(void *) SAME_AS(vg_cuMemFree_v2);
@@ -328,6 +335,7 @@ Status vg_cuMemImportFromShareableHandle(Physical **physical, intptr_t file, int
   if (type != FILE_DESCRIPTOR) return NOT_SUPPORTED;
   if (fstat(file, &status)) return INVALID_VALUE;
   *physical = malloc(sizeof **physical);
-  **physical = (Physical){.size = status.st_size, .references = 1, .is_lent = true, .file = dup(file)};
+  **physical =
+      (Physical){.size = status.st_size, .references = 1, .is_lent = true, .file = dup(file)};
   return SUCCESS;
 }

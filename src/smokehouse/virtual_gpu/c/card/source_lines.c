@@ -78,7 +78,8 @@ static const char *file_name(const LineTable *table, int64_t number) {
 
 bool vg_find_source(const Code *cubin, int ptx_line, char *place, size_t room) {
   if (cubin->is_ptx) return false;
-  LineReader ptx = reader_of(cubin, ".nv_debug_line_sass"), python = reader_of(cubin, ".debug_line");
+  LineReader ptx = reader_of(cubin, ".nv_debug_line_sass"),
+             python = reader_of(cubin, ".debug_line");
   bool has_address = false;
   while (!has_address && read_row(&ptx)) has_address = ptx.line == ptx_line;
   LineReader found = {0};

@@ -35,7 +35,8 @@ static Graph *capture_of(const Stream *stream) {
 
 bool vg_captures(Stream *stream, Work *work, const void *details, size_t size) {
   Graph *capture = capture_of(stream);
-  if (capture) APPEND(capture->nodes, (Node){work, size ? memcpy(malloc(size), details, size) : NULL});
+  if (capture)
+    APPEND(capture->nodes, (Node){work, size ? memcpy(malloc(size), details, size) : NULL});
   return capture;
 }
 

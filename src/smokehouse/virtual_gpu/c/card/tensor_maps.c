@@ -10,9 +10,9 @@ static Status start_map(TensorMap *map, const void *caller) {
 }
 
 Status vg_cuTensorMapEncodeTiled(TensorMap *map, unsigned type, unsigned rank, uint64_t address,
-                                 const uint64_t *sizes, const uint64_t *strides, const uint32_t *box,
-                                 const uint32_t *steps, int interleave, int swizzle, int promotion,
-                                 int fill) {
+                                 const uint64_t *sizes, const uint64_t *strides,
+                                 const uint32_t *box, const uint32_t *steps, int interleave,
+                                 int swizzle, int promotion, int fill) {
   static const uint8_t AS_IN_PTX[] = {0, 1, 2, 3, 4, 5, 6, 7, 9, 10, 8, 11, 12, 13, 14, 15};
   Status status = start_map(map, CALLER);
   if (status) return status;

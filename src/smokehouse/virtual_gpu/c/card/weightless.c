@@ -25,7 +25,8 @@ Report report_block __asm__(REPORT);
 
 static void clear_block(void *details) {
   const Span *block = details;
-  if (vg_is_allocated((char *)block->start, block->size)) vg_clear((char *)block->start, block->size);
+  if (vg_is_allocated((char *)block->start, block->size))
+    vg_clear((char *)block->start, block->size);
 }
 
 void report_block(void *start, int64_t size, size_t allocated, size_t reserved, Device device) {

@@ -13,7 +13,7 @@ static _Thread_local struct {
 } answer;
 
 /* After a reading the shapes of the operator's results are void, since it was given zeros. */
-enum { HAD_WORK = 1, HAS_READ = 2 };
+enum { HAD_WORK = 1, HAS_READ = 2, WAS_REFUSED = 4 };
 
 void vg_begin_answer(void) {
   if (!answer.depth++) answer.deeds = 0;
@@ -26,6 +26,7 @@ int vg_end_answer(void) {
 
 bool vg_is_answered(void) { return answer.depth; }
 void vg_note_reading(void) { answer.deeds |= HAS_READ; }
+void vg_note_refusal(void) { answer.deeds |= WAS_REFUSED; }
 
 /* As on a real card, a fault of this work is reported by the calls that come after it. */
 Status vg_submit(Stream *stream, Work *work, const void *details, size_t size) {
@@ -45,5 +46,6 @@ Status vg_only_launch(Stream *stream, const char *name) {
 
 void vg_raise_fault(Status status, const char *kernel, const char *reason) {
   if (vg_fault) return;
-  vg_fault = vg_refuse((Refusal){.rule = "fault", .kernel = kernel, .is_launch = true}, status, "%s", reason);
+  vg_fault = vg_refuse((Refusal){.rule = "fault", .kernel = kernel, .is_launch = true}, status,
+                       "%s", reason);
 }

@@ -49,12 +49,16 @@ PROPERTY(ncclCommGetAsyncError, DONE)
 static const Type TYPES[] = {S8, U8, S32, U32, S64, U64, F16, F32, F64, BF16, E4M3, E5M2};
 enum { SUM, PRODUCT, MOST, LEAST, MEAN, NO_REDUCTION };
 
-#define COMBINED(operation, a, b) \
-  (operation == PRODUCT ? a * b : operation == MOST ? (a > b ? a : b) : operation == LEAST ? (a < b ? a : b) : a + b)
+#define COMBINED(operation, a, b)         \
+  (operation == PRODUCT ? a * b           \
+   : operation == MOST  ? (a > b ? a : b) \
+   : operation == LEAST ? (a < b ? a : b) \
+                        : a + b)
 
 static uint64_t combined(uint64_t a, uint64_t b, Type type, int operation, int divisor) {
   if (is_float(type)) {
-    double x = type == F64 ? double_of(a) : value_of(a, type), y = type == F64 ? double_of(b) : value_of(b, type);
+    double x = type == F64 ? double_of(a) : value_of(a, type),
+           y = type == F64 ? double_of(b) : value_of(b, type);
     double result = COMBINED(operation, x, y) / divisor;
     return type == F64 ? bits_of_double(result) : bits_for(result, type, TO_NEAREST, false);
   }
@@ -78,7 +82,9 @@ typedef struct {
   bool scatters, gathers;   /* whether each rank has its own piece of `from`, or of `to` */
 } Exchange;
 
-static size_t bytes_of(const Exchange *exchange) { return exchange->count * FORMATS[TYPES[exchange->type]].bits / 8; }
+static size_t bytes_of(const Exchange *exchange) {
+  return exchange->count * FORMATS[TYPES[exchange->type]].bits / 8;
+}
 static bool is_among(int rank, int ranks) { return ranks == EVERY_RANK || ranks == rank; }
 
 static void send_all(void *details) {
@@ -139,7 +145,8 @@ NcclStatus ncclGroupEnd(void) {
 
 static NcclStatus submit(Exchange exchange, int peer, Stream *stream) {
   if (!exchange.own || peer < 0 || peer >= exchange.own->size) return INVALID_ARGUMENT;
-  if ((unsigned)exchange.type >= COUNT(TYPES) || exchange.operation > NO_REDUCTION) return INVALID_ARGUMENT;
+  if ((unsigned)exchange.type >= COUNT(TYPES) || exchange.operation > NO_REDUCTION)
+    return INVALID_ARGUMENT;
   vg_count_launch();
   ncclGroupStart();
   vg_submit(stream, send_all, &exchange, sizeof exchange);
@@ -147,40 +154,63 @@ static NcclStatus submit(Exchange exchange, int peer, Stream *stream) {
   return ncclGroupEnd();
 }
 
-static int if_root(const Communicator *own, int root) { return own && own->rank == root ? EVERY_RANK : NO_RANK; }
-
-NcclStatus ncclAllGather(void *from, void *to, size_t count, int type, Communicator *own, Stream *stream) {
-  return submit((Exchange){own, from, to, count, type, NO_REDUCTION, EVERY_RANK, EVERY_RANK, false, true}, 0, stream);
+static int if_root(const Communicator *own, int root) {
+  return own && own->rank == root ? EVERY_RANK : NO_RANK;
 }
 
-NcclStatus ncclAllReduce(void *from, void *to, size_t count, int type, int operation, Communicator *own,
+NcclStatus ncclAllGather(void *from, void *to, size_t count, int type, Communicator *own,
                          Stream *stream) {
-  return submit((Exchange){own, from, to, count, type, operation, EVERY_RANK, EVERY_RANK, false, false}, 0, stream);
+  return submit(
+      (Exchange){own, from, to, count, type, NO_REDUCTION, EVERY_RANK, EVERY_RANK, false, true}, 0,
+      stream);
+}
+
+NcclStatus ncclAlltoAll(void *from, void *to, size_t count, int type, Communicator *own,
+                        Stream *stream) {
+  Exchange all = {own, from, to, count, type, NO_REDUCTION, EVERY_RANK, EVERY_RANK, true, true};
+  return submit(all, 0, stream);
+}
+
+NcclStatus ncclAllReduce(void *from, void *to, size_t count, int type, int operation,
+                         Communicator *own, Stream *stream) {
+  return submit(
+      (Exchange){own, from, to, count, type, operation, EVERY_RANK, EVERY_RANK, false, false}, 0,
+      stream);
 }
 
 NcclStatus ncclReduceScatter(void *from, void *to, size_t count, int type, int operation,
                              Communicator *own, Stream *stream) {
-  return submit((Exchange){own, from, to, count, type, operation, EVERY_RANK, EVERY_RANK, true, false}, 0, stream);
+  return submit(
+      (Exchange){own, from, to, count, type, operation, EVERY_RANK, EVERY_RANK, true, false}, 0,
+      stream);
 }
 
 NcclStatus ncclBroadcast(void *from, void *to, size_t count, int type, int root, Communicator *own,
                          Stream *stream) {
-  return submit((Exchange){own, from, to, count, type, NO_REDUCTION, if_root(own, root), root, false, false}, root, stream);
+  return submit(
+      (Exchange){own, from, to, count, type, NO_REDUCTION, if_root(own, root), root, false, false},
+      root, stream);
 }
 
-NcclStatus ncclBcast(void *buffer, size_t count, int type, int root, Communicator *own, Stream *stream) {
+NcclStatus ncclBcast(void *buffer, size_t count, int type, int root, Communicator *own,
+                     Stream *stream) {
   return ncclBroadcast(buffer, buffer, count, type, root, own, stream);
 }
 
 NcclStatus ncclReduce(void *from, void *to, size_t count, int type, int operation, int root,
                       Communicator *own, Stream *stream) {
-  return submit((Exchange){own, from, to, count, type, operation, root, if_root(own, root), false, false}, root, stream);
+  return submit(
+      (Exchange){own, from, to, count, type, operation, root, if_root(own, root), false, false},
+      root, stream);
 }
 
-NcclStatus ncclSend(void *from, size_t count, int type, int peer, Communicator *own, Stream *stream) {
-  return submit((Exchange){own, from, NULL, count, type, NO_REDUCTION, peer, NO_RANK, false, false}, peer, stream);
+NcclStatus ncclSend(void *from, size_t count, int type, int peer, Communicator *own,
+                    Stream *stream) {
+  return submit((Exchange){own, from, NULL, count, type, NO_REDUCTION, peer, NO_RANK, false, false},
+                peer, stream);
 }
 
 NcclStatus ncclRecv(void *to, size_t count, int type, int peer, Communicator *own, Stream *stream) {
-  return submit((Exchange){own, NULL, to, count, type, NO_REDUCTION, NO_RANK, peer, false, false}, peer, stream);
+  return submit((Exchange){own, NULL, to, count, type, NO_REDUCTION, NO_RANK, peer, false, false},
+                peer, stream);
 }

@@ -149,7 +149,8 @@ typedef struct {
 
 Status cudaPointerGetAttributes(PointerAttributes *attributes, void *address) {
   MemoryKind kind = vg_kind_of_memory(address);
-  *attributes = (PointerAttributes){.kind = kind, .device = kind ? vg_device_of_memory(address) : -2};
+  *attributes =
+      (PointerAttributes){.kind = kind, .device = kind ? vg_device_of_memory(address) : -2};
   if (kind != UNKNOWN_MEMORY) attributes->on_device = address;
   if (kind != DEVICE_MEMORY) attributes->on_host = address;
   return ANSWER(SUCCESS);
@@ -161,6 +162,11 @@ Status cudaMemcpyAsync(void *to, const void *from, size_t size, int direction, S
 
 Status cudaMemcpy(void *to, const void *from, size_t size, int direction) {
   return cudaMemcpyAsync(to, from, size, direction, NULL);
+}
+
+Status cudaMemcpyPeerAsync(void *to, int to_device, const void *from, int from_device, size_t size,
+                           Stream *stream) {
+  return ANSWER(vg_cuMemcpyAsync(to, from, size, stream));
 }
 
 Status cudaMemcpy2DAsync(char *to, size_t to_pitch, const char *from, size_t from_pitch,
@@ -273,7 +279,9 @@ Status cudaGraphInstantiate(Graph **runnable, Graph *graph) {
 }
 Status cudaGraphInstantiateWithFlags(Graph **, Graph *) SAME_AS(cudaGraphInstantiate);
 
-Status cudaGraphLaunch(Graph *graph, Stream *stream) { return ANSWER(vg_cuGraphLaunch(graph, stream)); }
+Status cudaGraphLaunch(Graph *graph, Stream *stream) {
+  return ANSWER(vg_cuGraphLaunch(graph, stream));
+}
 
 /* Kernels. nvcc writes the calls that begin with two underscores into every program. */
 

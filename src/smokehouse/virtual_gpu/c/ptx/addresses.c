@@ -30,11 +30,14 @@ static bool is_allocated(uint64_t address, size_t size) {
 }
 
 uint64_t address_in(const Warp *warp, const Instruction *in, unsigned lane) {
-  return (in->has_wide_address ? wide_value(warp, in->a, lane) : warp->rows[in->a][lane]) + in->number;
+  return (in->has_wide_address ? wide_value(warp, in->a, lane) : warp->rows[in->a][lane]) +
+         in->number;
 }
 
-static void __attribute__((noreturn)) refuse_access(const Warp *warp, const Instruction *in, unsigned lane,
-                                                    Ending ending, const char *memory, uint64_t address, size_t size) {
+static void __attribute__((noreturn)) refuse_access(const Warp *warp, const Instruction *in,
+                                                    unsigned lane, Ending ending,
+                                                    const char *memory, uint64_t address,
+                                                    size_t size) {
   Shape block = warp->block->id;
   stop(ending, in->line, "thread %u of block (%u, %u, %u) accesses %zu bytes at 0x%lx, %s %s",
        warp->number * WARP + lane, block.x, block.y, block.z, size, address,
@@ -70,9 +73,11 @@ char *locate(Warp *warp, const Instruction *in, unsigned lane, Space space, uint
 
 /* Nearly always the lanes stay within one piece of memory, and their addresses differ only in the
  * low half. They are then checked all at once. */
-void locate_all(Warp *warp, const Instruction *in, Lanes lanes, size_t size, char **restrict places) {
+void locate_all(Warp *warp, const Instruction *in, Lanes lanes, size_t size,
+                char **restrict places) {
   const uint32_t *restrict low = warp->rows[in->a];
-  const uint32_t *restrict high = warp->rows[in->has_wide_address && in->space != SHARED ? in->a + 1 : 0];
+  const uint32_t *restrict high =
+      warp->rows[in->has_wide_address && in->space != SHARED ? in->a + 1 : 0];
   unsigned first = __builtin_ctz(lanes);
   uint64_t address = address_in(warp, in, first);
   Span span = {0};
@@ -84,20 +89,24 @@ void locate_all(Warp *warp, const Instruction *in, Lanes lanes, size_t size, cha
   if (holds(span, address, size) && !(address & (size - 1))) {
     uint64_t before = address - span.start, after = span.size - size - before;
     uint32_t own = low[first], own_high = high[first], unaligned = size - 1;
-    uint32_t least = before < own ? own - before : 0, most = after < UINT32_MAX - own ? own + after : UINT32_MAX;
+    uint32_t least = before < own ? own - before : 0,
+             most = after < UINT32_MAX - own ? own + after : UINT32_MAX;
     Row is_stray;
     for (int lane = 0; lane < WARP; lane++)
-      is_stray[lane] = -((low[lane] - least > most - least) | (((high[lane] ^ own_high) | ((low[lane] ^ own) & unaligned)) != 0));
+      is_stray[lane] = -((low[lane] - least > most - least) |
+                         (((high[lane] ^ own_high) | ((low[lane] ^ own) & unaligned)) != 0));
     for (int lane = 0; lane < WARP; lane++) places[lane] = (char *)(address - own + low[lane]);
     if (!(lanes_where(is_stray) & lanes)) return;
   }
-  FOR_LANES(lane, lanes) places[lane] = locate(warp, in, lane, in->space, address_in(warp, in, lane), size, size);
+  FOR_LANES(lane, lanes)
+    places[lane] = locate(warp, in, lane, in->space, address_in(warp, in, lane), size, size);
 }
 
 /* For a store to global memory that is about to be made. A float's zero may have a sign. */
 void note_store(const void *place, const void *bytes, size_t size) {
   uint8_t old = 0, new = 0;
-  for (size_t i = 0; i < size; i++) old |= ((const uint8_t *)place)[i], new |= ((const uint8_t *)bytes)[i];
+  for (size_t i = 0; i < size; i++)
+    old |= ((const uint8_t *)place)[i], new |= ((const uint8_t *)bytes)[i];
   run.has_overwritten |= old & 0x7F;
   ++*(new & 0x7F ? &run.others_stored : &run.zeros_stored);
 }
@@ -109,7 +118,8 @@ DECODER(decode_address_conversion, "cvta") {
   if (space != GLOBAL && TYPE(0) == U64) {
     address = compute("extend", U32, address, 0, 0);
     if (!is_from_generic)
-      address = compute("or", U64, address, constant(space == SHARED ? SHARED_WINDOW : LOCAL_WINDOW, U64), 0);
+      address = compute("or", U64, address,
+                        constant(space == SHARED ? SHARED_WINDOW : LOCAL_WINDOW, U64), 0);
   }
   assign(target(OPERAND(0), TYPE(0)), address, TYPE(0));
 }
@@ -120,5 +130,6 @@ DECODER(decode_peer_address, "mapa") {
   Type type = TYPE(0);
   Register rank = compute("shl", type, source(OPERAND(2), type), constant(RANK_SHIFT, U32), 0);
   Register field = constant(0xFFu << RANK_SHIFT, type);
-  assign(target(OPERAND(0), type), compute("blend", type, rank, source(OPERAND(1), type), field), type);
+  assign(target(OPERAND(0), type), compute("blend", type, rank, source(OPERAND(1), type), field),
+         type);
 }

@@ -67,7 +67,8 @@ static void decode_float(void) {
       result = compute(name, working, a, b, c);
     if (rounding > TO_NEAREST) emit_rounding(TO_NEAREST);
     if (flushes) result = compute("flush", U32, result, 0, 0);
-    if (saturates || rectifies) result = compute(saturates ? "saturate" : "relu", working, result, 0, 0);
+    if (saturates || rectifies)
+      result = compute(saturates ? "saturate" : "relu", working, result, 0, 0);
     halves[half] = narrowed(result, working, type, TO_NEAREST, false);
   }
   if (!IS_PAIR(0)) {
@@ -88,7 +89,8 @@ static void add_with_carry(bool subtracts, Register a, Register b, bool takes_ca
   Type word = word_for(TYPE(0));
   Register carry = takes_carry ? decoder.carry : 0;
   Register sum = compute(subtracts ? "subc" : "addc", word, a, b, carry);
-  if (take("cc")) assign(decoder.carry, compute(subtracts ? "borrow" : "carry", word, a, b, carry), U32);
+  if (take("cc"))
+    assign(decoder.carry, compute(subtracts ? "borrow" : "carry", word, a, b, carry), U32);
   output(sum, word);
 }
 
@@ -101,7 +103,8 @@ DECODER(decode_plain, "add sub neg abs min max div rem") {
   if (is_float(type)) return decode_float();
   bool is_sum = is_base("add") || is_base("sub");
   Register a = input(1, type), b = input(2, type);
-  if (is_sum && decoder.statement.modifier_count) return add_with_carry(is_base("sub"), a, b, false);
+  if (is_sum && decoder.statement.modifier_count)
+    return add_with_carry(is_base("sub"), a, b, false);
   Type working = is_sum || is_base("neg") ? word_for(type) : type;
   Register result = compute(decoder.statement.base, working, a, b, 0);
   if (IS_PAIR(0)) {
@@ -125,7 +128,8 @@ DECODER(decode_product, "mul mad madc") {
   if (!is_high && !take("lo")) unsupported();
   if (is_base("mad") && !is_high && !decoder.statement.modifier_count)
     return output(compute("mad_lo", word_for(type), a, b, input(3, type)), type);
-  Register product = is_high ? compute("mul_hi", type, a, b, 0) : compute("mul_lo", word_for(type), a, b, 0);
+  Register product =
+      is_high ? compute("mul_hi", type, a, b, 0) : compute("mul_lo", word_for(type), a, b, 0);
   if (is_base("mul")) return output(product, type);
   add_with_carry(false, product, input(3, type), is_base("madc"));
 }
@@ -134,7 +138,8 @@ DECODER(decode_dot_product, "dp4a dp2a") {
   int count = is_base("dp4a") ? 4 : 2, first_byte = take_one_of("lo hi") == 1 ? 2 : 0;
   Register a = input(1, U32), b = input(2, U32), sum = input(3, U32), eight = constant(8, U32);
   for (int i = 0; i < count; i++) {
-    Register x = compute("bfe", TYPE(0), a, constant(i * 32 / count, U32), constant(32 / count, U32));
+    Register x =
+        compute("bfe", TYPE(0), a, constant(i * 32 / count, U32), constant(32 / count, U32));
     Register y = compute("bfe", TYPE(1), b, constant(8 * (first_byte + i), U32), eight);
     sum = compute("mad_lo", U32, x, y, sum);
   }
@@ -155,7 +160,8 @@ DECODER(decode_count, "popc clz") {
 DECODER(decode_highest_bit, "bfind") {
   Type type = TYPE(0), word = word_for(type);
   Register value = input(1, type), last = constant(FORMATS[type].bits - 1, U32);
-  if (FORMATS[type].is_signed) value = compute("xor", word, value, compute("shr", type, value, last, 0), 0);
+  if (FORMATS[type].is_signed)
+    value = compute("xor", word, value, compute("shr", type, value, last, 0), 0);
   Register zeros = compute("clz", word, value, 0, 0), place = compute("sub", U32, last, zeros, 0);
   if (take("shiftamt")) place = compute("or", U32, zeros, compute("eq", word, value, 0, 0), 0);
   output(place, U32);
@@ -168,7 +174,8 @@ DECODER(decode_shift, "shl shr") {
 DECODER(decode_funnel_shift, "shf") {
   const char *name = take_one_of("l r") ? "shf_r" : "shf_l";
   bool clamps = take_one_of("wrap clamp");
-  Register count = compute(clamps ? "min" : "and", U32, input(3, U32), constant(31 + clamps, U32), 0);
+  Register count =
+      compute(clamps ? "min" : "and", U32, input(3, U32), constant(31 + clamps, U32), 0);
   output(compute(name, U32, input(1, U32), input(2, U32), count), U32);
 }
 
@@ -181,7 +188,9 @@ DECODER(decode_insert, "bfi") {
   Type type = TYPE(0);
   Register start = compute("extend", U8, input(3, U32), 0, 0);
   Register field = compute("field", type, 0, start, input(4, U32));
-  output(compute("blend", type, compute("shl", type, input(1, type), start, 0), input(2, type), field), type);
+  output(
+      compute("blend", type, compute("shl", type, input(1, type), start, 0), input(2, type), field),
+      type);
 }
 
 DECODER(decode_truth_table, "lop3") {
@@ -252,7 +261,8 @@ static void join_parts(Operand parts, Type type) {
   Register whole = target(OPERAND(0), type);
   for (int first = 0; first < parts.count; first += in_word) {
     Register word = source(parts.items[first], U32);
-    for (int i = 1; i < in_word; i++) word = packed(word, source(parts.items[first + i], U32), i * bits);
+    for (int i = 1; i < in_word; i++)
+      word = packed(word, source(parts.items[first + i], U32), i * bits);
     assign(whole + first / in_word, word, U32);
   }
 }

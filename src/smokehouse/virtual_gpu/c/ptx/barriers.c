@@ -2,13 +2,15 @@
 #include "decoder.h"
 
 void release_if_complete(Barrier *barrier, unsigned live_warps) {
-  if (!barrier->arrived || barrier->arrived < (barrier->expected ? barrier->expected : live_warps)) return;
+  if (!barrier->arrived || barrier->arrived < (barrier->expected ? barrier->expected : live_warps))
+    return;
   *barrier = (Barrier){.generation = barrier->generation + 1,
                        .last_votes = barrier->votes, .last_voters = barrier->voters};
 }
 
 static Barrier *numbered_barrier(Warp *warp, const Instruction *in, Lanes lanes) {
-  return &warp->block->barriers[warp->rows[in->a][__builtin_ctz(lanes)] % COUNT(warp->block->barriers)];
+  return &warp->block
+              ->barriers[warp->rows[in->a][__builtin_ctz(lanes)] % COUNT(warp->block->barriers)];
 }
 
 enum { ONLY_ARRIVES, WAITS, VOTES };
@@ -57,7 +59,8 @@ DECODER(decode_barrier, "bar barrier") {
     return;
   }
   if (take("cluster")) {
-    emit(take_one_of("arrive wait") ? wait_for_cluster : arrive_in_cluster)->needs_whole_warp = true;
+    emit(take_one_of("arrive wait") ? wait_for_cluster : arrive_in_cluster)->needs_whole_warp =
+        true;
     return;
   }
   int mode = take_one_of("arrive sync red"), votes = mode == VOTES;
@@ -99,7 +102,8 @@ void signal_mbarrier(Warp *warp, const Instruction *in, uint32_t address, int ar
 static Next start_mbarrier(Warp *warp, const Instruction *in, Lanes lanes) {
   FOR_LANES(lane, lanes) {
     uint32_t count = warp->rows[in->b][lane];
-    *mbarrier_at(warp, in, address_in(warp, in, lane)) = (Mbarrier){.pending = count, .expected = count};
+    *mbarrier_at(warp, in, address_in(warp, in, lane)) =
+        (Mbarrier){.pending = count, .expected = count};
   }
   return GO_ON;
 }
@@ -118,11 +122,13 @@ static Next test_mbarrier(Warp *warp, const Instruction *in, Lanes lanes) {
   enum { HOPELESS = 1000000 };
   bool must_wait = false;
   FOR_LANES(lane, lanes) {
-    bool is_over = mbarrier_at(warp, in, address_in(warp, in, lane))->phase != (warp->rows[in->b][lane] & 1);
+    bool is_over =
+        mbarrier_at(warp, in, address_in(warp, in, lane))->phase != (warp->rows[in->b][lane] & 1);
     warp->rows[in->d][lane] = -is_over;
     must_wait |= !is_over;
   }
-  if (must_wait && ++run.vain_waits > HOPELESS) stop(LACKING, in->line, "an mbarrier that never completes");
+  if (must_wait && ++run.vain_waits > HOPELESS)
+    stop(LACKING, in->line, "an mbarrier that never completes");
   return must_wait ? YIELD : GO_ON;
 }
 
@@ -151,7 +157,8 @@ DECODER(decode_mbarrier, "mbarrier") {
     ignore("noComplete");
     Register one = constant(1, U32), given = OPERANDS > 2 ? source(OPERAND(2), U32) : one;
     bool expects = take("expect_tx");
-    Instruction *in = emit_for_mbarrier(arrive_at_mbarrier, OPERAND(1), expects ? one : given, expects ? given : 0);
+    Instruction *in = emit_for_mbarrier(arrive_at_mbarrier, OPERAND(1), expects ? one : given,
+                                        expects ? given : 0);
     in->d = target(OPERAND(0), U64);
   } else {
     Register bytes = source(OPERAND(1), U32);

@@ -18,8 +18,8 @@ static Next fail_assertion(Warp *warp, const Instruction *in, Lanes lanes) {
   const char *file = text_at(warp, in, lane, argument(warp, in, lane, 1, 8));
   const char *function = text_at(warp, in, lane, argument(warp, in, lane, 3, 8));
   Shape block = warp->block->id;
-  fprintf(stderr, "%s:%u: %s: block: [%u,%u,%u], thread: [%u,0,0] Assertion `%s` failed.\n", file, line,
-          function, block.x, block.y, block.z, warp->number * WARP + lane, message);
+  fprintf(stderr, "%s:%u: %s: block: [%u,%u,%u], thread: [%u,0,0] Assertion `%s` failed.\n", file,
+          line, function, block.x, block.y, block.z, warp->number * WARP + lane, message);
   stop(ASSERTION_FAILED, in->line, "its assertion `%s` fails", message);
 }
 
@@ -33,7 +33,8 @@ static void print_for(Warp *warp, const Instruction *in, unsigned lane) {
     }
     size_t length = strspn(format, "-+ #0123456789.lh");
     char piece[32], kind = format[length];
-    if (!kind || !strchr("diouxXcpsfFeEgGaA", kind) || length > 20) stop(LACKING, in->line, "this format of printf");
+    if (!kind || !strchr("diouxXcpsfFeEgGaA", kind) || length > 20)
+      stop(LACKING, in->line, "this format of printf");
     sprintf(piece, "%%%.*s", (int)length + 1, format);
     bool is_real = strchr("fFeEgGaA", kind);
     size_t size = is_real || strpbrk(piece, "lps") ? 8 : 4;
@@ -57,7 +58,8 @@ static Next print(Warp *warp, const Instruction *in, Lanes lanes) {
 
 bool emit_built_in_call(const char *function, Operand arguments) {
   bool prints = !strcmp(function, "vprintf");
-  if ((!prints && strcmp(function, "__assertfail")) || arguments.count != (prints ? 2 : 5)) return false;
+  if ((!prints && strcmp(function, "__assertfail")) || arguments.count != (prints ? 2 : 5))
+    return false;
   Register *offsets = new_list(emit(prints ? print : fail_assertion), arguments.count);
   for (int i = 0; i < arguments.count; i++) offsets[i] = constant(arguments.items[i].number, U32);
   return true;

@@ -59,7 +59,8 @@ static Next branch_by_index(Warp *warp, const Instruction *in, Lanes lanes) {
   send(warp, warp->active, warp->next);
   FOR_LANES(lane, lanes) {
     uint32_t index = warp->rows[in->a][lane];
-    if (index >= (uint32_t)table->count) stop(TRAPPED, in->line, "it jumps past the end of a table");
+    if (index >= (uint32_t)table->count)
+      stop(TRAPPED, in->line, "it jumps past the end of a table");
     warp->next_of[lane] = table->targets[index];
   }
   choose_lanes(warp);

@@ -19,7 +19,8 @@ void emit_rounding(int rounding) {
 Register widened(Register value, Type type, int half) {
   if (!is_float(type) || FORMATS[type].bits >= 32) return value;
   Register start = constant(half * FORMATS[type].bits, U32);
-  if (type == F16 || type == BF16) return compute(type == F16 ? "from_f16" : "from_bf16", U32, value, start, 0);
+  if (type == F16 || type == BF16)
+    return compute(type == F16 ? "from_f16" : "from_bf16", U32, value, start, 0);
   return compute("from_any", U32, value, start, constant(type, U32));
 }
 
@@ -38,7 +39,8 @@ Register narrowed(Register value, Type from, Type to, int rounding, bool saturat
 
 static Register to_64_bits(Register value, Type type) {
   if (FORMATS[type].bits < 32) value = compute("extend", type, value, 0, 0);
-  return is_wide(type) ? value : compute("extend", FORMATS[type].is_signed ? S32 : U32, value, 0, 0);
+  return is_wide(type) ? value
+                       : compute("extend", FORMATS[type].is_signed ? S32 : U32, value, 0, 0);
 }
 
 static Register clamped(Register value, Type from, Type to) {
@@ -63,7 +65,8 @@ static Register between_integers(Register value, Type from, Type to) {
 static Register from_integer(Register value, Type from, Type to) {
   int rounding = take_rounding();
   ignore("ftz");
-  if (to != F32 && to != F64) return narrowed(compute("to_f64", from, value, 0, 0), F64, to, rounding, false);
+  if (to != F32 && to != F64)
+    return narrowed(compute("to_f64", from, value, 0, 0), F64, to, rounding, false);
   if (rounding > TO_NEAREST) emit_rounding(rounding);
   value = compute(to == F32 ? "to_f32" : "to_f64", from, value, 0, 0);
   if (rounding > TO_NEAREST) emit_rounding(TO_NEAREST);
@@ -85,7 +88,8 @@ static Register from_float(Register value, Type from, Type to, Conversion how) {
     sprintf(name, "to_%s", FORMATS[to].name);
     return compute(name, working, value, 0, 0);
   }
-  if (how.saturates || how.rectifies) value = compute(how.saturates ? "saturate" : "relu", working, value, 0, 0);
+  if (how.saturates || how.rectifies)
+    value = compute(how.saturates ? "saturate" : "relu", working, value, 0, 0);
   value = narrowed(value, working, to, how.rounding, how.stays_finite);
   return how.flushes && to == F32 ? compute("flush", U32, value, 0, 0) : value;
 }
@@ -98,7 +102,8 @@ static Register from_floats(Type from, Type to) {
   Register halves[2];
   for (int half = 0; half <= IS_PAIR(0); half++) {
     Operand given = OPERAND(OPERANDS == 3 ? 2 - half : 1);
-    halves[half] = from_float(widened(source(given, from), from, IS_PAIR(1) && half), from, to, how);
+    halves[half] =
+        from_float(widened(source(given, from), from, IS_PAIR(1) && half), from, to, how);
   }
   if (!IS_PAIR(0)) return halves[0];
   return compute("pack", U32, halves[0], halves[1], constant(FORMATS[to].bits, U32));

@@ -16,7 +16,8 @@ static Next copy_to_shared(Warp *warp, const Instruction *in, Lanes lanes) {
       memcpy(to[lane], from[lane], 16);
     } else {
       memset(to[lane], 0, in->size);
-      if (lengths[lane]) memcpy(to[lane], from[lane], lengths[lane] < in->size ? lengths[lane] : in->size);
+      if (lengths[lane])
+        memcpy(to[lane], from[lane], lengths[lane] < in->size ? lengths[lane] : in->size);
     }
   }
   return GO_ON;

@@ -4,8 +4,12 @@
 const Format FORMATS[TYPE_COUNT] = {
     [NO_TYPE] = {"", 0, false, 0, 0, 0, false},
     [PRED] = {"pred", 1, false, 0, 0, 0, false},
-#define INTEGERS(n) [U##n] = {"u" #n, n, false, 0, 0, 0, false}, [S##n] = {"s" #n, n, true, 0, 0, 0, false}
-    INTEGERS(8), INTEGERS(16), INTEGERS(32), INTEGERS(64),
+#define INTEGERS(n) \
+  [U##n] = {"u" #n, n, false, 0, 0, 0, false}, [S##n] = {"s" #n, n, true, 0, 0, 0, false}
+    INTEGERS(8),
+    INTEGERS(16),
+    INTEGERS(32),
+    INTEGERS(64),
     [F16] = {"f16", 16, true, 5, 10, 0x7BFF, true},
     [BF16] = {"bf16", 16, true, 8, 7, 0x7F7F, true},
     [TF32] = {"tf32", 32, true, 8, 10, 0x3FBFF, true},
@@ -71,7 +75,8 @@ static uint32_t magnitude_for(double value, Type type, Rounding rounding, bool s
   if (exponent < lowest) exponent = lowest;
   if (exponent < 128) {
     double steps = rounded(value * power_of_two(format->mantissa_bits - exponent), rounding);
-    uint32_t bits = ((uint32_t)(exponent - lowest) << format->mantissa_bits) + (uint32_t)fabs(steps);
+    uint32_t bits =
+        ((uint32_t)(exponent - lowest) << format->mantissa_bits) + (uint32_t)fabs(steps);
     if (bits && !has_subnormals) bits--;
     if (bits <= format->largest) return bits;
   }

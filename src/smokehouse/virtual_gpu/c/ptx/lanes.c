@@ -35,7 +35,8 @@ ACCESS(f32, float_of, bits_of_float) ACCESS(f64, double_of, bits_of_double)
       put_##D(d, i, expression);                                                                \
     }                                                                                           \
   }                                                                                             \
-  static const Operation operation_##name##_##T IN_TABLE("operations") = {#name, #T, #D, name##_##T};
+  static const Operation operation_##name##_##T IN_TABLE("operations") =                        \
+      {#name, #T, #D, name##_##T};
 #define PLAIN(name, T, expression) MIXED(name, T, T, T, T, expression)
 #define TEST(name, T, condition) MIXED(name, T, u32, T, T, -(u32)(condition))
 #define BITS(T) (8 * sizeof(T))
@@ -118,7 +119,8 @@ static inline u32 permuted(u64 bytes, u32 selectors) {
 }
 
 /* b has the truth table's four bits for a and c. */
-PLAIN(lookup, u32, (-(b & 1) & ~a & ~c) | (-(b >> 1 & 1) & ~a & c) | (-(b >> 2 & 1) & a & ~c) | (-(b >> 3 & 1) & a & c))
+#define IF_BIT(n, bits) (-(b >> n & 1) & (bits))
+PLAIN(lookup, u32, IF_BIT(0, ~a & ~c) | IF_BIT(1, ~a & c) | IF_BIT(2, a & ~c) | IF_BIT(3, a & c))
 PLAIN(prmt, u32, permuted(a | (u64)b << 32, c))
 PLAIN(shf_l, u32, (a | (u64)b << 32) << (c & 63) >> 32)
 PLAIN(shf_r, u32, (a | (u64)b << 32) >> (c & 63))

@@ -183,7 +183,8 @@ static inline uint64_t wide_value(const Warp *warp, Register row, unsigned lane)
 
 static inline Lanes lanes_where(const Row predicate) {
 #define FOUR(n) 1u << (n), 2u << (n), 4u << (n), 8u << (n)
-  static const Row BITS = {FOUR(0), FOUR(4), FOUR(8), FOUR(12), FOUR(16), FOUR(20), FOUR(24), FOUR(28)};
+  static const Row BITS = {FOUR(0),  FOUR(4),  FOUR(8),  FOUR(12),
+                           FOUR(16), FOUR(20), FOUR(24), FOUR(28)};
   Lanes lanes = 0;
   for (int lane = 0; lane < WARP; lane++) lanes |= predicate[lane] & BITS[lane];
   return lanes;
@@ -203,12 +204,24 @@ void write_special(const Warp *warp, int special, Row row);
 uint64_t address_in(const Warp *warp, const Instruction *in, unsigned lane);
 char *locate(Warp *warp, const Instruction *in, unsigned lane, Space space, uint64_t address,
              size_t size, size_t alignment);
-void locate_all(Warp *warp, const Instruction *in, Lanes lanes, size_t size, char **restrict places);
+void locate_all(Warp *warp, const Instruction *in, Lanes lanes, size_t size,
+                char **restrict places);
 void note_store(const void *place, const void *bytes, size_t size);
 
 /* memory.c */
 
-typedef enum { ADD, MIN, MAX, AND, OR, XOR, INCREMENT, DECREMENT, EXCHANGE, COMPARE_AND_SWAP } Reduction;
+typedef enum {
+  ADD,
+  MIN,
+  MAX,
+  AND,
+  OR,
+  XOR,
+  INCREMENT,
+  DECREMENT,
+  EXCHANGE,
+  COMPARE_AND_SWAP
+} Reduction;
 
 uint64_t reduced(Reduction reduction, Type type, uint64_t old, uint64_t given);
 
@@ -232,6 +245,7 @@ static inline uint32_t swizzled(uint32_t address, uint32_t swizzle) {
 }
 
 Layout layout_of(uint64_t descriptor, uint32_t swizzle, bool is_transposed);
-uint32_t element_at(const Block *block, const Instruction *in, Layout layout, int bits, int row, int k);
+uint32_t element_at(const Block *block, const Instruction *in, Layout layout, int bits, int row,
+                    int k);
 void multiply_row(float *product, const float *a, const float (*b)[WIDEST], int depth, int width);
 uint32_t accumulated(uint32_t sum, float product, Type type, bool saturates);

@@ -14,8 +14,8 @@ typedef struct {
   bool saturates, is_a_transposed, is_b_transposed, is_negated;
 } Product;
 
-void multiply_row(float *restrict product, const float *restrict a, const float (*restrict b)[WIDEST],
-                  int depth, int width) {
+void multiply_row(float *restrict product, const float *restrict a,
+                  const float (*restrict b)[WIDEST], int depth, int width) {
   typedef float Eight __attribute__((vector_size(32), aligned(4)));
   for (int n = 0; n < width; n += 8) {
     Eight even = {0}, odd = {0};
@@ -36,8 +36,10 @@ uint32_t accumulated(uint32_t sum, float product, Type type, bool saturates) {
 }
 
 /* One element from each lane's register. */
-static void unpack(float *restrict values, const uint32_t *restrict row, Type type, int bits, int i) {
-  int shift = i * bits + (type == E2M1 && bits == 8 ? 2 : 0); /* In a byte it has the middle bits. */
+static void unpack(float *restrict values, const uint32_t *restrict row, Type type, int bits,
+                   int i) {
+  int shift =
+      i * bits + (type == E2M1 && bits == 8 ? 2 : 0); /* In a byte it has the middle bits. */
   if (type == F16)
     for (int lane = 0; lane < WARP; lane++) values[lane] = float_of_half(row[lane] >> shift);
   else if (type == BF16)
@@ -56,7 +58,8 @@ static void read_a(const Warp *warp, const Product *form, const Register *rows) 
       unpack(values, warp->rows[rows[r]], form->a, form->a_bits, i);
       float *first = &a_matrix[8 * (r % bands)][4 * each * (r / bands) + i];
       for (int group = 0; group < 8; group++)
-        for (int member = 0; member < 4; member++) first[group * DEEPEST + member * each] = values[4 * group + member];
+        for (int member = 0; member < 4; member++)
+          first[group * DEEPEST + member * each] = values[4 * group + member];
     }
 }
 
@@ -67,7 +70,8 @@ static void read_b(const Warp *warp, const Product *form, const Register *rows) 
     for (int i = 0; i < each; i++) {
       unpack(values, warp->rows[rows[r]], form->b, form->b_bits, i);
       for (int member = 0; member < 4; member++)
-        for (int group = 0; group < 8; group++) b_matrix[(4 * r + member) * each + i][group] = values[4 * group + member];
+        for (int group = 0; group < 8; group++)
+          b_matrix[(4 * r + member) * each + i][group] = values[4 * group + member];
     }
 }
 
@@ -81,14 +85,17 @@ static void write_d(Warp *warp, const Product *form, const Register *d, const Re
     float products[2][WARP];
     for (int group = 0; group < 8; group++)
       for (int member = 0; member < 4; member++)
-        for (int i = 0; i < each; i++) products[i][4 * group + member] = first[group * WIDEST + 2 * member + i];
+        for (int i = 0; i < each; i++)
+          products[i][4 * group + member] = first[group * WIDEST + 2 * member + i];
     Row results;
     if (form->d == F32)
-      for (int lane = 0; lane < WARP; lane++) results[lane] = bits_of_float(float_of(sums[lane]) + products[0][lane]);
+      for (int lane = 0; lane < WARP; lane++)
+        results[lane] = bits_of_float(float_of(sums[lane]) + products[0][lane]);
     else
       for (int lane = 0; lane < WARP; lane++) {
         results[lane] = accumulated(sums[lane], products[0][lane], form->d, form->saturates);
-        if (each == 2) results[lane] |= accumulated(sums[lane] >> 16, products[1][lane], F16, false) << 16;
+        if (each == 2)
+          results[lane] |= accumulated(sums[lane] >> 16, products[1][lane], F16, false) << 16;
       }
     memcpy(warp->rows[d[r]], results, sizeof results);
   }
@@ -142,20 +149,24 @@ static Next multiply_doubles(Warp *warp, const Instruction *in, Lanes lanes) {
       double sum = double_of(wide_value(warp, c[r], lane));
       int column = lane % 4 * 2 + r % 2;
       for (int k = 0; k < form->k; k++) {
-        double x = double_of(wide_value(warp, a[k / 4 * (form->m / 8) + r / 2], lane / 4 * 4 + k % 4));
+        double x =
+            double_of(wide_value(warp, a[k / 4 * (form->m / 8) + r / 2], lane / 4 * 4 + k % 4));
         sum = fma(x, double_of(wide_value(warp, b[k / 4], 4 * column + k % 4)), sum);
       }
       results[r][lane] = bits_of_double(sum);
     }
   for (int r = 0; r < form->d_count; r++)
     for (int lane = 0; lane < WARP; lane++)
-      for (int half = 0; half < 2; half++) warp->rows[in->list[r] + half][lane] = results[r][lane] >> 32 * half;
+      for (int half = 0; half < 2; half++)
+        warp->rows[in->list[r] + half][lane] = results[r][lane] >> 32 * half;
   return GO_ON;
 }
 
 /* On Volta, lanes 4q to 4q + 3 and those 16 further on have a product of their own. */
-static float volta_element(const Warp *warp, const Register *rows, bool is_transposed, int quad, int outer, int k) {
-  int lane = 4 * quad + 16 * (outer / 4) + (is_transposed ? k : outer % 4), i = is_transposed ? outer % 4 : k;
+static float volta_element(const Warp *warp, const Register *rows, bool is_transposed, int quad,
+                           int outer, int k) {
+  int lane = 4 * quad + 16 * (outer / 4) + (is_transposed ? k : outer % 4),
+      i = is_transposed ? outer % 4 : k;
   return float_of_half(warp->rows[rows[i / 2]][lane] >> 16 * (i % 2));
 }
 
@@ -168,7 +179,8 @@ static Next multiply_on_volta(Warp *warp, const Instruction *in, Lanes lanes) {
       int m = (lane & 1) + (r & 2) + lane / 16 * 4, n = (r & 5) + (lane & 2), quad = lane / 4 % 4;
       float sum = float_of(warp->rows[c[r]][lane]);
       for (int k = 0; k < 4; k++)
-        sum += volta_element(warp, a, form->is_a_transposed, quad, m, k) * volta_element(warp, b, form->is_b_transposed, quad, n, k);
+        sum += volta_element(warp, a, form->is_a_transposed, quad, m, k) *
+               volta_element(warp, b, form->is_b_transposed, quad, n, k);
       results[r][lane] = bits_of_float(sum);
     }
   for (int r = 0; r < 8; r++) memcpy(warp->rows[in->list[r]], results[r], sizeof(Row));
@@ -236,22 +248,26 @@ Layout layout_of(uint64_t descriptor, uint32_t swizzle, bool is_transposed) {
 }
 
 /* `row` counts along M or N. The element is in the low bits. */
-uint32_t element_at(const Block *block, const Instruction *in, Layout layout, int bits, int row, int k) {
+uint32_t element_at(const Block *block, const Instruction *in, Layout layout, int bits, int row,
+                    int k) {
   uint32_t width = layout.swizzle, along = (layout.is_transposed ? row : k) * bits;
   uint32_t across = layout.is_transposed ? k : row, byte = along / 8;
   uint32_t next_piece = layout.leading, next_eight = layout.stride;
   if (layout.is_transposed && width == 16) next_piece = layout.stride, next_eight = layout.leading;
   if (!layout.is_transposed && width > 16) next_piece = width;
   uint32_t address = layout.start + across % 8 * width + across / 8 * next_eight;
-  address = swizzled(address + (byte & (width - 1)) + (byte >> __builtin_ctz(width)) * next_piece, width);
+  address =
+      swizzled(address + (byte & (width - 1)) + (byte >> __builtin_ctz(width)) * next_piece, width);
   if (address >= run.shared_bytes)
-    stop(OUTSIDE_MEMORY, in->line, "a tensor core reads at 0x%x, which is outside its shared memory", address);
+    stop(OUTSIDE_MEMORY, in->line,
+         "a tensor core reads at 0x%x, which is outside its shared memory", address);
   uint32_t element;
   memcpy(&element, block->shared + address, sizeof element);
   return element >> along % 8;
 }
 
-static Layout hopper_layout(const Warp *warp, const Instruction *in, Register row, bool is_transposed) {
+static Layout hopper_layout(const Warp *warp, const Instruction *in, Register row,
+                            bool is_transposed) {
   uint64_t descriptor = wide_value(warp, row, 0);
   if (descriptor >> 49 & 7) stop(LACKING, in->line, "a matrix descriptor with a base offset");
   return layout_of(descriptor, (uint32_t[]){16, 128, 64, 32}[descriptor >> 62], is_transposed);
@@ -266,13 +282,15 @@ static Next multiply_in_warp_group(Warp *warp, const Instruction *in, Lanes lane
     Layout a = hopper_layout(warp, in, in->a, form->is_a_transposed);
     for (int m = 0; m < 16; m++)
       for (int k = 0; k < form->k; k++)
-        a_matrix[m][k] = value_of(element_at(warp->block, in, a, form->a_bits, warp->number % 4 * 16 + m, k), form->a);
+        a_matrix[m][k] = value_of(
+            element_at(warp->block, in, a, form->a_bits, warp->number % 4 * 16 + m, k), form->a);
   }
   bool adds = warp->rows[in->c][0], is_zero = run.grid->is_weightless;
   for (int m = 0; m < 16 && is_zero; m++)
     for (int k = 0; k < form->k; k++) is_zero &= a_matrix[m][k] == 0;
   if (is_zero) {
-    for (int r = 0; r < form->d_count && !adds; r++) memset(warp->rows[in->list[r]], 0, sizeof(Row));
+    for (int r = 0; r < form->d_count && !adds; r++)
+      memset(warp->rows[in->list[r]], 0, sizeof(Row));
     return GO_ON;
   }
   Layout b = hopper_layout(warp, in, in->b, form->is_b_transposed);

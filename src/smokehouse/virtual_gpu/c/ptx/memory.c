@@ -16,14 +16,17 @@ enum { IS_POLL = 1, SIGNALS_MBARRIER };
 /* The commonest load of all. Four lanes' vectors are turned into four pieces of rows at a time. */
 static void load_four_words(Row *rows, const Register *list, char *const *places) {
   typedef uint32_t Four __attribute__((vector_size(16)));
-  Four *x = (Four *)rows[list[0]], *y = (Four *)rows[list[1]], *z = (Four *)rows[list[2]], *w = (Four *)rows[list[3]];
+  Four *x = (Four *)rows[list[0]], *y = (Four *)rows[list[1]], *z = (Four *)rows[list[2]],
+       *w = (Four *)rows[list[3]];
   const Four LOW = {0, 4, 1, 5}, HIGH = {2, 6, 3, 7};
   for (int i = 0; i < WARP / 4; i++, places += 4) {
-    Four a = *(Four *)places[0], b = *(Four *)places[1], c = *(Four *)places[2], d = *(Four *)places[3];
+    Four a = *(Four *)places[0], b = *(Four *)places[1], c = *(Four *)places[2],
+         d = *(Four *)places[3];
     Four ac_low = __builtin_shuffle(a, c, LOW), ac_high = __builtin_shuffle(a, c, HIGH);
     Four bd_low = __builtin_shuffle(b, d, LOW), bd_high = __builtin_shuffle(b, d, HIGH);
     x[i] = __builtin_shuffle(ac_low, bd_low, LOW), y[i] = __builtin_shuffle(ac_low, bd_low, HIGH);
-    z[i] = __builtin_shuffle(ac_high, bd_high, LOW), w[i] = __builtin_shuffle(ac_high, bd_high, HIGH);
+    z[i] = __builtin_shuffle(ac_high, bd_high, LOW),
+    w[i] = __builtin_shuffle(ac_high, bd_high, HIGH);
   }
 }
 
@@ -73,7 +76,8 @@ static Next store(Warp *warp, const Instruction *in, Lanes lanes) {
     default: STORE_AS(uint8_t) break;
   }
   if (in->mode == SIGNALS_MBARRIER)
-    FOR_LANES(lane, lanes) signal_mbarrier(warp, in, warp->rows[in->b][lane], 0, -in->size * in->count);
+    FOR_LANES(lane, lanes)
+      signal_mbarrier(warp, in, warp->rows[in->b][lane], 0, -in->size * in->count);
   return in->space == GLOBAL ? YIELD : GO_ON;
 }
 
@@ -117,7 +121,8 @@ DECODER(decode_load, "ld ldu") {
   for (int i = 0; i < count_of(OPERAND(0)); i++) {
     Operand loaded = item(OPERAND(0), i);
     if (loaded.rows == 2 && !is_wide(type))
-      assign(loaded.row, compute("extend", FORMATS[type].is_signed ? S32 : U32, loaded.row, 0, 0), U64);
+      assign(loaded.row, compute("extend", FORMATS[type].is_signed ? S32 : U32, loaded.row, 0, 0),
+             U64);
   }
 }
 
@@ -166,7 +171,8 @@ static Next atomic(Warp *warp, const Instruction *in, Lanes lanes) {
   char *places[WARP], given[64], old[64];
   locate_all(warp, in, lanes, total, places);
   FOR_LANES(lane, lanes) {
-    for (int i = 0; i < count; i++) memcpy(given + i * in->size, &warp->rows[in->list[i]][lane], in->size);
+    for (int i = 0; i < count; i++)
+      memcpy(given + i * in->size, &warp->rows[in->list[i]][lane], in->size);
     if (run.watches_stores && in->space != SHARED) note_store(places[lane], given, total);
     memcpy(old, places[lane], total);
     uint64_t expected = is_wide(in->type) ? wide_value(warp, in->b, lane) : warp->rows[in->b][lane];
@@ -178,7 +184,8 @@ static Next atomic(Warp *warp, const Instruction *in, Lanes lanes) {
       uint64_t after = reduced(in->mode, in->type, before, operand);
       memcpy(places[lane] + at, &after, bytes);
     }
-    for (int i = 0; i < count; i++) memcpy(&warp->rows[in->list[count + i]][lane], old + i * in->size, in->size);
+    for (int i = 0; i < count; i++)
+      memcpy(&warp->rows[in->list[count + i]][lane], old + i * in->size, in->size);
   }
   run.polls++;
   return YIELD;

@@ -125,7 +125,8 @@ static void declare_global(void) {
       memcpy(bytes + i * variable.size, &value.number, variable.size);
     }
   }
-  declare(variable.name, (Operand){.kind = VARIABLE, .space = GLOBAL, .number = (intptr_t)bytes}, 0);
+  declare(variable.name, (Operand){.kind = VARIABLE, .space = GLOBAL, .number = (intptr_t)bytes},
+          0);
 }
 
 static bool read_declaration(void) {

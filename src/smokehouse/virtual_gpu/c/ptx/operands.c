@@ -104,7 +104,8 @@ Register source(Operand operand, Type type) {
     case INTEGER: return constant(type == PRED ? -(operand.number != 0) : operand.number, type);
     case REAL: return real_constant(operand, type);
     case VARIABLE:
-      return compute("add", is_wide(type) ? U64 : U32, operand.row, constant(operand.number, type), 0);
+      return compute("add", is_wide(type) ? U64 : U32, operand.row, constant(operand.number, type),
+                     0);
     case REGISTER:
       if (operand.is_negated) return compute("not", U32, operand.row, 0, 0);
       if (is_wide(type) && operand.rows < 2) return compute("extend", U32, operand.row, 0, 0);

@@ -17,7 +17,8 @@ Register constant(uint64_t value, Type type) {
   if (!name->symbol) {
     name->symbol = scratch(sizeof(Symbol));
     Register row = name->symbol->meaning.row = new_register(rows, PRESET);
-    for (int i = 0; i < rows; i++) APPEND(decoder.program->constants, (Preset){row + i, value >> 32 * i});
+    for (int i = 0; i < rows; i++)
+      APPEND(decoder.program->constants, (Preset){row + i, value >> 32 * i});
   }
   return name->symbol->meaning.row;
 }
@@ -28,7 +29,8 @@ Register special_register(const char *name) {
   int special = special_named(name);
   if (special < 0) return 0;
   for (size_t i = 0; i < program->specials.count; i++)
-    if (program->specials.items[i].value == (uint32_t)special) return program->specials.items[i].row;
+    if (program->specials.items[i].value == (uint32_t)special)
+      return program->specials.items[i].row;
   Register row = new_register(2, PRESET);
   APPEND(program->specials, (Preset){row, special});
   if (!strcmp(name, "parameters")) APPEND(program->specials, (Preset){row + 1, special + 1});
@@ -64,7 +66,8 @@ static void move_to_place(Register *row, int64_t unused) {
 }
 
 /* A value that outlives a straight run of code inside a loop is needed in all of the loop.
- * Loops that overlap count as one, since a compiler may move a part of a loop to the kernel's end. */
+ * Loops that overlap count as one, since a compiler may move a part of a loop to the kernel's end.
+ */
 static void extend_over_loops(void) {
   const Program *program = decoder.program;
   int64_t length = program->code.count, *targets;

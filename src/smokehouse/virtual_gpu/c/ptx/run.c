@@ -51,7 +51,8 @@ static size_t size_of_parameters(const Program *program) { return program->param
 
 static void pack_parameters(const Program *program, void **arguments, char *parameters) {
   for (size_t i = 0; i < program->parameters.count; i++)
-    memcpy(parameters + program->parameters.items[i].offset, arguments[i], program->parameters.items[i].size);
+    memcpy(parameters + program->parameters.items[i].offset, arguments[i],
+           program->parameters.items[i].size);
 }
 
 /* A warp runs until it yields. */
@@ -121,7 +122,8 @@ static Cluster *new_cluster(void) {
 
 static void free_cluster(Cluster *cluster) {
   for (Block *block = cluster->blocks; block < cluster->blocks + run.blocks; block++) {
-    for (unsigned i = 0; i < run.warps; i++) free(block->warps[i].rows), free(block->warps[i].local);
+    for (unsigned i = 0; i < run.warps; i++)
+      free(block->warps[i].rows), free(block->warps[i].local);
     free(block->warps), free(block->shared), free(block->tensor_memory);
   }
   free(cluster->blocks), free(cluster);
@@ -163,7 +165,8 @@ static void run_round(Cluster *cluster) {
   bool has_moved = false;
   for (Block *block = cluster->blocks; block < cluster->blocks + run.blocks; block++)
     for (Warp *warp = block->warps; warp < block->warps + run.warps; warp++) {
-      if (!warp->alive || (warp->barrier && warp->barrier->generation == warp->generation)) continue;
+      if (!warp->alive || (warp->barrier && warp->barrier->generation == warp->generation))
+        continue;
       warp->barrier = NULL;
       run_warp(warp);
       has_moved = true;
@@ -179,7 +182,8 @@ static void run_round(Cluster *cluster) {
  * runs in full, and so does each that computes no floats, as those for indices and lengths. */
 
 enum { SAMPLES = 3, MOSTLY = 10, STREAK = 32 };
-/* In instructions of a warp: what is left of one grid, and what all of a kernel's runs have taken. */
+/* In instructions of a warp: what is left of one grid, and what all of a kernel's runs have taken.
+ */
 enum { SMALL_GRID = 200000, LARGE_GRID = 2000000, MUCH_USED = 10000000, ALLOWANCE = 400000000 };
 
 static uint64_t cluster_in_turn(uint64_t turn, uint64_t count, bool samples) {
@@ -189,14 +193,16 @@ static uint64_t cluster_in_turn(uint64_t turn, uint64_t count, bool samples) {
 }
 
 static bool is_rest_needless(uint64_t done, uint64_t count) {
-  if (run.has_overwritten) run.blocks_needed = 2 * done + SAMPLES; /* A workspace may have old bytes. */
+  if (run.has_overwritten)
+    run.blocks_needed = 2 * done + SAMPLES; /* A workspace may have old bytes. */
   run.has_overwritten = false;
   if (done < (run.program->zero_runs < STREAK ? SAMPLES : 1) || !run.watches_stores) return false;
   run.watches_stores = run.others_stored * MOSTLY <= run.zeros_stored;
   if (!run.watches_stores || !run.zeros_stored || done < run.blocks_needed) return false;
   uint64_t work_left = run.steps / done * (count - done);
   if (!run.others_stored) return work_left > SMALL_GRID || run.program->steps > MUCH_USED;
-  if (work_left > LARGE_GRID && run.program->steps > ALLOWANCE) stop(CUT_SHORT, 0, "it takes too long");
+  if (work_left > LARGE_GRID && run.program->steps > ALLOWANCE)
+    stop(CUT_SHORT, 0, "it takes too long");
   return false;
 }
 
@@ -239,7 +245,8 @@ static void run_grid(Program *program, const Grid *grid, Outcome *outcome) {
   fesetenv(&callers);
   program->steps += run.steps;
   program->zero_runs = run.others_stored ? 0 : program->zero_runs + (run.zeros_stored > 0);
-  for (Cluster **each = clusters; each < clusters + MOST_RESIDENT && *each; *each++ = NULL) free_cluster(*each);
+  for (Cluster **each = clusters; each < clusters + MOST_RESIDENT && *each; *each++ = NULL)
+    free_cluster(*each);
 }
 
 __attribute__((visibility("default")))

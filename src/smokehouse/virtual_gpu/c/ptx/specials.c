@@ -3,7 +3,8 @@
 
 enum { TID, NTID, CTAID, NCTAID, CLUSTERID, NCLUSTERID, CLUSTER_CTAID, CLUSTER_NCTAID, SHAPES };
 static const char *const SHAPE_NAMES[] = {
-    "%tid", "%ntid", "%ctaid", "%nctaid", "%clusterid", "%nclusterid", "%cluster_ctaid", "%cluster_nctaid",
+    "%tid",       "%ntid",       "%ctaid",         "%nctaid",
+    "%clusterid", "%nclusterid", "%cluster_ctaid", "%cluster_nctaid",
 };
 
 enum {
@@ -70,7 +71,8 @@ static uint32_t special_value(const Warp *warp, int special, unsigned lane) {
 
 void write_special(const Warp *warp, int special, Row row) {
   bool is_flat_thread = special == 3 * TID && run.grid->block.x == volume(run.grid->block);
-  bool differs = special / 3 == TID || special == LANE || (special >= MASK_EQ && special <= MASK_GE);
+  bool differs =
+      special / 3 == TID || special == LANE || (special >= MASK_EQ && special <= MASK_GE);
   uint32_t first = special_value(warp, special, 0);
   for (unsigned lane = 0; lane < WARP; lane++) row[lane] = first + (is_flat_thread ? lane : 0);
   if (differs && !is_flat_thread)

@@ -108,7 +108,8 @@ void ignore_all(void) { decoder.statement.modifier_count = 0; }
 
 /* Every access is done at once, and there are no caches. */
 void ignore_ordering(void) {
-  ignore("weak relaxed acquire release acq_rel volatile cta cluster gpu sys nc ca cg cs lu cv wb wt");
+  ignore(
+      "weak relaxed acquire release acq_rel volatile cta cluster gpu sys nc ca cg cs lu cv wb wt");
   while (take_prefix("L1::") || take_prefix("L2::")) continue;
 }
 

@@ -45,9 +45,13 @@ static void move_row(Transfer *transfer, const int32_t at[5]) {
   for (int64_t i = 0, column = at[0]; i < map->box[0]; i++, column++) {
     char *in_global = NULL;
     if (is_inside && column >= 0 && column < map->sizes[0])
-      in_global = locate(transfer->warp, transfer->in, transfer->lane, GLOBAL, row + column * bytes, bytes, bytes);
+      in_global = locate(transfer->warp, transfer->in, transfer->lane, GLOBAL, row + column * bytes,
+                         bytes, bytes);
     uint32_t address = swizzled(transfer->shared + i * bytes, swizzle);
-    move_element(transfer, locate(transfer->warp, transfer->in, transfer->lane, SHARED, address, bytes, bytes), in_global);
+    move_element(
+        transfer,
+        locate(transfer->warp, transfer->in, transfer->lane, SHARED, address, bytes, bytes),
+        in_global);
   }
   uint32_t length = map->box[0] * bytes;
   transfer->shared += length > swizzle ? length : swizzle;
@@ -75,7 +79,8 @@ static int move_tensor(Transfer transfer) {
   return GATHERED_ROWS;
 }
 
-static TensorMap *map_at(Warp *warp, const Instruction *in, unsigned lane, Space space, uint64_t address) {
+static TensorMap *map_at(Warp *warp, const Instruction *in, unsigned lane, Space space,
+                         uint64_t address) {
   return (TensorMap *)locate(warp, in, lane, space, address, 128, 64);
 }
 
@@ -90,7 +95,8 @@ static void require_known_form(const TensorMap *map, const Instruction *in) {
  * A pair of blocks that work together shares one mbarrier. */
 static Next copy_tensor(Warp *warp, const Instruction *in, Lanes lanes) {
   FOR_LANES(lane, lanes) {
-    Transfer transfer = {warp, in, lane, *map_at(warp, in, lane, GENERIC, wide_value(warp, in->b, lane)), 0, 0, 0};
+    Transfer transfer = {
+        warp, in, lane, *map_at(warp, in, lane, GENERIC, wide_value(warp, in->b, lane)), 0, 0, 0};
     require_known_form(&transfer.map, in);
     transfer.type = MAP_TYPES[transfer.map.type];
     transfer.bytes = FORMATS[transfer.type].bits / 8;
@@ -100,7 +106,8 @@ static Next copy_tensor(Warp *warp, const Instruction *in, Lanes lanes) {
       transfer.shared = in_block(shared, rank);
       int bytes = move_tensor(transfer) * transfer.map.box[0] * transfer.bytes;
       unsigned signalled = in->is_for_pair ? (rank & ~1) | (mbarrier >> RANK_SHIFT & 1) : rank;
-      if (!in->is_store) signal_mbarrier(warp, in, multicast ? in_block(mbarrier, signalled) : mbarrier, 0, -bytes);
+      if (!in->is_store)
+        signal_mbarrier(warp, in, multicast ? in_block(mbarrier, signalled) : mbarrier, 0, -bytes);
     }
   }
   return GO_ON;

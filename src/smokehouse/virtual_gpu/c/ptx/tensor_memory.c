@@ -5,16 +5,21 @@
 static uint32_t *cell(Block *block, const Instruction *in, uint32_t address, int lane, int column) {
   unsigned at_lane = (address >> 16) + lane, at_column = (address & 0xFFFF) + column;
   if (at_lane >= TENSOR_LANES || at_column >= block->tensor_columns)
-    stop(OUTSIDE_MEMORY, in->line, "it accesses lane %u of column %u, which is outside its tensor memory", at_lane, at_column);
+    stop(OUTSIDE_MEMORY, in->line,
+         "it accesses lane %u of column %u, which is outside its tensor memory", at_lane,
+         at_column);
   return &block->tensor_memory[at_lane][at_column];
 }
 
 static Next allocate_columns(Warp *warp, const Instruction *in, Lanes lanes) {
   Block *block = warp->block;
   unsigned lane = __builtin_ctz(lanes), count = warp->rows[in->b][lane];
-  if (block->tensor_columns + count > TENSOR_COLUMNS) stop(LACKING, in->line, "tensor memory that is freed and used again");
-  if (!block->tensor_memory) block->tensor_memory = calloc(TENSOR_LANES, sizeof *block->tensor_memory);
-  *(uint32_t *)locate(warp, in, lane, SHARED, address_in(warp, in, lane), 4, 4) = block->tensor_columns;
+  if (block->tensor_columns + count > TENSOR_COLUMNS)
+    stop(LACKING, in->line, "tensor memory that is freed and used again");
+  if (!block->tensor_memory)
+    block->tensor_memory = calloc(TENSOR_LANES, sizeof *block->tensor_memory);
+  *(uint32_t *)locate(warp, in, lane, SHARED, address_in(warp, in, lane), 4, 4) =
+      block->tensor_columns;
   block->tensor_columns += count;
   return GO_ON;
 }
@@ -26,9 +31,13 @@ enum { SHAPE_32X32, SHAPE_16X64, SHAPE_16X128, SHAPE_16X256, SHAPE_16X32_TWICE }
 static void place_of(int shape, int thread, int r, int *lane, int *column) {
   switch (shape) {
     case SHAPE_32X32: *lane = thread, *column = r; break;
-    case SHAPE_16X64: *lane = thread / 4 + 8 * (thread % 2), *column = thread / 2 % 2 + 2 * r; break;
+    case SHAPE_16X64:
+      *lane = thread / 4 + 8 * (thread % 2), *column = thread / 2 % 2 + 2 * r;
+      break;
     case SHAPE_16X128: *lane = thread / 4 + 8 * (r % 2), *column = thread % 4 + 4 * (r / 2); break;
-    case SHAPE_16X256: *lane = thread / 4 + 8 * (r / 2 % 2), *column = thread % 4 * 2 + r % 2 + 8 * (r / 4); break;
+    case SHAPE_16X256:
+      *lane = thread / 4 + 8 * (r / 2 % 2), *column = thread % 4 * 2 + r % 2 + 8 * (r / 4);
+      break;
     default: *lane = thread % 16, *column = r; break;
   }
 }
@@ -58,7 +67,8 @@ static void decode_column_move(bool stores) {
   take_prefix("x");
   Operand values = OPERAND(stores ? OPERANDS - 1 : 0);
   Register *rows = calloc(count_of(values), sizeof *rows);
-  for (int i = 0; i < count_of(values); i++) rows[i] = (stores ? source : target)(item(values, i), U32);
+  for (int i = 0; i < count_of(values); i++)
+    rows[i] = (stores ? source : target)(item(values, i), U32);
   Register distance = shape == SHAPE_16X32_TWICE ? source(OPERAND(stores ? 1 : 2), U32) : 0;
   Instruction *in = emit(move_columns);
   set_address(in, OPERAND(!stores), GENERIC);
@@ -92,7 +102,8 @@ static Next copy_columns(Warp *warp, const Instruction *in, Lanes lanes) {
         Block *block = block_of_group(warp, in->size, i);
         int row = (int[]){lane, lane % 64, lane / 64 * 32 + lane % 32, lane % 32}[in->mode];
         for (uint32_t column = 0; column < warp->rows[in->c][0]; column++)
-          *cell(block, in, address_in(warp, in, thread), lane, column) = element_at(block, in, layout, 32, row, column);
+          *cell(block, in, address_in(warp, in, thread), lane, column) =
+              element_at(block, in, layout, 32, row, column);
       }
   }
   return GO_ON;
@@ -144,17 +155,21 @@ static Factor factor_in(uint32_t description, int kind, bool is_b, const Instruc
 }
 
 /* Beside 8-bit floats, each 16 elements of 4 bits are followed by as many bits of padding. */
-static float shared_element(const Block *block, const Instruction *in, Layout layout, Factor factor, int row, int k) {
+static float shared_element(const Block *block, const Instruction *in, Layout layout, Factor factor,
+                            int row, int k) {
   int *along = factor.is_transposed ? &row : &k;
-  if (factor.type == E2M1 && ((const Family *)in->form)->kind < KIND_MXF4) *along += *along / 16 * 16;
+  if (factor.type == E2M1 && ((const Family *)in->form)->kind < KIND_MXF4)
+    *along += *along / 16 * 16;
   return value_of(element_at(block, in, layout, factor.bits, row, k), factor.type);
 }
 
-static float scale_of(Block *block, const Instruction *in, uint32_t address, Factor factor, int row, int k, int depth) {
+static float scale_of(Block *block, const Instruction *in, uint32_t address, Factor factor, int row,
+                      int k, int depth) {
   int scales = ((const Family *)in->form)->scales;
   if (!scales) return factor.sign;
   uint32_t bytes = *cell(block, in, address & 0xFFFF, row % 32, row / 32);
-  return factor.sign * value_of(bytes >> 8 * (factor.first_scale + k * scales / depth), factor.scale);
+  return factor.sign *
+         value_of(bytes >> 8 * (factor.first_scale + k * scales / depth), factor.scale);
 }
 
 static void multiply_once(Warp *warp, const Instruction *in, unsigned thread) {
@@ -163,13 +178,16 @@ static void multiply_once(Warp *warp, const Instruction *in, unsigned thread) {
   uint32_t given[OPERAND_COUNT];
   for (int i = 0; i < OPERAND_COUNT; i++) given[i] = warp->rows[in->list[i]][thread];
   uint32_t description = given[DESCRIPTION], d = address_in(warp, in, thread);
-  Factor of_a = factor_in(description, family->kind, false, in), of_b = factor_in(description, family->kind, true, in);
+  Factor of_a = factor_in(description, family->kind, false, in),
+         of_b = factor_in(description, family->kind, true, in);
   Type sum = family->scales ? F32 : (Type[]){F16, F32, S32, S32}[description >> 4 & 3];
-  int blocks = family->blocks, width = (description >> 17 & 63) * 8, height = (description >> 24 & 31) * 16 / blocks;
+  int blocks = family->blocks, width = (description >> 17 & 63) * 8,
+      height = (description >> 24 & 31) * 16 / blocks;
   int depth = (int[]){16, 8, 32, 32, 32, 64, 64}[family->kind];
   if (width > WIDEST || description >> 31) stop(LACKING, in->line, "a product of this shape");
 
-  Layout b_layout = blackwell_layout(in, wide_value(warp, in->list[B_OPERAND], thread), of_b.is_transposed);
+  Layout b_layout =
+      blackwell_layout(in, wide_value(warp, in->list[B_OPERAND], thread), of_b.is_transposed);
   for (int n = 0; n < width; n++) {
     Block *holder = block_of_group(warp, blocks, n / (width / blocks));
     for (int k = 0; k < depth; k++)
@@ -178,15 +196,19 @@ static void multiply_once(Warp *warp, const Instruction *in, unsigned thread) {
   }
   Layout a_layout = {0};
   if (!family->is_a_in_tensor_memory)
-    a_layout = blackwell_layout(in, wide_value(warp, in->list[A_OPERAND], thread), of_a.is_transposed);
-  /* 64 rows use half of each warp's lanes. In a pair of blocks they use all, for half the columns. */
+    a_layout =
+        blackwell_layout(in, wide_value(warp, in->list[A_OPERAND], thread), of_a.is_transposed);
+  /* 64 rows use half of each warp's lanes. In a pair of blocks they use all, for half the columns.
+   */
   bool is_sparse = height == 64 && blocks == 1, is_folded = height == 64 && blocks == 2;
   for (int row = 0; row < blocks * height; row++) {
     Block *block = block_of_group(warp, blocks, row / height);
     int m = row % height, lane = is_sparse ? m / 16 * 32 + m % 16 : m;
     for (int k = 0; k < depth; k++) {
       if (family->is_a_in_tensor_memory)
-        a[k] = value_of(*cell(block, in, given[A_OPERAND], lane, k * of_a.bits / 32) >> k * of_a.bits % 32, of_a.type);
+        a[k] = value_of(
+            *cell(block, in, given[A_OPERAND], lane, k * of_a.bits / 32) >> k * of_a.bits % 32,
+            of_a.type);
       else
         a[k] = shared_element(block, in, a_layout, of_a, m, k);
       a[k] *= scale_of(block, in, given[A_SCALES], of_a, m, k, depth);
@@ -196,7 +218,8 @@ static void multiply_once(Warp *warp, const Instruction *in, unsigned thread) {
     for (int part = 0; part < width / columns; part++) {
       uint32_t *sums = cell(block, in, d, lane + 64 * part, columns - 1) - (columns - 1);
       for (int n = 0; n < columns; n++)
-        sums[n] = accumulated(given[ADDS] ? sums[n] : 0, products[part * columns + n], sum, description & 8);
+        sums[n] = accumulated(given[ADDS] ? sums[n] : 0, products[part * columns + n], sum,
+                              description & 8);
     }
   }
 }
@@ -209,7 +232,8 @@ static Next multiply_into_tensor_memory(Warp *warp, const Instruction *in, Lanes
 static void decode_tensor_product(int blocks) {
   Family *family = calloc(1, sizeof *family);
   family->blocks = blocks;
-  family->kind = take_one_of("kind::f16 kind::tf32 kind::f8f6f4 kind::i8 kind::mxf8f6f4 kind::mxf4 kind::mxf4nvf4");
+  family->kind = take_one_of(
+      "kind::f16 kind::tf32 kind::f8f6f4 kind::i8 kind::mxf8f6f4 kind::mxf4 kind::mxf4nvf4");
   family->is_a_in_tensor_memory = OPERAND(1).kind == GROUP;
   if (take("block_scale")) {
     family->scales = family->kind == KIND_MXF8F6F4 ? 1 : 2;
@@ -218,7 +242,8 @@ static void decode_tensor_product(int blocks) {
   }
   if (family->kind < 0 || OPERANDS != (family->scales ? 7 : 5)) unsupported();
   Register rows[OPERAND_COUNT] = {
-      [A_OPERAND] = family->is_a_in_tensor_memory ? address_value(OPERAND(1), U32) : source(OPERAND(1), U64),
+      [A_OPERAND] =
+          family->is_a_in_tensor_memory ? address_value(OPERAND(1), U32) : source(OPERAND(1), U64),
       [B_OPERAND] = source(OPERAND(2), U64),
       [DESCRIPTION] = source(OPERAND(3), U32),
       [ADDS] = source(OPERAND(OPERANDS - 1), PRED),
@@ -243,7 +268,8 @@ static Next commit(Warp *warp, const Instruction *in, Lanes lanes) {
 }
 
 DECODER(decode_tcgen05, "tcgen05") {
-  if (take_prefix("wait::") || take_prefix("fence::") || take("dealloc relinquish_alloc_permit")) return ignore_all();
+  if (take_prefix("wait::") || take_prefix("fence::") || take("dealloc relinquish_alloc_permit"))
+    return ignore_all();
   int blocks = take("cta_group::2") ? 2 : 1;
   ignore("sync aligned cta_group::1 shared::cta shared::cluster mbarrier::arrive::one");
   int action = take_one_of("ld st cp mma alloc commit");

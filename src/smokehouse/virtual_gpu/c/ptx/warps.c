@@ -130,8 +130,10 @@ enum { BY_ROWS, HALVES_BY_COLUMNS, BYTES_16_BY_16, BYTES_16_BY_8 };
 /* Where a byte of a lane's register lies. */
 static inline char *byte_of_fragment(char *const *rows, int mode, int matrix, int lane, int byte) {
   int group = lane / 4, member = lane % 4;
-  if (mode == HALVES_BY_COLUMNS) return rows[8 * matrix + 2 * member + byte / 2] + 2 * group + byte % 2;
-  if (mode == BYTES_16_BY_16) return rows[16 * (matrix / 2) + 4 * member + byte] + group + 8 * (matrix % 2);
+  if (mode == HALVES_BY_COLUMNS)
+    return rows[8 * matrix + 2 * member + byte / 2] + 2 * group + byte % 2;
+  if (mode == BYTES_16_BY_16)
+    return rows[16 * (matrix / 2) + 4 * member + byte] + group + 8 * (matrix % 2);
   return rows[8 * matrix + 2 * member + byte % 2] + group + 8 * (byte / 2);
 }
 
@@ -159,7 +161,8 @@ DECODER(decode_matrix_move, "ldmatrix stmatrix") {
   Register rows[4];
   if (shape < 0 || (shape && !transposes) || count_of(fragments) > 4) unsupported();
   ignore("x1 x2 x4");
-  for (int i = 0; i < count_of(fragments); i++) rows[i] = (stores ? source : target)(item(fragments, i), U32);
+  for (int i = 0; i < count_of(fragments); i++)
+    rows[i] = (stores ? source : target)(item(fragments, i), U32);
   Instruction *in = emit_for_warp(move_matrices, 0, 0, 0);
   set_address(in, OPERAND(!stores), take_space());
   in->mode = shape ? HALVES_BY_COLUMNS + shape : transposes;
