@@ -26,6 +26,7 @@ RECORDED = {
 SERVED, CRASHED = RECORDED["served"], RECORDED["tokenizer-lacks-an-attribute"]
 (ERROR,) = CRASHED.errors
 HUNG = replace(SERVED, ending="hung")
+WEIGHTLESS = replace(CRASHED, account=replace(CRASHED.account, is_weightless=True))
 FAULTED = Refusal(True, "fault", Kernel("", "gather"), "device-side assert triggered", "at a.py:3")
 
 
@@ -87,7 +88,8 @@ def test_no_words_change_an_outcome(name, words):
         replace(CRASHED, ending="too-long"),
         with_card(CRASHED, gaps=[Gap("torch/lib/libc10_cuda.so", "cuNew")]),
         with_card(HUNG, only_launched=["marlin"]),
-        with_card(CRASHED, only_launched=["marlin"], refusals=[FAULTED]),
+        with_card(CRASHED, only_launched=["marlin"]),
+        with_card(WEIGHTLESS, only_launched=["marlin"], refusals=[FAULTED]),
     ],
 )
 def test_a_failure_that_may_be_ours_or_the_machine_s_is_unfinished(seen):
@@ -100,7 +102,8 @@ def test_a_failure_that_may_be_ours_or_the_machine_s_is_unfinished(seen):
     [
         replace(CRASHED, errors=(), signals=(signal.SIGSEGV,)),
         with_error(errnos=(errno.ENOENT,)),
-        with_card(CRASHED, only_launched=["marlin"]),
+        with_card(WEIGHTLESS, only_launched=["marlin"]),
+        with_card(replace(SERVED, plugin_errors=(ERROR,)), only_launched=["marlin"]),
         with_card(SERVED, refusals=[FAULTED]),
         HUNG,
         replace(SERVED, plugin_errors=(ERROR,)),

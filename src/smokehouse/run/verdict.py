@@ -46,9 +46,8 @@ def judge(probe: Probe, known: Known, seen: Observation) -> Verdict:
     verdict = _judge(probe, known, seen)
     if seen.plugin_errors:
         account = Account("vLLM went on without a plugin.")
-        alone = Observation(
-            seen.name, "mismatch", account, errors=seen.plugin_errors, card=seen.card
-        )
+        card = seen.card and seen.card._replace(only_launched=[])  # Plugins load before any kernel.
+        alone = Observation(seen.name, "mismatch", account, errors=seen.plugin_errors, card=card)
         of_plugin = _judge(probe, known, alone)
         if verdict.outcome == "pass":
             verdict = of_plugin
@@ -181,15 +180,16 @@ def _lacking_here(known: Known, seen: Observation, error: Raised | None) -> str 
 def _may_follow_from_a_number(
     seen: Observation, error: Raised | None, refusal: Refusal | None
 ) -> bool:
-    """From one that the card did not compute."""
+    """From one that the card did not compute. Without weights it is zero, and mostly right."""
     if not (seen.card and seen.card.only_launched):
         return False
     if refusal:
         return refusal.rule == FAULT
     if seen.card.gaps or seen.ending in ("finished", "cannot-tell"):
         return False
-    has_hung = seen.ending == "hung" and not error
-    return has_hung or seen.account.rests_on_numbers or is_caused_by("numbers", error)
+    if not seen.account.is_weightless:  # It was whatever lay in that memory.
+        return True
+    return seen.account.rests_on_numbers or is_caused_by("numbers", error)
 
 
 def _why_unchecked(seen: Observation) -> str:
@@ -200,11 +200,9 @@ def _why_unchecked(seen: Observation) -> str:
         return f"the card lacks {seen.card.gaps[0].call}"
     if seen.account.is_weightless:
         return "the model was served with all its weights zero"
-    return (
-        "there is no reference for this model"
-        if seen.account.rests_on_numbers
-        else "none were compared"
-    )
+    if seen.account.rests_on_numbers:
+        return "there is no reference for this model"
+    return "none were compared"
 
 
 def numbers_of(probe: Probe, seen: Observation) -> Numbers | None:
