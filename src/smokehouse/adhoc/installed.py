@@ -20,7 +20,7 @@ from smokehouse.oci.engine import Container, Engine
 from smokehouse.parallel import if_killed
 from smokehouse.progress import Progress
 from smokehouse.run.runners.container import ContainerRunner
-from smokehouse.run.runners.host import HostRunner
+from smokehouse.run.runners.host import HostRunner, require_environment
 from smokehouse.run.shipping import FOLDER, SCRIPT, Inventory, read_inventory
 from smokehouse.run.toolkit import toolkit_for_check
 from smokehouse.wheels.index import Catalog
@@ -56,9 +56,7 @@ def _installation(
 
 def in_environment(request: Request, folder: Path, progress: Progress) -> Subject:
     folder = folder.expanduser().resolve()
-    if not (folder / "bin/python").exists():
-        fix = "name the top folder of a virtual or conda environment."
-        raise BadInput(f"there is no {folder / 'bin/python'}.", fix)
+    require_environment(folder)
     inventory = HostRunner(folder).inventory
     folders = [Path(each) for each in inventory.folders]
     state = state_of(folders)

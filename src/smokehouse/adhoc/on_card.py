@@ -15,12 +15,14 @@ from filelock import FileLock
 from smokehouse.errors import BadInput, Unavailable, tail
 from smokehouse.files import PACKAGE, checksum_of, scratch_folder
 from smokehouse.hardware import cuda
-from smokehouse.hardware.systems import numbers
+from smokehouse.hardware.targets import Target
 from smokehouse.progress import Progress
+from smokehouse.run.plan import driver_for
 from smokehouse.run.runners import compiled_entry
+from smokehouse.run.runners.host import kept, require_environment
 from smokehouse.virtual_gpu import log as card_log
 from smokehouse.virtual_gpu.build import CannotBuild, build_card, libraries_to_replace, with_card
-from smokehouse.virtual_gpu.cards import describe
+from smokehouse.virtual_gpu.cards import CARDS, describe
 from smokehouse.virtual_gpu.description import Card
 
 # NVIDIA's wheels lie beside torch.
@@ -42,9 +44,7 @@ def _variables(environment: Path | None) -> dict[str, str]:
     if not environment:
         return dict(os.environ)
     folder = environment.expanduser().absolute()
-    if not (folder / "bin/python").exists():
-        fix = "name the top folder of a virtual or conda environment."
-        raise BadInput(f"there is no {folder / 'bin/python'}.", fix)
+    require_environment(folder)
     path = os.pathsep.join((str(folder / "bin"), os.environ.get("PATH", os.defpath)))
     return os.environ | {"PATH": path, "VIRTUAL_ENV": str(folder)}
 
@@ -67,21 +67,15 @@ def _packages_for(program: str, variables: dict[str, str]) -> Path:
 
 def _oldest_driver(libraries: dict[str, Path], product: str) -> str:
     majors = [int(name.split(".")[2]) for name in libraries if name.startswith("libcudart")]
-    capability = describe(product, cuda.driver_for_runtime(12)).capability
-    floors = (
-        cuda.driver_for_runtime(max(majors, default=12)),
-        cuda.driver_for_capability(capability),
-    )
-    return max(filter(None, floors), key=numbers)
+    of_the_card = cuda.driver_for_capability(Target(CARDS[product]["target"]).capability)
+    return str(driver_for(of_the_card, max(majors, default=12)))
 
 
 def _built(card: Card, packages: Path, libraries: dict[str, Path], progress: Progress) -> Path:
     processor = re.findall(r"(?m)^flags.*", Path("/proc/cpuinfo").read_text(errors="replace"))[:1]
     files = [(path, path.stat().st_size, path.stat().st_mtime) for path in libraries.values()]
     has_triton = (packages / "triton").is_dir()
-    entry = compiled_entry(checksum_of(PACKAGE, packages, files, has_triton, processor), card)
-    entry.mkdir(parents=True, exist_ok=True)
-    os.utime(entry)  # `cache prune` goes by the last use
+    entry = kept(compiled_entry(checksum_of(PACKAGE, packages, files, has_triton, processor), card))
     with FileLock(entry / "lock"):
         if not (entry / "built").exists():
             shutil.rmtree(entry / "card", ignore_errors=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from smokehouse.errors import BadInput
 from smokehouse.files import checksum_of, scratch_folder, write_bytes
 from smokehouse.parallel import if_killed
 from smokehouse.run.plan import ARBITRARY_UID
@@ -36,7 +37,13 @@ def _credentials() -> tuple[str, ...]:
     return tuple(str(path) for path in paths if path.exists())
 
 
-def _kept(folder: Path) -> Path:
+def require_environment(folder: Path) -> None:
+    if not (folder / "bin/python").exists():
+        fix = "name the top folder of a virtual or conda environment."
+        raise BadInput(f"there is no {folder / 'bin/python'}.", fix)
+
+
+def kept(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     os.utime(folder)  # `cache prune` goes by the last use
     return folder
@@ -79,8 +86,8 @@ class HostRunner:
         if not (card := card_of(plan)):
             return homes(work)
         # What nvcc and Triton make does not depend on the card's answers, and takes the longest.
-        shared = _kept(compiled_entry((self.venv, self.inventory, self._variables), None))
-        variables = homes(_kept(compiled_entry(self.key, card)))
+        shared = kept(compiled_entry((self.venv, self.inventory, self._variables), None))
+        variables = homes(kept(compiled_entry(self.key, card)))
         variables |= {
             "FLASHINFER_WORKSPACE_BASE": str(shared),
             "TRITON_CACHE_DIR": f"{shared}/triton",

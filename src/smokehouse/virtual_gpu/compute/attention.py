@@ -10,9 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import card
 from .answering import require_within
-from .views import clear, is_zero
+from .views import clear, stays_zero
 
 _MOST_SCORES = 2**25  # that are held at once
 
@@ -58,7 +57,7 @@ def _attend_rows(
 def attend(q: Tensor, k: Tensor, v: Tensor, form: Form) -> tuple[Tensor, Tensor]:
     """All are sequences by tokens by heads by features. Also gives each softmax's log of a sum."""
     count, length, heads, _ = q.shape
-    if card.is_weightless() and is_zero(v):
+    if stays_zero(v):
         return q.new_zeros(1).expand(count, length, heads, v.shape[-1]), torch.zeros(
             count, length, heads
         )
@@ -113,7 +112,7 @@ def attend_ragged(
     sums: Tensor | None,
 ) -> None:
     """`lengths` has each sequence's queries and keys. Those of one size go together."""
-    if card.is_weightless() and is_zero(q):  # The values come from the same zeros as the queries.
+    if stays_zero(q):  # The values come from the same zeros as the queries.
         clear(output)
         return
     alike = defaultdict(list)

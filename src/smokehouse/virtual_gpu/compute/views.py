@@ -59,6 +59,11 @@ def is_zero(tensor: Tensor) -> bool:
     return bool(card.is_zero(tensor.data_ptr(), extent(tensor), ignored))
 
 
+def stays_zero(*tensors: Tensor | None) -> bool:
+    """Whether the model has no weights and these inputs are zero, so that nothing need be done."""
+    return bool(card.is_weightless() and all(each is None or is_zero(each) for each in tensors))
+
+
 def clear(view: Tensor) -> None:
     """In such a way that a large one takes no memory."""
     if extent(view) == view.nbytes:

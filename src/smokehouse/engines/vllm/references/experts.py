@@ -5,9 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ....virtual_gpu.compute import card
 from ....virtual_gpu.compute.answering import reference
-from ....virtual_gpu.compute.views import clear, is_zero, write
+from ....virtual_gpu.compute.views import clear, stays_zero, write
 
 
 def _choose(
@@ -87,7 +86,7 @@ def group_by_expert(
 def sum_over_experts(
     input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None
 ) -> None:
-    if card.is_weightless() and is_zero(input):
+    if stays_zero(input):
         return clear(output)
     if topk_ids is not None:
         is_here = (

@@ -9,18 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ....virtual_gpu.compute import card
 from ....virtual_gpu.compute.answering import reference, require_within
-from ....virtual_gpu.compute.views import clear, is_zero, write
-
-
-def _stays_zero(*tensors: Tensor | None) -> bool:
-    return bool(card.is_weightless() and all(each is None or is_zero(each) for each in tensors))
+from ....virtual_gpu.compute.views import clear, stays_zero, write
 
 
 @reference("_C::rms_norm")
 def rms_norm(result: Tensor, input: Tensor, weight: Tensor | None, epsilon: float) -> None:
-    if _stays_zero(input):
+    if stays_zero(input):
         return clear(result)
     wide = input.float()
     normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
@@ -31,7 +26,7 @@ def rms_norm(result: Tensor, input: Tensor, weight: Tensor | None, epsilon: floa
 def add_and_rms_norm(
     input: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float
 ) -> None:
-    if not _stays_zero(input, residual):
+    if not stays_zero(input, residual):
         rms_norm(input, residual.add_(input), weight, epsilon)
 
 
@@ -40,7 +35,7 @@ def _gated(activation: Callable[[Tensor], Tensor], gate: int = 0) -> Callable[..
 
     def compute(input: Tensor, result: Tensor | None = None, out: Tensor | None = None) -> None:
         output = out if result is None else result
-        if _stays_zero(input):
+        if stays_zero(input):
             return clear(output)
         halves = input.chunk(2, -1)
         return write(output, activation(halves[gate].float()).to(input.dtype) * halves[1 - gate])
@@ -73,7 +68,7 @@ def rotate(
     inverse: bool = False,
 ) -> None:
     require_within(positions, len(cos_sin_cache), "the position")
-    if _stays_zero(query, key):
+    if stays_zero(query, key):
         return
     cos, sin = cos_sin_cache[positions].float().unsqueeze(-2).chunk(2, -1)
     sin = -sin if inverse else sin

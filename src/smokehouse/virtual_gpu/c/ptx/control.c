@@ -109,6 +109,7 @@ void emit_label(int label) {
 
 void emit_branch(int label) { emit(branch)->number = label; }
 void emit_exit(void) { emit(end_threads); }
+void emit_pause(void) { emit(pause_warp); }
 
 DECODER(decode_branch, "bra") {
   ignore("uni");
@@ -139,7 +140,7 @@ DECODER(decode_return, "ret") {
 
 DECODER(decode_exit, "exit") { emit_exit(); }
 DECODER(decode_trap, "trap") { emit(trap); }
-DECODER(decode_sleep, "nanosleep") { emit(pause_warp); }
+DECODER(decode_sleep, "nanosleep") { emit_pause(); }
 
 /* They order accesses, or steer caches and registers. */
 DECODER(decode_hint, "fence membar prefetch prefetchu griddepcontrol setmaxnreg createpolicy") {

@@ -145,6 +145,7 @@ void decode_kernel(const Token *tokens, const char *kernel);
 void emit_label(int label);
 void emit_branch(int label);
 void emit_exit(void);
+void emit_pause(void); /* The other warps get their turn. */
 bool jumps_to(const Instruction *in, int64_t **targets, int *count);
 
 /* conversions.c */

@@ -303,10 +303,8 @@ static Next multiply_in_warp_group(Warp *warp, const Instruction *in, Lanes lane
   return GO_ON;
 }
 
-static Next let_others_catch_up(Warp *warp, const Instruction *in, Lanes lanes) { return YIELD; }
-
 DECODER(decode_warp_group_product, "wgmma") {
-  if (take("wait_group")) emit(let_others_catch_up);
+  if (take("wait_group")) emit_pause();
   if (!take("mma_async")) return ignore_all();
   Product *form = take_product();
   bool is_in_registers = count_of(OPERAND(1)) > 1;
