@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .answering import require_within
+from . import card
+from .answering import Fault, require_within
 from .views import clear, stays_zero
 
 _MOST_SCORES = 2**25  # that are held at once
@@ -71,29 +72,49 @@ def attend(q: Tensor, k: Tensor, v: Tensor, form: Form) -> tuple[Tensor, Tensor]
     return output, sums
 
 
-Gather = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # the keys and values of some sequences
+class Gather(NamedTuple):
+    """Where the keys and values of some sequences of one length lie."""
+
+    k: Tensor
+    v: Tensor
+    places_of: Callable[[Tensor, int], Tensor]  # It raises if one lies outside.
+
+    def __call__(self, sequences: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        places = self.places_of(sequences, length)
+        k, v = (picked(each, places).flatten(1, -3)[:, :length] for each in (self.k, self.v))
+        return k, v
 
 
 def from_pages(k: Tensor, v: Tensor, pages_of: Callable[[Tensor, int], Tensor]) -> Gather:
     """The caches are pages by tokens by heads by features."""
 
-    def gather(sequences: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    def places_of(sequences: Tensor, length: int) -> Tensor:
         pages = pages_of(sequences, -(-length // k.shape[1])).long()
         require_within(pages, len(k), "the page")
-        return picked(k, pages).flatten(1, 2)[:, :length], picked(v, pages).flatten(1, 2)[
-            :, :length
-        ]
+        return pages
 
-    return gather
+    return Gather(k, v, places_of)
+
+
+def from_table(k: Tensor, v: Tensor, table: Tensor) -> Gather:
+    """The table has a row of pages for each sequence."""
+
+    def pages_of(sequences: Tensor, count: int) -> Tensor:
+        if count > table.shape[1]:
+            reason = f"it needs {count} pages from a table of {table.shape[1]}"
+            raise Fault(card.ILLEGAL_ADDRESS, reason)
+        return table[sequences, :count]
+
+    return from_pages(k, v, pages_of)
 
 
 def from_rows(k: Tensor, v: Tensor, starts: Tensor) -> Gather:
-    def gather(sequences: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    def places_of(sequences: Tensor, length: int) -> Tensor:
         rows = starts[sequences, None].long() + torch.arange(length)
         require_within(rows, len(k), "the key")
-        return picked(k, rows), picked(v, rows)
+        return rows
 
-    return gather
+    return Gather(k, v, places_of)
 
 
 def picked(table: Tensor, indices: Tensor) -> Tensor:
@@ -107,23 +128,29 @@ def attend_ragged(
     q: Tensor,
     starts: Tensor,
     lengths: Sequence[tuple[int, int]],
-    attend_some: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]],
+    gather: Gather,
+    attend_some: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]],
     output: Tensor,
     sums: Tensor | None,
 ) -> None:
-    """`lengths` has each sequence's queries and keys. Those of one size go together."""
-    if stays_zero(q):  # The values come from the same zeros as the queries.
+    """`lengths` has each sequence's queries and keys. Those of one size go together.
+
+    `attend_some` takes their queries, keys and values, and their numbers in the batch.
+    """
+    if is_zero := stays_zero(q):  # The values come from the same zeros as the queries.
         clear(output)
-        return
     alike = defaultdict(list)
-    for sequence, size in enumerate(lengths):
-        alike[size].append(sequence)
-    for (queries, keys), members in alike.items():
+    for sequence, (queries, keys) in enumerate(lengths):
         if queries > 0:
-            sequences = torch.tensor(members)
-            rows = starts[sequences, None].long() + torch.arange(queries)
-            require_within(rows, len(q), "the query")
-            values, own_sums = attend_some(picked(q, rows), sequences, max(keys, 0))
-            output[rows] = values.to(output.dtype)
-            if sums is not None:
-                sums[rows] = own_sums
+            alike[queries, max(keys, 0)].append(sequence)
+    for (queries, keys), members in alike.items():
+        sequences = torch.tensor(members)
+        rows = starts[sequences, None].long() + torch.arange(queries)
+        require_within(rows, len(q), "the query")
+        if is_zero:
+            gather.places_of(sequences, keys)
+            continue
+        values, own_sums = attend_some(picked(q, rows), *gather(sequences, keys), sequences)
+        output[rows] = values.to(output.dtype)
+        if sums is not None:
+            sums[rows] = own_sums

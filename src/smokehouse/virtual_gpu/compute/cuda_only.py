@@ -156,7 +156,8 @@ def ragged_attention(
         query[0],
         cu_seqlens_q,
         lengths,
-        lambda q, *some: attend(q, *gather(*some), form),
+        gather,
+        lambda q, k, v, _: attend(q, k, v, form),
         results[0][0],
         None,
     )

@@ -1,4 +1,4 @@
-"""Writes to the paged KV cache."""
+"""Writes to the paged KV cache, and reads from it."""
 
 from __future__ import annotations
 
@@ -52,3 +52,28 @@ def store_latents(
     scale: Tensor,
 ) -> None:
     _store(kv_cache, torch.cat([kv_c, k_pe], -1), slot_mapping, kv_cache_dtype, scale)
+
+
+@reference("_C_cache_ops::cp_gather_cache", ignores="batch_size")
+@reference(
+    "_C_cache_ops::gather_and_maybe_dequant_cache", ignores="batch_size token_to_seq num_tokens"
+)
+def gather_latents(
+    src_cache: Tensor,
+    dst: Tensor,
+    block_table: Tensor,
+    cu_seq_lens: Tensor,
+    seq_starts: Tensor | None,
+    kv_cache_dtype: str = "auto",
+    scale: Tensor | None = None,
+) -> None:
+    page_size = src_cache.shape[1]
+    for sequence, (start, end) in enumerate(zip(cu_seq_lens.tolist(), cu_seq_lens[1:].tolist())):
+        tokens = torch.arange(end - start) + (0 if seq_starts is None else seq_starts[sequence])
+        require_within(tokens // page_size, block_table.shape[1], "the entry of its page table")
+        pages = block_table[sequence, tokens // page_size].long()
+        require_within(pages, len(src_cache), "the page")
+        latents = src_cache.view(torch.uint8)[pages, tokens % page_size]
+        if dtype := _FP8.get(kv_cache_dtype):
+            latents = (latents.view(dtype).float() * scale).to(dst.dtype)
+        dst.view(torch.uint8)[start:end] = latents.view(torch.uint8)

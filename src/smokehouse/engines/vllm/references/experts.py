@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from ....virtual_gpu.compute.answering import reference
 from ....virtual_gpu.compute.views import clear, stays_zero, write
+
+_SIGMOID = 1
 
 
 def _choose(
@@ -94,3 +98,25 @@ def sum_over_experts(
         )
         input = input.masked_fill(~is_here[..., None], 0)
     return write(output, input.sum(1, dtype=torch.float32))
+
+
+@reference("_moe_C::grouped_topk", ignores="topk")
+def route_within_groups(
+    scores: Tensor,
+    n_group: int,
+    topk_group: int,
+    renormalize: bool,
+    routed_scaling_factor: float,
+    bias: Tensor,
+    scoring_func: int,
+    results: list[Tensor],
+    is_padding: Tensor | None = None,
+) -> None:
+    """A group is as good as its two best experts together."""
+    scores = scores.float().sigmoid() if scoring_func == _SIGMOID else scores.float()
+    grouped = (scores + bias).unflatten(1, (n_group, -1))
+    order = grouped.topk(2).values.sum(2).sort(descending=True, stable=True).indices
+    barred = torch.zeros_like(grouped[..., 0]).scatter_(1, order[:, topk_group:], -math.inf)
+    biases = bias + barred.repeat_interleave(grouped.shape[2], 1)
+    _choose(scores, results[0], results[1], biases, renormalize, is_padding)
+    results[0] *= routed_scaling_factor

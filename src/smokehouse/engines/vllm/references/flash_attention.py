@@ -8,22 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....virtual_gpu.compute import card
-from ....virtual_gpu.compute.answering import Fault, Unanswered, reference
-from ....virtual_gpu.compute.attention import Form, attend, attend_ragged, from_pages, from_rows
+from ....virtual_gpu.compute.answering import Unanswered, reference
+from ....virtual_gpu.compute.attention import Form, attend, attend_ragged, from_rows, from_table
+from ....virtual_gpu.compute.views import clear, stays_zero, write
 
 _OF_THE_SCHEDULE = "out num_splits pack_gqa sm_margin scheduler_metadata max_seqlen_k"
-
-
-def _from_table(k: Tensor, v: Tensor, table: Tensor) -> Any:
-    def pages_of(sequences: Tensor, count: int) -> Tensor:
-        if count > table.shape[1]:
-            raise Fault(
-                card.ILLEGAL_ADDRESS, f"it needs {count} pages from a table of {table.shape[1]}"
-            )
-        return table[sequences, :count]
-
-    return from_pages(k, v, pages_of)
 
 
 @reference("_vllm_fa3_C::fwd", ignores=f"{_OF_THE_SCHEDULE} is_rotary_interleaved")
@@ -60,7 +49,7 @@ def third(
     lengths = list(zip(cu_seqlens_q.diff().tolist(), key_lengths.tolist()))
     if any(queries > (max_seqlen_q or math.inf) for queries, _ in lengths):
         raise Unanswered("a sequence is longer than `max_seqlen_q`, so its tiles decide the result")
-    gather = from_rows(k, v, cu_seqlens_k) if page_table is None else _from_table(k, v, page_table)
+    gather = from_rows(k, v, cu_seqlens_k) if page_table is None else from_table(k, v, page_table)
     form = Form(
         softmax_scale, window_size_left, 0 if is_causal else window_size_right, softcap, sinks=s_aux
     )
@@ -72,8 +61,7 @@ def third(
         by_head = scales[sequences].repeat_interleave(values.shape[2] // scales.shape[1], 1)
         return values.float() * by_head[:, None, :, None]
 
-    def attend_some(queries: Tensor, sequences: Tensor, length: int) -> tuple[Tensor, Tensor]:
-        keys, values = gather(sequences, length)
+    def attend_some(queries: Tensor, keys: Tensor, values: Tensor, sequences: Tensor) -> Any:
         queries = descaled(queries, q_descale, sequences)
         keys, values = descaled(keys, k_descale, sequences), descaled(values, v_descale, sequences)
         if q_v is not None:  # A second part of each query is multiplied with the values.
@@ -91,7 +79,7 @@ def third(
         if results[1].numel() == q.shape[0] * q.shape[1]
         else None
     )
-    attend_ragged(q, cu_seqlens_q, lengths, attend_some, results[0], sums)
+    attend_ragged(q, cu_seqlens_q, lengths, gather, attend_some, results[0], sums)
 
 
 @reference("_vllm_fa2_C::varlen_fwd", "vllm_flash_attn_c::varlen_fwd", ignores=_OF_THE_SCHEDULE)
@@ -120,3 +108,25 @@ def second(
 @reference("_vllm_fa3_C::get_scheduler_metadata", ignores="*")
 def schedule() -> None:
     """Only the kernel itself reads what this makes."""
+
+
+@reference("_C::merge_attn_states")
+def merge(
+    output: Tensor,
+    output_lse: Tensor | None,
+    prefix_output: Tensor,
+    prefix_lse: Tensor,
+    suffix_output: Tensor,
+    suffix_lse: Tensor,
+    prefill_tokens_with_context: int | None = None,
+) -> None:
+    """Of attention to two parts of the keys. FlashAttention 2 marks an empty part with infinity."""
+    if stays_zero(prefix_output, suffix_output):
+        return clear(output)
+    sums = torch.stack([prefix_lse, suffix_lse])
+    sums.masked_fill_(sums == math.inf, -math.inf)
+    if prefill_tokens_with_context is not None:
+        sums[0, :, prefill_tokens_with_context:] = -math.inf
+    shares = sums.softmax(0).nan_to_num().transpose(1, 2)[..., None]
+    parts = torch.stack([prefix_output, suffix_output]).masked_fill(shares == 0, 0)
+    return write([output, output_lse], [(shares * parts).sum(0), sums.logsumexp(0)])

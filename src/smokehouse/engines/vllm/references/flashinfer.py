@@ -1,4 +1,4 @@
-"""FlashInfer's attention and sampler.
+"""FlashInfer's attention, norms and sampler.
 
 They are no operators of torch. FlashInfer makes a namespace of entry points for each module that it
 compiles, and the references go around those.
@@ -23,7 +23,9 @@ from ....virtual_gpu.compute.attention import (
     attend_ragged,
     from_pages,
     from_rows,
+    from_table,
 )
+from .layers import add_and_rms_norm, rms_norm
 
 _NON_CAUSAL, _CAUSAL = 0, 1
 _HEADS_FIRST = 1  # the layout HND
@@ -109,13 +111,47 @@ def _attend(
     form: Form,
     output: Tensor,
     sums: Tensor | None,
+    factor: float = 1,
 ) -> None:
-    def attend_some(queries: Tensor, sequences: Tensor, length: int) -> tuple[Tensor, Tensor]:
-        values, natural = attend(queries, *gather(sequences, length), form)
-        return values, natural / math.log(2)
+    def attend_some(queries: Tensor, keys: Tensor, values: Tensor, _: Tensor) -> Any:
+        mixed, natural = attend(queries, keys, values, form)
+        return factor * mixed, natural / math.log(2)
 
     lengths = list(zip(starts.diff().tolist(), key_lengths.tolist()))
-    attend_ragged(q, starts, lengths, attend_some, output, sums)
+    attend_ragged(q, starts, lengths, gather, attend_some, output, sums)
+
+
+def _attend_as_tensorrt(
+    query: Tensor,
+    kv_cache: Any,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    bmm1_scale: Any,
+    bmm2_scale: Any,
+    window_left: int,
+    sinks: Tensor | None,
+    results: Tensor,
+    cum_seq_lens_q: Tensor | None = None,
+    q_len_per_req: int | None = None,
+    kv_layout: str = "HND",
+) -> None:
+    """The kernels from TensorRT-LLM, for a prefill or a decode."""
+    k, v = kv_cache if isinstance(kv_cache, list) else (kv_cache[:, 0], kv_cache[:, -1])
+    k, v = (each.transpose(1, 2) if kv_layout == "HND" else each for each in (k, v))
+    starts = cum_seq_lens_q
+    if q_len_per_req or starts is None:
+        starts = torch.arange(0, len(query) + 1, q_len_per_req or 1)
+    form, gather = (
+        Form(float(bmm1_scale), window_left, 0, sinks=sinks),
+        from_table(k, v, block_tables),
+    )
+    _attend(query, starts, seq_lens, gather, form, results, None, float(bmm2_scale))
+
+
+_OF_TENSORRT = Reference(
+    _attend_as_tensorrt,
+    [*_IGNORED, "workspace_buffer", "max_seq_len", "out", "out_dtype", "backend"],
+)
 
 
 # The sampler. Each limit comes as a tensor with one for each row, or else as one number.
@@ -183,6 +219,28 @@ _SAMPLER = {
 }
 
 
+def _norm(added_to_weight: int) -> Reference:
+    """With a residual it works in place."""
+
+    def compute(
+        input: Tensor, weight: Tensor, eps: float, results: Any, residual: Tensor | None = None
+    ) -> None:
+        weight = weight.float() + added_to_weight
+        if residual is None:
+            rms_norm(results, input, weight, eps)
+        else:
+            add_and_rms_norm(input, residual, weight, eps)
+
+    return Reference(compute, ["out", "enable_pdl"])
+
+
+def _answer_for_norms(module: Any) -> None:
+    for name in ("rmsnorm", "fused_add_rmsnorm", "gemma_rmsnorm", "gemma_fused_add_rmsnorm"):
+        if entry := getattr(module, name, None):
+            reference = _norm(name.startswith("gemma"))
+            setattr(module, name, reference.around(f"flashinfer::{name}", entry))
+
+
 def _attention_references(*settings: Any) -> dict[str, Reference]:
     module = _Attention(*settings)
     return {
@@ -208,9 +266,20 @@ def _answer_for(
     setattr(module, getter, get_answered)
 
 
+def _answer_for_tensorrt(module: Any) -> None:
+    for name in ("trtllm_batch_context_with_kv_cache", "trtllm_batch_decode_with_kv_cache"):
+        if entry := getattr(module, name, None):
+            setattr(module, name, _OF_TENSORRT.around(f"flashinfer::{name}", entry))
+
+
+def _answer_for_prefill(module: Any) -> None:
+    _answer_for("get_batch_prefill_module", _attention_references, module)
+    _answer_for_tensorrt(module)
+
+
 AFTER_IMPORT = {
-    "flashinfer.prefill": functools.partial(
-        _answer_for, "get_batch_prefill_module", _attention_references
-    ),
+    "flashinfer.prefill": _answer_for_prefill,
+    "flashinfer.norm": _answer_for_norms,
+    "flashinfer.decode": _answer_for_tensorrt,
     "flashinfer.sampling": functools.partial(_answer_for, "get_sampling_module", lambda: _SAMPLER),
 }

@@ -48,12 +48,25 @@ def _plain(activation: Callable[[Tensor], Tensor]) -> Callable[..., None]:
 
 
 _gelu_tanh = functools.partial(functional.gelu, approximate="tanh")
-reference("_C::silu_and_mul")(_gated(functional.silu))
+silu_and_mul = reference("_C::silu_and_mul")(_gated(functional.silu))
 reference("_C::mul_and_silu")(_gated(functional.silu, gate=1))
 reference("_C::gelu_and_mul")(_gated(functional.gelu))
 reference("_C::gelu_tanh_and_mul")(_gated(_gelu_tanh))
 reference("_C::gelu_new", "_C::gelu_fast")(_plain(_gelu_tanh))
 reference("_C::gelu_quick")(_plain(lambda x: x * torch.sigmoid(1.702 * x)))
+
+
+@reference("_C::swigluoai_and_mul")
+def clamped_swiglu(out: Tensor, input: Tensor, alpha: float, limit: float) -> None:
+    if stays_zero(input):
+        return clear(out)
+    gate, up = input[..., ::2].float().clamp(max=limit), input[..., 1::2].clamp(-limit, limit)
+    return write(out, gate * torch.sigmoid(alpha * gate) * (up + 1))
+
+
+@reference("_C::dsv3_fused_a_gemm", ignores="enable_pdl")
+def multiply(output: Tensor, mat_a: Tensor, mat_b: Tensor) -> None:
+    return clear(output) if stays_zero(mat_a) else write(output, mat_a.float() @ mat_b.float())
 
 
 @reference("_C::rotary_embedding")
