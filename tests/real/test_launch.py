@@ -15,6 +15,7 @@ from smokehouse.run.runners import run_plan
 from smokehouse.run.runners.container import ContainerRunner
 
 from fixtures.shipped import (
+    LAST_CUDA_12,
     NEWEST,
     PACKAGES,
     ROOT,
@@ -75,10 +76,17 @@ def test_ptx_needs_the_driver_that_can_compile_it(launch, stack):
 
 
 @pytest.mark.parametrize("stack", [NEWEST])
-def test_a_kernel_with_its_own_runtime_is_not_run(launch, stack):
+def test_a_kernel_without_a_reference_is_not_run(launch, stack):
     """FlashAttention 4, which no shipped cell takes by itself."""
     (model,) = launch(stack, "sm100", "llama-flash-attn-bfloat16", promised="flash-attn")
-    assert (model.outcome, "a CUDA runtime of its own" in model.detail) == ("not-run", True)
+    assert (model.outcome, "only launched" in model.detail) == ("not-run", True)
+
+
+@pytest.mark.parametrize("stack", [LAST_CUDA_12])
+def test_a_cap_that_vllm_drops_on_blackwell_is_named(launch, stack):
+    """It takes TensorRT-LLM's attention there, which has no such argument."""
+    (model,) = launch(stack, "sm100", "gemma2-flashinfer-bfloat16", promised="flashinfer")
+    assert (model.outcome, "no attn_logit_softcapping" in model.detail) == ("fail", True)
 
 
 @pytest.mark.parametrize("stack", [WITH_XFORMERS])

@@ -35,8 +35,12 @@ def largest_error(got: Any, wanted: Any) -> float:
     return float(np.abs(got - wanted).max())
 
 
+def comparison_of(error: float, allowed: float) -> Comparison:
+    return Comparison(error if math.isfinite(error) else None, allowed)
+
+
 def require_close(subject: str, error: float, allowed: float) -> Comparison:
-    comparison = Comparison(error if math.isfinite(error) else None, allowed)
+    comparison = comparison_of(error, allowed)
     if not comparison.is_right:
         wrong = f"is off by {error:.2g}, where {allowed:g} is allowed"
         message = f"{subject} {wrong if math.isfinite(error) else 'has NaNs, or numbers missing'}."

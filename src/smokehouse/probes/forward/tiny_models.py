@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from smokehouse.portable.model_files import header_for
 from smokehouse.probes.outcome import Account, CannotTell
 
 from . import cases, reference
@@ -67,10 +67,8 @@ class Model(NamedTuple):
         for name, values in self.weights.items():
             span = [at, at := at + 4 * values.size]
             header[name] = {"dtype": "F32", "shape": values.shape, "data_offsets": span}
-        text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
-        text += b" " * (-len(text) % 8)
         data = (values.astype("<f4").tobytes() for values in self.weights.values())
-        content = b"".join((struct.pack("<Q", len(text)), text, *data))
+        content = b"".join((header_for({"__metadata__": {"format": "pt"}, **header}), *data))
         (folder / "model.safetensors").write_bytes(content)
 
     def error_of(self, completions: Sequence[Completion]) -> float:
@@ -140,8 +138,12 @@ def judge(
     """A pass counts only if the same answers would have failed against a spoiled reference."""
     allowed = cases.tolerance(cases.LOG_PROBABILITIES, dtype, on_gpu)
     error = model.error_of(completions)
-    comparison = cases.require_close(f"{subject}, in its log-probabilities,", error, allowed)
     margins = {change: spoiled.error_of(completions) for change, spoiled in model.spoiled()}
+    alike = [
+        f" computes as if it had {change}, and" for change in margins if margins[change] <= allowed
+    ]
+    wrong = f"{subject}{''.join(alike[:1])} in its log-probabilities"
+    comparison = cases.require_close(wrong, error, allowed)
     for change, margin in margins.items():
         if margin <= allowed:
             raise CannotTell(f"{subject} would also pass for a model with {change}.")
