@@ -82,6 +82,20 @@ print(CDLL("libnvidia-ml.so.1").nvmlDeviceGetPowerUsage())
     assert [gap.call for gap in ran.log.gaps] == calls.split()
 
 
+def test_nvml_tells_where_a_card_is_and_that_nobody_else_uses_it(cards):
+    code = """
+nvml, card, count, pci = CDLL("libnvidia-ml.so.1"), c_void_p(), c_uint(8), create_string_buffer(68)
+nvml.nvmlDeviceGetHandleByIndex_v2(0, byref(card))
+print(nvml.nvmlDeviceGetComputeRunningProcesses(card, byref(count), None), count.value)
+nvml.nvmlDeviceGetPciInfo_v3(card, pci)
+nvml.nvmlDeviceGetHandleByPciBusId_v2(pci.raw[36:], byref(found := c_void_p()))
+nvml.nvmlDeviceGetCpuAffinity(card, 16, processors := (c_ulong * 16)())
+print(found.value == card.value, any(processors))
+"""
+    ran = cards.python("t4", "580", code)
+    assert (ran.output.split(), ran.log.gaps) == (["0", "0", "True", "True"], [])
+
+
 def test_a_crash_is_logged_only_if_it_is_the_cards(cards):
     ours = cards.python("t4", "580", "cuda.cuDriverGetVersion(None)")
     theirs = cards.python("t4", "580", "string_at(1)")

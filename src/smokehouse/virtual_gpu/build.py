@@ -25,6 +25,7 @@ CORE, EXECUTOR = "libvirtualgpu.so", "libexecutor.so"
 _TORCH_REPORTS_BLOCKS = (
     "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"  # see card/weightless.c
 )
+_CUTE = "libcute_dsl_runtime.so"
 _VERSIONED = ("libcudart", "libcublas", "libcudnn")  # Their symbols' version is their own name.
 _PER_THREAD = ("_ptsz", "_ptds")  # the same call, for a program with a default stream per thread
 _ASSEMBLY = '.section .note.GNU-stack,"",@progbits\n.text'
@@ -192,6 +193,35 @@ def build_executor(folder: Path, flags: Sequence[str] = ()) -> None:
     _Builder(folder, (*_FOR_SPEED, *flags)).as_one_unit(folder / EXECUTOR, "ptx", ["-lm"])
 
 
+def _runtime_of_cute(packages: Path, runtime: Path) -> Path | None:
+    """Later wheels have one for each CUDA."""
+    found = sorted(packages.glob(f"nvidia_cutlass_dsl/**/lib/{_CUTE}"))
+    fitting = [path for path in found if f"cu{runtime.name.split('.')[2]}" in path.parts]
+    return next(iter(fitting or found), None)
+
+
+def _before_cute(real: Path, runtime: Path, builder: _Builder) -> Path:
+    """The CuTe DSL's library has a CUDA runtime inside, and exports `_cudaMalloc` and so on.
+
+    Ours sends those to the card, and depends on the real one for everything else.
+    """
+    folder, driver = builder.folder / "cute", builder.folder / "driver/libcuda.so.1"
+    answered = elf.symbols(runtime, defined=True) | elf.symbols(driver, defined=True)
+    lines = [_ASSEMBLY]
+    for name in sorted(elf.symbols(real, defined=True)):
+        call = name[1:].replace("LaunchKernelEx", "LaunchKernelExC")
+        if name.startswith("_cu") and call in answered:
+            lines.append(f".globl {name}\n.type {name},@function\n{name}: jmp {call}@PLT")
+    source, original = builder.folder / "cute.s", folder / "liboriginal.so"
+    source.write_text("\n".join([*lines, ""]), encoding="utf-8")
+    builder.link(original, [source])  # only for its name, under which the real one is not replaced
+    needed = [SOURCE / "libraries/cute.c", "-Wl,--no-as-needed", runtime, driver, original]
+    builder.link(folder / _CUTE, [source, *needed, "-Wl,-rpath,$ORIGIN:$ORIGIN/../stack"])
+    original.unlink()
+    original.symlink_to(real)
+    return folder / _CUTE
+
+
 def _build_libraries(card: Card, packages: Path, builder: _Builder) -> None:
     folder = builder.folder
     redirected = {}
@@ -215,6 +245,9 @@ def _build_libraries(card: Card, packages: Path, builder: _Builder) -> None:
             [*extra, "-Wl,-rpath,$ORIGIN"],
         )
         redirected[name] = folder / "stack" / name
+    runtimes = [folder / "stack" / name for name in replaced if name.startswith("libcudart")]
+    if runtimes and (of_cute := _runtime_of_cute(packages, max(runtimes))):
+        redirected[_CUTE] = _before_cute(of_cute, max(runtimes), builder)
     pairs = (
         f"{{{json.dumps(real)}, {json.dumps(str(ours))}}}," for real, ours in redirected.items()
     )

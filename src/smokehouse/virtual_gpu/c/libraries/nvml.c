@@ -1,6 +1,8 @@
 /* NVML, through which a server learns of the card without starting CUDA. */
 #include "card.h"
 
+#include <sched.h>
+
 typedef enum { DONE = 0, INVALID_ARGUMENT = 2 } NvmlStatus;
 
 const char *nvmlErrorString(NvmlStatus status) {
@@ -49,6 +51,38 @@ NvmlStatus nvmlDeviceGetIndex(const char *device, unsigned *index) {
   return DONE;
 }
 
+typedef struct {
+  char short_address[16];
+  unsigned domain, bus, device, product, subsystem;
+  char address[32];
+} PciInfo;
+
+NvmlStatus nvmlDeviceGetPciInfo_v3(const char *device, PciInfo *info) {
+  *info = (PciInfo){.bus = (vg_attribute(DEVICE_PCI_BUS_ID) + (device - cards)) & 0xFF};
+  snprintf(info->short_address, sizeof info->short_address, "0000:%02X:00.0", info->bus);
+  snprintf(info->address, sizeof info->address, "00000000:%02X:00.0", info->bus);
+  return DONE;
+}
+
+/* The machine has one NUMA node, and every card is near every processor. */
+
+NvmlStatus nvmlDeviceGetNumaNodeId(void *device, unsigned *node) {
+  *node = 0;
+  return DONE;
+}
+
+NvmlStatus nvmlDeviceGetCpuAffinity(void *device, unsigned words, unsigned long *processors) {
+  memset(processors, 0, words * sizeof *processors);
+  sched_getaffinity(0, words * sizeof *processors, (cpu_set_t *)processors);
+  return DONE;
+}
+
+NvmlStatus nvmlDeviceGetTopologyCommonAncestor(void *device, void *peer, int *level) {
+  enum { NUMA_NODE = 40 };
+  *level = NUMA_NODE;
+  return DONE;
+}
+
 NvmlStatus nvmlDeviceGetP2PStatus(void *device, void *peer, int capability, int *status) {
   enum { OK = 0, NOT_SUPPORTED_BY_THE_CARD = 5 };
   *status = CARD_HAS_NVLINK ? OK : NOT_SUPPORTED_BY_THE_CARD;
@@ -93,6 +127,24 @@ NvmlStatus nvmlDeviceGetMemoryInfo(void *device, Memory *memory) {
   memory->used = memory->total - memory->available;
   return DONE;
 }
+
+NvmlStatus nvmlDeviceGetMemoryInfo_v2(void *device, size_t version_then_sizes[5]) {
+  Memory memory;
+  nvmlDeviceGetMemoryInfo(device, &memory);
+  size_t sizes[] = {memory.total, 0 /* reserved */, memory.available, memory.used};
+  memcpy(version_then_sizes + 1, sizes, sizeof sizes);
+  return DONE;
+}
+
+/* No other process has the card. torch asks on its way to reporting that memory has run out. */
+NvmlStatus nvmlDeviceGetComputeRunningProcesses(void *device, unsigned *count, void *processes) {
+  *count = 0;
+  return DONE;
+}
+NvmlStatus nvmlDeviceGetComputeRunningProcesses_v2(void *, unsigned *, void *)
+    SAME_AS(nvmlDeviceGetComputeRunningProcesses);
+NvmlStatus nvmlDeviceGetComputeRunningProcesses_v3(void *, unsigned *, void *)
+    SAME_AS(nvmlDeviceGetComputeRunningProcesses);
 
 NvmlStatus nvmlDeviceGetMaxClockInfo(void *device, int clock, unsigned *megahertz) {
   enum { MEMORY_CLOCK = 2 };
