@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smokehouse.nightly.trials import culprits, smallest
+from smokehouse.lock.culprits import culprits, smallest
 
 NAMES = [f"p{n:02}" for n in range(40)]
 

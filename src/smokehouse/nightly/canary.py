@@ -12,11 +12,12 @@ from smokehouse.errors import Broken, Unavailable
 from smokehouse.files import scratch_folder
 from smokehouse.image.request import Options
 from smokehouse.lock.changes import changes
+from smokehouse.lock.culprits import Culprit, culprits
 from smokehouse.lock.dates import today
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.pins import PIN_KEYS, Pin
 from smokehouse.matrix.stack import Stack
-from smokehouse.nightly.trials import Culprit, Search, Trials, culprits
+from smokehouse.nightly.trials import Search, Trials
 from smokehouse.progress import Progress
 from smokehouse.release.gate import once
 from smokehouse.results.cells import Cell, combined
@@ -98,7 +99,12 @@ def _in_folder(stack: Stack, lock: Lock, folder: Path, day: date) -> Stack:
     def absolute(file: str) -> str:
         return file and str((stack.matrix_file.parent / Path(file).expanduser()).absolute())
 
-    models = {n: m.model_copy(update={"path": absolute(m.path)}) for n, m in stack.models.items()}
+    models = {
+        name: model.model_copy(
+            update={key: absolute(getattr(model, key)) for key in ("path", "requests")}
+        )
+        for name, model in stack.models.items()
+    }
     return replace(
         stack,
         matrix_file=folder / stack.matrix_file.name,

@@ -1,12 +1,8 @@
 """The canary tries one set of wheels after another, to find the versions that break a stack."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
-
-from packaging.version import Version
 
 from smokehouse.engines.vllm.audit import audit_image
 from smokehouse.errors import Broken, Unavailable, first_few
@@ -14,8 +10,8 @@ from smokehouse.hardware.targets import Target
 from smokehouse.image.context import context_of
 from smokehouse.image.request import Options
 from smokehouse.image.sdist_builder import ContainerSdistBuilder
+from smokehouse.lock.culprits import Versions, releases_between
 from smokehouse.lock.lockfile import Lock
-from smokehouse.lock.resolve import rank_of, tag_ranks
 from smokehouse.lock.update import Upgrade, updated_lock
 from smokehouse.matrix.pins import Pin
 from smokehouse.matrix.stack import Stack
@@ -29,7 +25,6 @@ from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import Sources
 
 _GROUNDWORK = ("selector", "toolchain", CARD.name)  # what other probes need
-Versions = Mapping[str, str]
 
 
 class Fault(NamedTuple):
@@ -87,15 +82,7 @@ class Trials:
         return min(faults, key=lambda fault: len(rungs_up_to(fault.check.rung)))
 
     def releases_between(self, old: Lock, new: Lock) -> dict[str, list[str]]:
-        ranks, releases = tag_ranks(old.python, self._stack.arch), {}
-        for name, was in old.versions.items():
-            if (now := new.versions.get(name, was)) == was:
-                continue
-            offers = self._catalog.anywhere(name)
-            usable = {offer.version for offer in offers if rank_of(offer.file, ranks)}
-            between = (v for v in usable if Version(was) < v < Version(now) and not v.is_prerelease)
-            releases[name] = [was, *map(str, sorted(between)), now]
-        return releases
+        return releases_between(old.versions, new.versions, self._stack, self._catalog)
 
     def resolve_from(self, old: Lock, new: Lock, versions: Versions) -> Lock | None:
         """The old lock with those versions pinned, so that the rest moves only where it must."""
@@ -143,7 +130,6 @@ class Search:
         return self._locks[key]
 
     def moved(self, versions: Versions) -> frozenset[str] | None:
-        """What must move along with these. None if they cannot be installed together."""
         if not (lock := self._lock(versions)):
             return None
         return frozenset(n for n, v in lock.versions.items() if self._old.versions.get(n) != v)
@@ -157,59 +143,3 @@ class Search:
             verdict = f"{self._fault.check.name} {'fails' if breaks else 'passes'}"
             self._progress.note(f"With {first_few(moved, 6) or 'the locked wheels'}, {verdict}.")
         return self.outcomes[_wheels(lock)]
-
-
-@dataclass(frozen=True)
-class Culprit:
-    packages: dict[str, str]  # the first bad version of each; it takes all of them to break it
-    last_good: dict[str, str]
-
-    @property
-    def pin(self) -> str:
-        """Holding one of them back is enough."""
-        name, version = next(iter(self.packages.items()))
-        return f"{name}<{version}"
-
-
-def smallest(names: Sequence[str], breaks: Callable[[Sequence[str]], bool]) -> list[str]:
-    """A subset that breaks, and from which none can be left out. All of `names` must break."""
-    found: list[str] = []
-    while names and not (found and breaks(found)):
-        # The last of the shortest prefix that breaks is needed, and those after it are not.
-        ends = range(len(names) - 1)
-        at = bisect_left(ends, True, key=lambda end: breaks([*found, *names[: end + 1]]))
-        found, names = [*found, names[at]], names[:at]
-    return sorted(found)
-
-
-def culprits(releases: Mapping[str, Sequence[str]], trials: Search) -> list[Culprit]:
-    """`releases` has each moved package's versions, from the locked one to today's."""
-    held: dict[str, str] = {}  # the culprits so far, each at its last good version
-
-    def newest(names: Sequence[str]) -> Versions:
-        return {name: releases[name][-1] for name in names} | held
-
-    def break_it(names: Sequence[str]) -> bool:
-        return trials.breaks(newest(names))
-
-    found: list[Culprit] = []
-    while True:
-        free = sorted(releases.keys() - held.keys())
-        if trials.moved(newest(free)) is None:  # Some of them need a culprit's new version.
-            free = [name for name in free if trials.moved(newest([name])) is not None]
-        if not (free and break_it(free)):
-            return found
-        names = smallest(free, break_it)
-        dragged = sorted(set(free).intersection(trials.moved(newest(names)) or ()) - set(names))
-        if dragged and break_it(dragged):
-            names = smallest(dragged, break_it)
-        versions, last_good = dict(newest(names)), {}
-        for name in names:
-            good = _last_good(name, releases[name], versions, trials)
-            last_good[name], versions[name] = releases[name][good : good + 2]
-        found.append(Culprit({name: versions[name] for name in names}, last_good))
-        held[names[0]] = last_good[names[0]]
-
-
-def _last_good(name: str, releases: Sequence[str], others: Versions, trials: Search) -> int:
-    return bisect_left(releases[1:-1], True, key=lambda each: trials.breaks({**others, name: each}))
