@@ -1,4 +1,4 @@
-"""The verdict of one vLLM on three cards for each model of models.toml, as a Markdown table.
+"""One vLLM's verdict and numbers on three cards for each model of models.toml, as a table.
 
 python scripts/model_table.py [MODEL | CARD]...
 """
@@ -54,7 +54,11 @@ def cell_for(key, card):
     for finding in answer["findings"]:
         if finding["rule"] in ("run", "memory"):
             print(f"{key} on {card}: {finding['message']}", file=sys.stderr)
-    return f"{answer['verdict']}, {answer['cells'][0]['run']['seconds'] or 0:.0f} s"
+    run = answer["cells"][0]["run"]
+    numbers = run["numbers"] or {"outcome": "unchecked", "reason": "nothing ran"}
+    if numbers["reason"]:
+        print(f"{key} on {card} is unchecked, since {numbers['reason']}.", file=sys.stderr)
+    return f"{answer['verdict']}, {numbers['outcome']}, {run['seconds'] or 0:.0f} s"
 
 
 def main(chosen):

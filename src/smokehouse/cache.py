@@ -20,7 +20,7 @@ _PARTS = {
     "built": (f"{_HEX * 32}/*.json", "which wheel each source build gave"),
     "facts": (f"{_HEX * 12}/*.*", "what the audit read"),
     "reports": (f"{_HEX * 32}.pickle", "what the audit concluded"),
-    "models": (_HEX * 64, "the checksums of your own models"),
+    "models": (_HEX * 64, "the checksums and headers of your own models"),
     "compiled": (f"{_HEX * 32}*", "what run-time compilers made on a virtual card"),
     "environments": (_HEX * 32, "the stacks that `check` has installed"),
     "unpacked": ("*-v[0-9]*", "the files that those environments share"),

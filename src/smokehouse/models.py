@@ -1,23 +1,36 @@
-"""A user's model without its weights: from a folder, a configuration or Hugging Face's hub."""
+"""A user's model, from a folder or from the hub, with its weights or only their headers."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from smokehouse.errors import BadInput, SmokehouseError, Unavailable
+from smokehouse.files import cache_folder, checksum_of, write_bytes
+from smokehouse.parallel import in_threads
 from smokehouse.portable.model_files import (
+    CHECKPOINTS,
     CONFIG,
     DESCRIPTION,
+    MOST_COMPUTED,
     NOT_FOR_CODE,
+    SAFETENSORS,
+    are_small,
     description_in,
+    header_for,
+    header_of,
     names_code,
-    small_weights_in,
+    tensors_of,
+    weights_in,
 )
 from smokehouse.stored import read_json
 
 MAX_CONFIG_BYTES = 32 * 2**20  # A quantized model may list each of its layers.
+_HEADERS_AT_ONCE = 8
 MAX_BYTES = 256 * 2**20
 _SIZES = (
     *("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
@@ -58,9 +71,38 @@ def files_of_model(path: Path) -> Files:
     return files
 
 
-def launched_files(path: Path, has_expectation: bool) -> Files:
-    """What the launch rung reads of a stack's own model."""
-    return files_of_model(path) | (small_weights_in(path) if has_expectation else {})
+def _require_whole(path: Path) -> None:
+    header, fix = header_of(path), "download it again."
+    try:
+        ends = [int(entry["data_offsets"][1]) for entry in tensors_of(header).values()]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise BadInput("it has no header that lists its tensors.", fix, path) from None
+    size, whole = path.stat().st_size, len(header) + max(ends, default=0)
+    if size not in (whole, len(header)):
+        raise BadInput(f"it has {size:,} bytes, and its header says {whole:,}.", fix, path)
+
+
+def launched_files(path: Path) -> Files:
+    """What a virtual card reads of a model. A configuration that is named has no weights."""
+    return files_of_model(path) | (weights_in(path) if path.is_dir() else {})
+
+
+def _kept_header(header: bytes) -> Path:
+    path = cache_folder() / "models" / hashlib.sha256(header).hexdigest()
+    write_bytes(path, header)
+    return path
+
+
+def with_headers_only(files: Files) -> Files:
+    """Nothing is read of the weights but their headers, so nothing else could show a short file."""
+    weights = {name: path for name, path in files.items() if name.endswith(SAFETENSORS)}
+    for path in weights.values():
+        _require_whole(path)
+    return files | {name: _kept_header(header_of(path)) for name, path in weights.items()}
+
+
+def as_shipped(files: Files) -> Files:
+    return files if are_small(files) else with_headers_only(files)
 
 
 def _explained(name: str, error: BaseException) -> SmokehouseError:
@@ -112,3 +154,43 @@ def download_description(name: str, revision: str) -> Path:
         if names_code(description_in(folder).values()):
             download(ignore_patterns=list(NOT_FOR_CODE))
     return folder
+
+
+def _header_on_the_hub(repository: str, revision: str, file: str) -> Path:
+    """By a range request. A revision is a commit, so what was read of it stays true."""
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    path = cache_folder() / "models" / checksum_of(repository, revision, file)
+    if not path.exists():
+        found = parse_safetensors_file_metadata(repository, file, revision=revision)
+        entries = {
+            name: {key: asdict(tensor)[key] for key in ("dtype", "shape", "data_offsets")}
+            for name, tensor in found.tensors.items()
+        }
+        write_bytes(path, header_for({"__metadata__": found.metadata or {}, **entries}))
+    return path
+
+
+def download_weights(name: str, revision: str, folder: Path) -> Files:
+    """Small ones come whole, into the `folder` of the description. Of others, the headers do."""
+    from huggingface_hub import is_offline_mode, list_repo_tree, snapshot_download
+
+    if is_offline_mode():
+        return as_shipped(weights_in(folder))
+    repository = name.partition("@")[0]
+    download = partial(snapshot_download, repository, revision=revision)
+    with _asking_for(name):
+        listed = list_repo_tree(repository, revision=revision)
+        sizes = {each.path: getattr(each, "size", 0) for each in listed}
+        for pattern in CHECKPOINTS:
+            files = sorted(file for file in sizes if fnmatch(file, pattern))
+            indexes = [file for file in sizes if fnmatch(file, f"{pattern}.index.json")]
+            if 0 < sum(sizes[file] for file in files) <= MOST_COMPUTED:
+                download(allow_patterns=[*files, *indexes])
+                return {file: folder / file for file in sorted([*files, *indexes])}
+            if files and pattern.endswith(SAFETENSORS):
+                download(allow_patterns=[CONFIG, *indexes])
+                read = partial(_header_on_the_hub, repository, revision)
+                headers = dict(zip(files, in_threads(read, files, _HEADERS_AT_ONCE), strict=True))
+                return dict(sorted((headers | {file: folder / file for file in indexes}).items()))
+    return {}

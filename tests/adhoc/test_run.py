@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from smokehouse.files import cache_folder
+from smokehouse.portable.model_files import header_for
 
 from fixtures.project import eventually
 from fixtures.serving import PINS, check, config, findings_of, log_of, run_of, write_model
@@ -21,7 +22,12 @@ def test_a_model_serves_with_no_weights_and_no_credentials(servable, tmp_path, m
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / ".netrc").write_text("password hunter2")
     (tmp_path / "chat.jinja").write_text("my own template")
-    model = write_model(tmp_path / "model", 4, model_safetensors="weights", notes_txt="notes")
+    model = write_model(
+        tmp_path / "model",
+        4,
+        model_safetensors="version https://git-lfs.github.com/spec/v1",
+        notes_txt="notes",
+    )
     (model / "config.json").write_text("\ufeff" + config(4).replace(",", ",\r\n"))
     given = f"--api-key hunter2 --port 1 \\\n--chat-template {tmp_path}/chat.jinja"
     arguments = (f"--model={model}", f"--serve-args={given} --peek file:{tmp_path}/.netrc")
@@ -118,14 +124,16 @@ def test_a_stack_that_cannot_be_installed_or_has_no_card_is_unknown(servable):
         assert (run.code, run_of(run)["outcome"]) == (3, "not-run")
 
 
-def test_a_model_on_the_hub_is_read_without_its_weights(servable, hub):
-    files = {"config.json": config().encode(), "tokenizer.json": b"{}", "model.safetensors": b"w"}
-    hub.models["org/open"] = files
+def test_of_large_weights_on_the_hub_only_the_headers_are_read(servable, hub):
+    header = header_for({"w": {"dtype": "F16", "shape": [2**30], "data_offsets": [0, 2**31]}})
+    files = {"config.json": config().encode(), "tokenizer.json": b"{}", "model.safetensors": header}
+    hub.models["org/open"], hub.sizes["model.safetensors"] = files, len(header) + 2**31
     run, gated, absent = (
         servable.run_as_child("check", *PINS, "--target=t4", f"--model=org/{name}", "--json")
         for name in ("open", "gated", "absent")
     )
     assert (run.code, set(hub.given)) == (0, {"config.json", "tokenizer.json"})
+    assert "took the checkpoint's 1 tensors" in run_of(run)["remarks"][0]
     assert (gated.code, "org/gated is gated" in gated.err) == (2, True)
     assert (absent.code, "nor a model that the hub shows you" in absent.err) == (2, True)
 

@@ -110,7 +110,10 @@ def test_what_runs_in_the_stack_needs_none_of_our_dependencies():
         if rank_of(name) <= IN_THE_STACK:
             tops = {imported.partition(".")[0] for imported in imports_of(name, path.read_text())}
             computes = name.startswith(("virtual_gpu.compute", "engines.vllm.references"))
-            assert tops <= allowed | ({"torch"} if computes else set()), name
+            own = {"torch"} if computes else set()
+            if name.startswith("probes.judge"):
+                own = {"torch", "transformers", "safetensors"}
+            assert tops <= allowed | own, name
 
 
 def test_only_its_own_folder_names_vllms_modules_ops_and_variables():

@@ -1,27 +1,19 @@
 """Numbers on the virtual card, with real wheels in a virtual environment. No engine is needed."""
 
-import functools
-import subprocess
 from dataclasses import replace
 
 import pytest
 
 from smokehouse.audit.findings import Report
 from smokehouse.hardware.targets import Target
-from smokehouse.image.contents import built_layers
 from smokehouse.lock.lockfile import current_lock
-from smokehouse.matrix.read import read_matrix
 from smokehouse.progress import Progress
-from smokehouse.run.install import install
 from smokehouse.run.plan import Conditions, plan_for
 from smokehouse.run.runners import run_plan
 from smokehouse.run.runners.host import HostRunner
-from smokehouse.wheels.index import Catalog
-from smokehouse.wheels.sources import read_sources
 
-from fixtures.shipped import NEWEST, ROOT, WITH_XFORMERS, smokehouse
+from fixtures.shipped import NEWEST, STACKS, WITH_XFORMERS, environment_of, patched, smokehouse
 
-STACKS = {stack.name: stack for stack in read_matrix(ROOT / "matrix.yaml").stacks}
 # Each has a file of vLLM, a text in it, and what takes its place.
 PATCHES = {
     "scale": ("v1/attention/ops/triton_unified_attention.py", "S += score_scale * tl.dot", "S += 1.1 * score_scale * tl.dot"),
@@ -29,29 +21,6 @@ PATCHES = {
     "causal": ("vllm_flash_attn/flash_attn_interface.py", "False,\n            causal,", "False,\n            False,"),
     "turing": ("v1/attention/backends/triton_attn.py", "causal=attn_metadata.causal,", "causal=not current_platform.is_device_capability(75),"),
 }  # fmt: skip
-
-
-@functools.cache
-def environment_of(name):
-    lock = current_lock(STACKS[name])
-    wheels = [wheel for layer in built_layers(lock, None) for wheel in layer]
-    return install(wheels, lock.python, Catalog(STACKS[name], read_sources(ROOT)), Progress())
-
-
-@pytest.fixture
-def patched(tmp_path):
-    """A copy of the newest stack, by hard links."""
-    subprocess.run(["cp", "-al", environment_of(NEWEST), tmp_path / "venv"], check=True)
-
-    def patch(file, old, new):
-        (path,) = tmp_path.glob(f"venv/lib/*/site-packages/vllm/{file}")
-        text = path.read_text()
-        assert text.count(old) == 1
-        path.unlink()
-        path.write_text(text.replace(old, new))
-        return tmp_path / "venv"
-
-    return patch
 
 
 @pytest.mark.parametrize(
@@ -64,14 +33,14 @@ def patched(tmp_path):
         ("turing", "sm80", "triton", "right"),
     ],
 )
-def test_a_patch_that_only_numbers_show(patched, patch, target, backend, numbers):
+def test_a_patch_that_only_numbers_show(tmp_path, patch, target, backend, numbers):
     stack = replace(STACKS[NEWEST], promises={backend: (Target(target),)})
     conditions = Conditions(Report((), (), False), in_image=False, rungs=["launch"])
     plan = plan_for(stack, current_lock(stack), [Target(target)], conditions)
     names = ("launch-card", f"launch-llama-{backend}-float16")
     plan = replace(plan, probes=tuple(probe for probe in plan.probes if probe.name in names))
     variables = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}  # which takes minutes to compile
-    runner = HostRunner(patched(*PATCHES[patch]), stack_variables=variables)
+    runner = HostRunner(patched(tmp_path, *PATCHES[patch]), stack_variables=variables)
     _, check = run_plan(runner, plan, NEWEST, Progress())[target].checks
     print(check.detail)
     assert (check.outcome, check.numbers.outcome) == (
@@ -93,3 +62,10 @@ def test_torch_computes_and_faults(stack, program, words):
     command = ["python", "tests/fixtures/torch_programs.py", program]
     run = smokehouse("exec", "--target=a100", f"--env={environment_of(stack)}", "--", *command)
     assert (run.code, not words or words in run.err) == (int(bool(words)), True), run.err
+
+
+def test_libraries_with_a_cuda_runtime_of_their_own_reach_the_card():
+    command = ["python", "tests/fixtures/own_runtimes.py"]
+    run = smokehouse("exec", "--target=h100", f"--env={environment_of(NEWEST)}", "--", *command)
+    assert ("NVIDIA H100" in run.err, "does not implement" in run.err) == (True, False)
+    assert "only launched kernel_cutlass_store" in run.err

@@ -3,6 +3,7 @@
 import pytest
 
 from smokehouse.hardware.targets import Target
+from smokehouse.models import launched_files
 from smokehouse.portable.model_files import checksum, checksum_of_launched
 from smokehouse.results.cells import Hardware, ImageUnderTest, rungs_needed
 
@@ -220,7 +221,7 @@ def test_where_launch_is_required_so_is_each_model_as_it_is_configured_today(gat
     gate.project.write(python="3.11", require="launch", models={"own": {"path": "weights"}})
     gate.prove(virtual=True, outcomes={"forward": "not-run", "launch-model-own": None})
     gate.refuses("launch-model-own")
-    files = {"path": "weights", "contents": checksum_of_launched(model, False)}
+    files = {"path": "weights", "contents": checksum_of_launched(launched_files(model))}
     gate.prove(
         virtual=True, outcomes={"forward": "not-run"}, fields={"launch-model-own": {"model": files}}
     )

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smokehouse.run.protocol import Known, Machine, Probe, Serving
+from smokehouse.run.protocol import Account, Comparison, Known, Machine, Probe, Serving
 from smokehouse.run.runners import OBSERVATION
-from smokehouse.run.verdict import judge
+from smokehouse.run.verdict import judge, numbers_of
 from smokehouse.virtual_gpu.log import Gap, Kernel, Refusal
 
 PROBE = Probe("launch", "model", "", expect=Serving(()), must_launch=True)
@@ -123,3 +123,51 @@ def test_a_kernel_that_does_not_compile_is_the_stack_s_fault_only_with_its_own_t
     assert outcome_of(seen) == "fail"
     assert outcome_of(seen, replace(KNOWN, borrows_toolkit=True)) == "not-run"
     assert outcome_of(replace(seen, machine=Machine(lacks=("g++",)))) == "not-run"
+
+
+RIGHT = replace(SERVED, account=Account("It agrees.", comparison=Comparison(0.01, 0.3)))
+WRONG = replace(
+    RIGHT, ending="mismatch", counts=True, account=Account(comparison=Comparison(4, 0.3))
+)
+REFUSED_BY_THE_LOADER = raised_in("vllm/model_executor/models/utils.py", "load_weights")
+
+
+@pytest.mark.parametrize(
+    ("sequel", "outcome", "numbers"),
+    [
+        (RIGHT, "pass", "right"),
+        (WRONG, "fail", "wrong"),
+        (with_card(RIGHT, only_launched=["gemm"]), "pass", "unchecked"),
+        (with_card(WRONG, only_launched=["gemm"]), "pass", "unchecked"),
+        (replace(SERVED, ending="cannot-tell"), "pass", "unchecked"),
+        # We cut it down, so that may be why it does not start. Its own weights are the user's.
+        (CRASHED, "pass", "unchecked"),
+        (REFUSED_BY_THE_LOADER, "pass", "unchecked"),
+        (replace(CRASHED, has_own_weights=True), "not-run", "unchecked"),
+        (replace(REFUSED_BY_THE_LOADER, has_own_weights=True), "fail", "unchecked"),
+        (replace(HUNG, counts=True), "fail", "unchecked"),
+    ],
+    ids=range(10),
+)
+def test_a_second_start_counts_only_for_what_is_not_of_our_making(sequel, outcome, numbers):
+    probe, seen = replace(PROBE, sequel=PROBE), replace(SERVED, sequel=sequel)
+    verdict, found = judge(probe, KNOWN, seen), numbers_of(probe, seen)
+    assert (verdict.outcome, found.outcome) == (outcome, numbers)
+    if (outcome, numbers) == ("pass", "unchecked"):
+        assert f"unchecked, since {found.reason}" in verdict.detail
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "log", "words"),
+    [
+        ("TypeError", "type 'array.array' is not subscriptable", "", "a later Python"),
+        ("RuntimeError", "in /c/flashinfer/fp8_kv_cache/a.cu: it is odd", "", "knows no fix"),
+        ("RuntimeError", "PassManager::run failed", "a.py:3:1: error: no such dot", "no such dot"),
+        ("KeyError", "'x'", "Using Transformers modeling backend.", "no code of its own"),
+    ],
+)
+def test_advice_goes_by_the_error_and_the_log_and_not_by_a_files_name(kind, text, log, words):
+    (error,) = raised_in("flashinfer/comm/fd_exchange.py", "<module>").errors
+    seen = replace(CRASHED, errors=(replace(error, kind=kind, text=text),), log=log)
+    verdict = judge(PROBE, KNOWN, seen)
+    assert words in f"{verdict.detail} {verdict.fix}"

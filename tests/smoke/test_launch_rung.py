@@ -7,7 +7,7 @@ import pytest
 
 from smokehouse.files import cache_folder
 from smokehouse.models import launched_files
-from smokehouse.portable.model_files import checksum_of_files
+from smokehouse.portable.model_files import checksum_of_launched
 
 from fixtures.serving import config, write_model
 
@@ -130,9 +130,7 @@ def test_a_small_model_with_an_expectation_is_served_with_its_weights(launchable
         "fail",
         "unchecked",
     )
-    assert met["model"]["contents"] == checksum_of_files(
-        launched_files(project.folder / "own", True)
-    )
+    assert met["model"]["contents"] == checksum_of_launched(launched_files(project.folder / "own"))
 
 
 def test_a_kernel_may_refuse_gemma_as_late_as_its_first_call(launchable, only_probes):
@@ -143,7 +141,7 @@ def test_a_kernel_may_refuse_gemma_as_late_as_its_first_call(launchable, only_pr
 
 @pytest.mark.slow
 def test_the_stacks_own_models_are_served_without_weights(launchable, hub):
-    hub.models["org/big"] = {"config.json": config(20).encode(), "model.safetensors": b"w"}
+    hub.models["org/big"] = {"config.json": config(20).encode()}
     project = launchable()
     write_model(project.folder / "own")
     models = {
@@ -167,7 +165,6 @@ def test_the_stacks_own_models_are_served_without_weights(launchable, hub):
     assert "shared memory" in checks[0]["detail"]
     assert "does not fit a Tesla T4. Name your own card" in checks[3]["detail"]
     assert checks[1]["model"]["path"] == f"org/big@{'a' * 40}"
-    assert "model.safetensors" not in hub.given
 
 
 def test_a_smoke_stops_at_the_rung_that_it_is_told_to(launchable, only_probes):

@@ -45,10 +45,13 @@ def judge_subject(
         report = with_guesses_audited(report, request, subject, progress)
     if question:
         from smokehouse.adhoc.run.answer import with_runs
+        from smokehouse.adhoc.run.neighbours import with_neighbours_run
 
         runner = subject.runner if "vllm" in installation.packages else _nothing_to_serve
         runner = runner if installation.stack.arch == X86 else _no_virtual_card
         report = with_runs(report, installation, runner, question, request.target_names, progress)
+        if subject.wheels and not subject.doubted_indexes:
+            report = with_neighbours_run(report, request, installation, question, progress)
     if request.as_of == "none" and subject.wheels and not subject.doubted_indexes:
         report = with_pins_of_release_day(report, request, subject, progress)
     if subject.doubted_indexes:
@@ -100,6 +103,7 @@ def _understood(request: Request, subject: Subject, question: Question | None) -
         "glibc": request.glibc,
         "backend": ", ".join(request.backends),
         "dtype": request.dtype,
+        "set": ", ".join(request.variables),
         "as-of": own.get("as-of"),
         "model": question and (question.model or "built in"),
         "read from the index in place of conda's": first_few([m.name for m in of_conda], 10),

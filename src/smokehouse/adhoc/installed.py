@@ -114,7 +114,8 @@ def in_image(request: Request, reference: str, progress: Progress) -> Subject:
         compilers=frozenset(inventory.compilers),
     )
     installation = _installation(request, reference, inventory, found, system)
-    stack = replace(installation.stack, env=engine.variables_of(image_id), base=reference)
+    variables = {**engine.variables_of(image_id), **request.variables}
+    stack = replace(installation.stack, env=variables, base=reference)
     installation = replace(installation, stack=stack, is_image=is_ours)
     runner = ContainerRunner(engine, image_id, is_ours)
     return Subject(installation, lambda: runner, {"image": reference})

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Literal
 from smokehouse.adhoc.pasted.environment import read_pasted
 from smokehouse.adhoc.pasted.mention import Mention, Pasted, joined
 from smokehouse.audit.installation import Installation
+from smokehouse.engines.vllm.serve_arguments import parse_variables
 from smokehouse.errors import BadInput, suggest
 from smokehouse.hardware.targets import (
     ARM,
@@ -55,6 +56,7 @@ class Request:
     of_conda: tuple[Mention, ...] = ()
     compat: bool = False
     will_run: bool = False
+    variables: Mapping[str, str] = field(default_factory=dict)  # of the server
 
 
 def shaped(key: str, value: object) -> str | None:
@@ -149,6 +151,7 @@ def make_request(
     arch: str | None = None,
     default_target: Sequence[str] = (),
     compat: bool = False,
+    variables: Iterable[str] = (),
     **versions: object,
 ) -> Request:
     """Arguments win over the report. `versions` are python, driver and glibc."""
@@ -178,6 +181,7 @@ def make_request(
         hashes=_hashes(kept),
         of_conda=tuple(of_conda),
         compat=compat,
+        variables=parse_variables(variables),
         pins=(*(mention.pin for mention in kept if mention.name not in unreadable), *given),
         targets=targets,
         target_names=tuple(target or pasted.gpus),
@@ -217,6 +221,7 @@ def stack_for(request: Request, name: str, python: str, base: str = "") -> Stack
         matrix_file=Path("matrix.yaml"),
         arch=request.arch,
         as_of=request.as_of,
+        env=dict(request.variables),
         target_names=request.target_names,
         compat=request.compat and request.targets[0].is_gpu,
         promises=dict.fromkeys(request.backends, request.targets),

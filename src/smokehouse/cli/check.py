@@ -2,6 +2,7 @@ import argparse
 from dataclasses import asdict
 from pathlib import Path
 
+from smokehouse.adhoc import FIX_SECONDS
 from smokehouse.audit.findings import Report, entry_for, keep_report, kept_report
 from smokehouse.cli.findings import EXIT_CODES, show_report
 from smokehouse.cli.options import add_fleet, add_model, read_source, seconds
@@ -9,7 +10,6 @@ from smokehouse.cli.terminal import Terminal
 from smokehouse.errors import first_few
 from smokehouse.wheels.sources import read_sources
 
-FIX_SECONDS = 600
 _FRESH_SECONDS = 600  # how long PyPI lets its pages be cached
 _MAIN_PACKAGES = ("vllm", "torch", "xformers", "flashinfer-python")
 
@@ -23,6 +23,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compat", action="store_true", help=text)
     parser.add_argument("--glibc", help="the system's, such as 2.35")
     parser.add_argument("--dtype", help="float16, bfloat16 or float32")
+    text = "a variable of the server; repeat it"
+    parser.add_argument(
+        "--set", dest="variables", action="append", default=[], metavar="NAME=VALUE", help=text
+    )
     text = "or `release`, the day after the newest pin; default: today, or that for a report"
     parser.add_argument("--as-of", metavar="DATE", help=text)
     in_place_of_pins = parser.add_mutually_exclusive_group()
@@ -32,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     run = parser.add_argument_group("a run on virtual cards, which executes the packages' code")
     run.add_argument("--run", action="store_true", help="install the stack, and serve a model")
     add_model(run)
+    run.add_argument("--requests", type=Path, metavar="FILE", help="your own, as JSON lines")
     text = f"for trying fixes on each card; default: {FIX_SECONDS}"
     run.add_argument("--fix-time", type=seconds, default=FIX_SECONDS, metavar="SECONDS", help=text)
     run.add_argument("--no-fixes", action="store_true", help="try none")

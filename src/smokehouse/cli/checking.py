@@ -10,25 +10,17 @@ from smokehouse.adhoc.run.question import Question, make_question
 from smokehouse.audit.findings import Report
 from smokehouse.cli.terminal import Terminal
 from smokehouse.engines.vllm.serve_arguments import ServeArguments, parse_serve_arguments
-from smokehouse.errors import BadInput
 
 
 def _question(
     options: argparse.Namespace, request: Request, arguments: ServeArguments, terminal: Terminal
 ) -> Question | None:
-    implying = (options.model, options.serve_args, options.gpus)
+    implying = (options.model, options.serve_args, options.gpus, options.requests)
     if not options.run and all(each is None for each in implying):
         return None
-    if len(request.backends) > 1:
-        raise BadInput("a run has one backend.", "give --backend once, and check again for each.")
+    seconds = 0 if options.no_fixes else options.fix_time
     return make_question(
-        options.model,
-        arguments,
-        options.gpus,
-        request.dtype,
-        next(iter(request.backends), None),
-        0 if options.no_fixes else options.fix_time,
-        terminal,
+        request, options.model, arguments, options.gpus, seconds, terminal, options.requests
     )
 
 
@@ -46,6 +38,7 @@ def checked(
     """With the size of its wheels, if the report rests on nothing but what indexes hold."""
     keys = ("target", "backend", "dtype", "as_of", "python", "driver", "glibc", "arch", "compat")
     settings = {key: getattr(options, key) for key in keys}
+    settings["variables"] = options.variables
     arguments = parse_serve_arguments(options.serve_args or "")
     settings["dtype"] = arguments.get("--dtype") or options.dtype
     is_installed = bool(options.env or options.image)

@@ -85,6 +85,7 @@ class Model(_Section):
     gpus: f.Count = Field(1, description="How many cards it takes.")
     prompt: str = Field("The capital of France is", description="Completed with no sampling.")
     expect: str = Field("", description="What the completion must contain.")
+    requests: f.Text = Field("", description="A file of requests to send, as JSON lines.")
 
     @property
     def may_have_weights(self) -> bool:

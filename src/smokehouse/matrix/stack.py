@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Literal
 
 from smokehouse import actions
+from smokehouse.engines.vllm.requests import read_requests
 from smokehouse.engines.vllm.source import RUN_TIME_APT
 from smokehouse.errors import BadInput, suggest
 from smokehouse.hardware.targets import X86, Target, find_target
 from smokehouse.matrix import schema
 from smokehouse.matrix.pins import Pin
 from smokehouse.reference import parse_reference
+from smokehouse.run.protocol import Request
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,11 @@ class Stack:
 
     def model_folder(self, name: str) -> Path:
         return self.matrix_file.parent / Path(self.models[name].path).expanduser()
+
+    def requests_of(self, name: str) -> tuple[Request, ...]:
+        if not (file := self.models[name].requests):
+            return ()
+        return read_requests(self.matrix_file.parent / Path(file).expanduser())
 
     def on(self, targets: tuple[Target, ...]) -> "Stack":
         return replace(self, targets=targets)

@@ -17,7 +17,13 @@ import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from smokehouse.portable.model_files import checksum, checksum_of_launched
+from smokehouse.portable.model_files import (
+    CONFIG,
+    checksum,
+    checksum_of_launched,
+    description_in,
+    weights_in,
+)
 from smokehouse.probes.cards import as_started
 from smokehouse.run.protocol import (
     HEADER,
@@ -79,7 +85,9 @@ class Harness:
                 if model.needs_weights:
                     contents = checksum(Path(model.folder))
                 else:
-                    contents = checksum_of_launched(Path(model.folder), bool(model.expected))
+                    folder = Path(model.folder)
+                    (folder / CONFIG).stat()  # A folder without one holds no model.
+                    contents = checksum_of_launched(description_in(folder) | weights_in(folder))
             except OSError as error:
                 needs = f"needs the model at {model.folder}, readable by any user"
                 return _cannot_tell(probe, f"{needs} ({error.strerror}). {model.hint}")

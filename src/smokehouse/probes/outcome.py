@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from smokehouse.run.protocol import Account as Account
 from smokehouse.run.protocol import Learned as Learned
@@ -29,6 +30,15 @@ def per_target() -> None:
     Path(os.environ[FOLDER], "asked").touch()
 
 
-def doing(activity: str) -> None:
-    """Leave word of the current step, in case the process dies or hangs in it."""
+def mark(fact: Literal["has_own_weights", "counts"]) -> None:
+    """Set this field of the probe's observation, however the probe ends."""
+    Path(os.environ[FOLDER], fact).touch()
+
+
+def doing(activity: str, is_brief: bool = False) -> None:
+    """Leave word of the current step, in case the process dies or hangs in it.
+
+    A brief one has a shorter deadline.
+    """
+    Path(os.environ[FOLDER], "brief").write_bytes(b"1" * is_brief)
     Path(os.environ[FOLDER], "doing").write_text(activity, encoding="utf-8")

@@ -40,6 +40,7 @@ _COMPILERS = ("cc1", "cicc", "cudafe", "ptxas", "nvlink", "tileiras")
 _LOOK_EVERY = 0.5
 _FULL_DISK = 2**24  # free bytes. A writer that fails removes its file, and so leaves some.
 _MOST_ERRORS = 5
+_BRIEF = 1 / 6  # of a deadline
 
 
 class Hung(Exception):
@@ -76,6 +77,11 @@ def _session_of(leader: int) -> Iterator[Member]:
                 yield Member(int(path.name), before.partition("(")[2], ticks)
 
 
+def _deadline_now(deadline: float, activity: Path) -> float:
+    is_brief = (marker := activity.with_name("brief")).exists() and marker.read_bytes()
+    return deadline * _BRIEF if is_brief else deadline
+
+
 def _wait_while_it_progresses(
     process: Process, deadline: float, activity: Path, longest: float
 ) -> int:
@@ -89,7 +95,7 @@ def _wait_while_it_progresses(
         if step != before[0] or compilers - before[1]:
             progressed = now
         before = (step, compilers)
-        if now - progressed >= deadline:
+        if now - progressed >= _deadline_now(deadline, activity):
             raise Hung
         if now - started >= longest:
             raise TooLong
@@ -186,6 +192,9 @@ def run_probe(probe: Probe, known: Known, start: Starter, folder: Path) -> Obser
         targets=(known.target,) if (folder / "asked").exists() else (),
         activity=_tail(folder / "doing"),
         stack=stack,
+        deadline=_deadline_now(probe.deadline, folder / "doing"),
+        has_own_weights=(folder / "has_own_weights").exists(),
+        counts=(folder / "counts").exists(),
         machine=Machine() if ending == "finished" else _machine(known, folder, kills),
         seconds=round(time.monotonic() - started, 2),
         log=f"{log}\nThe probe's stack at its deadline:\n{stack}" if stack else log,

@@ -17,7 +17,7 @@ from smokehouse.portable.paths import in_wheel
 from smokehouse.probes.cards import as_started
 from smokehouse.probes.supervise import Starter, fresh_process, run_probe
 from smokehouse.probes.warm import WarmParent
-from smokehouse.run.protocol import Known, Observation, Probe
+from smokehouse.run.protocol import Known, Observation, Probe, Startup
 from smokehouse.virtual_gpu import log as card_log
 from smokehouse.virtual_gpu.build import CannotBuild, build_card, libraries_to_replace, with_card
 
@@ -42,6 +42,16 @@ class VirtualMachine:
         self._warm: WarmParent | None = None
 
     def run(self, probe: Probe, known: Known) -> Observation:
+        seen = self._run_alone(probe, known)
+        if not (probe.sequel and seen.ending == "finished"):
+            return seen
+        page_size = (seen.account.startup or Startup()).page_size
+        sequel = self._run_alone(probe.sequel, replace(known, page_size=page_size))
+        seconds = round((seen.seconds or 0) + (sequel.seconds or 0), 2)
+        log = f"{seen.log}\n--- {probe.sequel.name} ---\n{sequel.log}"
+        return replace(seen, seconds=seconds, log=log, sequel=replace(sequel, log=None))
+
+    def _run_alone(self, probe: Probe, known: Known) -> Observation:
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         variables = {card_log.VARIABLE: str(folder / "card")}
         environment = as_started(self._environment, probe, known)

@@ -7,7 +7,7 @@ from smokehouse.errors import BadInput
 from smokehouse.files import cache_folder, checksum_of, code_version, write_text
 from smokehouse.matrix.stack import Stack
 from smokehouse.models import launched_files
-from smokehouse.portable.model_files import checksum, checksum_of_files, files_in
+from smokehouse.portable.model_files import checksum, checksum_of_launched, files_in
 from smokehouse.results.cells import Check, ModelFiles
 from smokehouse.verbose import cache_hit
 
@@ -31,10 +31,10 @@ def _contents(folder: Path) -> str | None:
         return None
 
 
-def _launched(path: Path, has_expectation: bool) -> str | None:
+def _launched(path: Path) -> str | None:
     """New weights void no pass of the launch rung that did not read them."""
     try:
-        return checksum_of_files(launched_files(path, has_expectation))
+        return checksum_of_launched(launched_files(path))
     except (BadInput, OSError):
         return None
 
@@ -49,8 +49,8 @@ class CurrentModel:
         is_whole = stack.models[name].may_have_weights and all(r.rung != "launch" for r in runs)
         self._here = None
         if recorded:
-            folder, has_expectation = stack.model_folder(name), bool(stack.models[name].expect)
-            self._here = _contents(folder) if is_whole else _launched(folder, has_expectation)
+            folder = stack.model_folder(name)
+            self._here = _contents(folder) if is_whole else _launched(folder)
         self._last_run: ModelFiles | None = recorded[-1] if recorded else None
 
     def objection(self, check: Check) -> str | None:

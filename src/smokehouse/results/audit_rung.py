@@ -24,7 +24,8 @@ def expectations_checksum(stack: Stack, lock: Lock, target: Target) -> str:
         "features": sorted(stack.features),
         "driver": stack.drivers.get(target),
         "models": {
-            name: model.model_dump(exclude={"path", "hub", "targets"})
+            name: model.model_dump(exclude={"path", "hub", "targets", "requests"})
+            | ({"requests": stack.requests_of(name)} if model.requests else {})
             for name, model in stack.models.items()
             if applies(model.targets)
         },

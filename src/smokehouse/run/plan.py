@@ -42,8 +42,8 @@ _KERNELS = {
     "cpu": f"{_OF_VLLM}.forward.kernels:cpu",
 }
 _SERVING = f"{_OF_VLLM}.forward.serving:run"
-_WEIGHTLESS = f"{_OF_VLLM}.forward.serving:without_weights"
-_ON_VIRTUAL_CARDS = f"{_OF_VLLM}.forward.serving:on_virtual_cards"
+_WEIGHTLESS = f"{_OF_VLLM}.forward.weightless:run"
+_NUMBERS = f"{_OF_VLLM}.forward.own_numbers:run"
 CARD = Probe("launch", f"{ON_VIRTUAL_CARD}card", f"{_GENERAL}.cards:virtual_card")
 
 
@@ -57,6 +57,7 @@ class Conditions:
     entrypoint: Sequence[str] = contents.ENTRYPOINT
     models_hint: str = ""  # how to bring the stack's own models there
     model_files: Mapping[str, Files] = field(default_factory=dict)  # those that travel along
+    judges: Mapping[str, Files] = field(default_factory=dict)  # see judge_wheels.py
     rungs: Sequence[Rung] = RUNGS
     compat_folder: str = compat.FOLDER
 
@@ -86,15 +87,28 @@ def plan_for(stack: Stack, lock: Lock, targets: Sequence[Target], conditions: Co
 
 def _settled(probe: Probe, conditions: Conditions) -> Probe:
     usual = _IMPORT_DEADLINE if probe.rung == "import" else probe.deadline
-    return replace(probe, revision=revision_of(probe.name), deadline=conditions.deadline or usual)
+    probe = replace(probe, revision=revision_of(probe.name), deadline=conditions.deadline or usual)
+    return _with_numbers(probe) if probe.function == _WEIGHTLESS else probe
 
 
-def plan_for_serving(known: Known, serving: Serving, gpus: int, files: Files) -> Plan:
-    """One model on virtual cards, and nothing else."""
+def _with_numbers(probe: Probe) -> Probe:
+    """A model that has served at its full size is served again, with weights."""
+    return replace(probe, sequel=replace(probe, name="numbers", function=_NUMBERS, attached={}))
+
+
+def plan_for_serving(
+    known: Known,
+    serving: Serving,
+    gpus: int,
+    files: Files,
+    seconds: float | None,
+    variables: Mapping[str, str],
+) -> Plan:
+    """One model on virtual cards, and nothing else. `seconds` bounds each start."""
     model = Probe("launch", "model", _WEIGHTLESS, expect=serving, gpus=gpus, log_bytes=_WHOLE_LOG)
-    model = _on_virtual_card(replace(model, attached=attached_as("", files)))
-    probes = (replace(CARD, gpus=gpus), model)
-    return Plan(probes, {known.target: known}, LAYOUT["variables"]["offline"])
+    model = _on_virtual_card(replace(model, attached=attached_as("", files), longest=seconds))
+    probes = (replace(CARD, gpus=gpus), _with_numbers(model))
+    return Plan(probes, {known.target: known}, {**variables, **LAYOUT["variables"]["offline"]})
 
 
 def _known_of(target: Target, stack: Stack, lock: Lock, conditions: Conditions) -> Known:
@@ -230,18 +244,22 @@ def _own_model_probes(
             expected=model.expect,
             hint=conditions.models_hint,
         )
-        serving = serving_with(ServeArguments(tuple(model.args)), conditions.entrypoint, own)
+        arguments, requests = ServeArguments(tuple(model.args)), stack.requests_of(name)
+        serving = serving_with(arguments, conditions.entrypoint, own, requests)
+        attached = attached_as(f"{own.folder}/", files)
+        if rung == "launch":
+            attached |= attached_as(own.folder, conditions.judges.get(name, {}))
         for target in (each for each in targets if each.name in (model.targets or [each.name])):
             is_named = cards.card_for(target, stack.target_names) in named_cards
             is_assumed = rung == "launch" and not is_named
             yield Probe(
                 rung,
                 f"model-{name}",
-                _ON_VIRTUAL_CARDS if rung == "launch" else _SERVING,
+                _WEIGHTLESS if rung == "launch" else _SERVING,
                 expect=replace(serving, memory_is_assumed=is_assumed, uid=ARBITRARY_UID),
                 target=target.name,
                 gpus=model.gpus,
-                attached=attached_as(f"{own.folder}/", files),
+                attached=attached,
             )
 
 

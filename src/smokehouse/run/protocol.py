@@ -16,6 +16,7 @@ MARKER = "smokehouse-probe: "  # before each observation
 HEADER = "smokehouse-job: "  # before a Job's first line
 PLAN_FILE = "plan.pickle"
 SHIPPED_FILES = "@PROBES@"  # in a server's argument, the folder that the probes were copied to
+JUDGE_WHEELS = ".judge"  # after a model's folder, the one with a later Transformers for it
 LONGEST = 8  # deadlines, after which even a probe that makes progress is given up
 Rung = Literal["audit", "import", "compile", "launch", "forward"]
 Ending = Literal["finished", "cannot-tell", "mismatch", "died", "hung", "too-long", "lost"]
@@ -67,6 +68,7 @@ class Known(Learned):
     borrows_toolkit: bool = False
     why_no_gpu: str | None = None
     on_virtual_card: bool = False
+    page_size: int | None = None  # For a sequel: the tokens in a page of the model's cache.
 
     def after(self, learned: Learned) -> Known:
         return replace(self, **{name: value for name, value in vars(learned).items() if value})
@@ -110,6 +112,14 @@ class UserModel:
     hint: str = ""  # how to bring it there
 
 
+class Request(NamedTuple):
+    """One of the user's own."""
+
+    line: int  # of its file
+    path: str
+    body: str  # as JSON
+
+
 @dataclass(frozen=True)
 class Serving:
     entrypoint: tuple[str, ...]  # empty for the server's own command
@@ -121,6 +131,7 @@ class Serving:
     backend: str | None = None  # a forced one
     memory_is_assumed: bool = False  # The user has not said which card of the target it is.
     uid: int | None = None  # that a container must run as
+    requests: tuple[Request, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -141,6 +152,7 @@ class Probe:
     preload: tuple[str, ...] = ()  # modules that a parent may import once for several probes
     attached: Mapping[str, str] = field(default_factory=dict)  # the host's files, by their names
     log_bytes: int = 16_000
+    sequel: Probe | None = None  # It follows if this one finishes, and belongs to the same check.
 
     def is_wanted(self, known: Known) -> bool:
         """Which backend is the default is known only once the server's selector has been asked."""
@@ -180,7 +192,8 @@ class Plan:
     def longest_run(self) -> float:
         seconds = 60.0
         for probe in self.probes:
-            seconds += (1 if probe.target else len(self.targets)) * (LONGEST * probe.deadline + 5)
+            runs = (1 if probe.target else len(self.targets)) * (2 if probe.sequel else 1)
+            seconds += runs * (LONGEST * probe.deadline + 5)
         return seconds
 
 
@@ -217,6 +230,7 @@ class Startup:
     context: int | None = None  # the longest that the server takes
     step: int | None = None  # the most tokens that it takes at once
     tasks: str | None = None
+    page_size: int | None = None
     takes_all: bool = False  # whether the cache grows into all that is free
 
 
@@ -246,6 +260,7 @@ class Account:
     exit_status: int | None = None  # of the server, or of the probe if it died
     http_status: int | None = None
     comparison: Comparison | None = None
+    why_unchecked: str | None = None  # if numbers were to be compared
     rests_on_numbers: bool = False  # It failed on an answer that takes right ones.
     is_weightless: bool = False
     lacks_processor: bool = False  # The model takes pictures or sound, and came without its own.
@@ -271,6 +286,7 @@ class Observation:
     targets: tuple[str, ...] = ()  # those that it holds for
     activity: str = ""  # its last step
     stack: str = ""  # where it hung
+    deadline: float | None = None  # that it hung for
     errors: tuple[Raised, ...] = ()  # the likeliest cause first
     plugin_errors: tuple[Raised, ...] = ()
     signals: tuple[int, ...] = ()  # that ended its processes, and that none of them sent
@@ -281,3 +297,7 @@ class Observation:
     log: str | None = None
     revision: int | None = None
     model_checksum: str | None = None
+    sequel: Observation | None = None
+    # These two are of a sequel.
+    has_own_weights: bool = False  # Or else the model was cut down, and its weights are ours.
+    counts: bool = False  # It came so far that a failure cannot follow from how it was set up.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,14 +20,17 @@ from smokehouse.matrix.stack import Stack
 from smokehouse.models import (
     MAX_BYTES,
     Files,
+    as_shipped,
     download_description,
+    download_weights,
     files_of_model,
     launched_files,
     revision_of,
+    with_headers_only,
 )
-from smokehouse.portable.model_files import TOKENIZERS, files_in
+from smokehouse.portable.model_files import CONFIG, TOKENIZERS, files_in
 from smokehouse.progress import Progress
-from smokehouse.run.protocol import SHIPPED_FILES, Serving, UserModel
+from smokehouse.run.protocol import SHIPPED_FILES, Request, Serving, UserModel
 
 _MAX_NAMED_BYTES = 4 * MAX_BYTES
 # Only these take a folder by a bare name. `--dtype auto` names none, though there may be one.
@@ -41,7 +45,10 @@ _OF_A_TOKENIZER = (*TOKENIZERS, "token*", "*_tokens*.json", "merges.txt", "chat_
 
 
 def serving_with(
-    arguments: ServeArguments, entrypoint: Sequence[str], model: UserModel | None
+    arguments: ServeArguments,
+    entrypoint: Sequence[str],
+    model: UserModel | None,
+    requests: Sequence[Request] = (),
 ) -> Serving:
     arguments = arguments.masked()
     return Serving(
@@ -51,6 +58,7 @@ def serving_with(
         loading=arguments.only(*OF_THE_WEIGHTS).words,
         api_key=arguments.get("--api-key"),
         load_format=arguments.get("--load-format"),
+        requests=tuple(requests),
     )
 
 
@@ -65,19 +73,20 @@ def files_on_the_hub(name: str, arguments: ServeArguments, locked: str | None = 
     if named and revision not in (None, named):
         raise BadInput(f"{name} and --revision {revision} disagree.", "keep one of the two.")
 
-    def files_at(wanted: str | None) -> Files:
+    def snapshot_at(wanted: str | None) -> Path:
         full = f"{repository}@{wanted}" if wanted else name
         commit = locked if locked and wanted in (None, named) else revision_of(full)
-        return files_of_model(download_description(full, commit))
+        return download_description(full, commit)
 
-    files = files_at(revision)
+    snapshot = snapshot_at(revision)
+    files = files_of_model(snapshot)
     for other, patterns in ((of_tokenizer, _OF_A_TOKENIZER), (of_code, ("*.py",))):
         if other:
-            theirs = files_at(other)
+            theirs = files_of_model(snapshot_at(other))
             replaced = {each for each in files | theirs if any(map(Path(each).match, patterns))}
             files = {each: path for each, path in files.items() if each not in replaced}
             files |= {each: path for each, path in theirs.items() if each in replaced}
-    return dict(sorted(files.items()))
+    return dict(sorted(files.items())) | download_weights(name, snapshot.name, snapshot)
 
 
 def own_model_files(stack: Stack, lock: Lock, progress: Progress) -> dict[str, Files]:
@@ -88,13 +97,21 @@ def own_model_files(stack: Stack, lock: Lock, progress: Progress) -> dict[str, F
             if model.hub:
                 arguments = ServeArguments(tuple(model.args))
                 files[name] = files_on_the_hub(model.hub, arguments, (lock.models or {})[model.hub])
-            elif stack.is_gpu and model.may_have_weights:
-                files[name] = launched_files(stack.model_folder(name), bool(model.expect))
-            elif not model.may_have_weights:
-                files[name] = files_of_model(stack.model_folder(name))
+            elif stack.is_gpu or not model.may_have_weights:
+                files[name] = as_shipped(launched_files(stack.model_folder(name)))
         except (BadInput, Unavailable) as error:
             progress.note(f"The model {name} cannot be launched: {error.message}")
     return files
+
+
+def _draft_model(value: str) -> Files:
+    """The files of a model for speculative decoding, if the value names one."""
+    path = Path(value).expanduser()
+    if (path / CONFIG).exists():
+        return with_headers_only(launched_files(path))
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", value) and not path.exists():
+        return with_headers_only(files_on_the_hub(value, ServeArguments()))
+    return {}
 
 
 def with_files_attached(arguments: ServeArguments) -> tuple[ServeArguments, Files]:
@@ -108,6 +125,14 @@ def with_files_attached(arguments: ServeArguments) -> tuple[ServeArguments, File
 
     def attach(name: str, value: str) -> str:
         nonlocal size
+        if re.fullmatch(r"--speculative(-config\.|-)model", name) and (
+            draft := _draft_model(value)
+        ):
+            there = (
+                f"given/{len(attached)}/{Path(value).name}"  # vLLM tells its method by its name.
+            )
+            attached.update({f"{there}/{file}": path for file, path in draft.items()})
+            return f"{SHIPPED_FILES}/{there}"
         path = Path(os.path.expanduser(value))  # noqa: PTH111 - `~name` need not be a user
         may_be_a_path = name.startswith(_TAKE_FOLDERS) or "/" in value or "." in value
         is_a_label = name.endswith((".name", ".method"))

@@ -25,7 +25,11 @@ _ERRNOS_OF_THE_MACHINE = {
 }
 # How glibc's loader names a library that it cannot find. CUDA's and torch's are the stack's own.
 _OF_THE_SYSTEM = re.compile(r"\blib(?!cu(?!rl)|nv|nccl|torch|c10)\S+: cannot open shared object")
-_PIN_OTHERS = "read the log, and pin the packages named here to releases that came out together."
+_UNKNOWN_CAUSE = "Smokehouse knows no fix for this error. The log has all of it."
+_OF_THE_CHECKPOINT = (
+    "this vLLM's loader refuses the checkpoint. Compare the tensor that it names with config.json, "
+    "and save the model again, or use a vLLM that knows this layout."
+)
 _AFTER_A_HANG = "read its whole stack in the log. On a slow machine, raise --deadline."
 
 
@@ -55,7 +59,38 @@ def judge(probe: Probe, known: Known, seen: Observation) -> Verdict:
             verdict = replace(of_plugin, detail=f"{of_plugin.detail}\nBesides, {verdict.detail}")
         elif verdict.error not in seen.plugin_errors:
             verdict = replace(verdict, detail=f"{verdict.detail}\nBesides, {of_plugin.detail}")
+    if verdict.outcome == "pass" and probe.sequel and seen.sequel:
+        verdict = _with_sequel(verdict, probe.sequel, known, seen.sequel)
     return replace(verdict, detail=redact(verdict.detail))
+
+
+def _with_sequel(first: Verdict, probe: Probe, known: Known, seen: Observation) -> Verdict:
+    """A model has served at its full size, and then in a setting of our own making."""
+    second = _judge(probe, known, seen)
+    if second.outcome == "pass":
+        unchecked = seen.account.why_unchecked
+        remark = f" Its numbers are unchecked, since {unchecked}." if unchecked else ""
+        return replace(first, detail=f"{first.detail}\n{second.detail}{remark}")
+    is_of_the_weights = seen.has_own_weights and is_caused_by("checkpoint", second.error)
+    if second.outcome == "fail" and (seen.counts or is_of_the_weights):
+        return replace(second, cause=None)
+    if seen.has_own_weights:
+        detail = f"it serves without its weights, but with them there is no answer: {second.detail}"
+        return Verdict("not-run", detail, is_unfinished=second.is_unfinished)
+    remark = f"Its numbers are unchecked, since {_why_not_compared(probe, seen)}."
+    return replace(first, detail=f"{first.detail}\n{remark}")
+
+
+def _why_not_compared(probe: Probe, seen: Observation) -> str:
+    """Of a sequel."""
+    if seen.card and (seen.card.only_launched or seen.card.gaps):
+        return _why_unchecked(seen)
+    if seen.ending == "finished":
+        return seen.account.why_unchecked or "none were compared"
+    if seen.ending == "cannot-tell":
+        return seen.account.text.rstrip(".")
+    failure = wording.of_failure(probe, seen).partition("\n")[0].rstrip(".")
+    return f"the model did not run once it was cut down: {failure}"
 
 
 def _judge(probe: Probe, known: Known, seen: Observation) -> Verdict:
@@ -161,7 +196,8 @@ def _lacking_here(known: Known, seen: Observation, error: Raised | None) -> str 
         return None
     if is_caused_by("network", error) or errno.ENETUNREACH in error.errnos:
         return "it wants to download something, and a run has no network"
-    if seen.card and is_caused_by("weights", error):
+    is_hollow = seen.account.is_weightless and is_caused_by("hollow-file", error)
+    if seen.card and (is_hollow or is_caused_by("weights", error)):
         return "it cannot start without its weights"
     if seen.account.lacks_processor and is_caused_by("processor", error):
         return "it needs the model's own tokenizer and processor, which are not among its files"
@@ -200,12 +236,14 @@ def _why_unchecked(seen: Observation) -> str:
         return f"the card lacks {seen.card.gaps[0].call}"
     if seen.account.is_weightless:
         return "the model was served with all its weights zero"
-    if seen.account.rests_on_numbers:
-        return "there is no reference for this model"
     return "none were compared"
 
 
 def numbers_of(probe: Probe, seen: Observation) -> Numbers | None:
+    reason = _why_unchecked(seen)
+    if probe.sequel and seen.sequel:
+        reason = _why_not_compared(probe.sequel, seen.sequel)
+        seen = seen.sequel if seen.sequel.card and seen.sequel.card.launches else seen
     card, comparison = seen.card, seen.account.comparison
     if not (card and probe.must_launch):
         return None
@@ -216,7 +254,7 @@ def numbers_of(probe: Probe, seen: Observation) -> Numbers | None:
         only_launched=wording.names_of(card.only_launched),
     )
     if not comparison or card.only_launched or card.gaps:
-        return numbers.model_copy(update={"reason": _why_unchecked(seen)})
+        return numbers.model_copy(update={"reason": redact(reason)})
     outcome = "right" if comparison.is_right else "wrong"
     return numbers.model_copy(update={"outcome": outcome, **asdict(comparison)})
 
@@ -240,10 +278,12 @@ def _of_soft_capping(model: TinyModel, known: Known, seen: Observation, said: st
 def _with_advice(
     verdict: Verdict, known: Known, seen: Observation, refusal: Refusal | None
 ) -> Verdict:
-    words = verdict.detail if verdict.error or refusal else ""
+    words = wording.for_advice(seen, verdict.error, refusal)
     symptom = symptom_of(words, refusal.rule if refusal else "")
     advice = symptom and wording.advice_for(symptom, words, verdict.wheel, known)
-    fallback = _AFTER_A_HANG if seen.ending == "hung" else _PIN_OTHERS
+    fallback = _AFTER_A_HANG if seen.ending == "hung" else _UNKNOWN_CAUSE
+    if not refusal and is_caused_by("checkpoint", verdict.error) and verdict.cause != "memory":
+        advice = _OF_THE_CHECKPOINT
     fix = advice if refusal else seen.account.fix or advice
     return replace(verdict, fix=fix or fallback, tries=symptom.tries if symptom else ())
 

@@ -11,7 +11,7 @@ from smokehouse.errors import first_few
 from smokehouse.hardware.cuda import driver_for_ptx
 from smokehouse.portable.paths import in_wheel
 from smokehouse.portable.wording import death, first_errors
-from smokehouse.run.protocol import LONGEST, Known, Observation, Probe, Raised
+from smokehouse.run.protocol import LONGEST, Known, Observation, Probe, Raised, Serving
 from smokehouse.virtual_gpu.log import FAULT, Gap, Log, Refusal
 
 _NOISE = re.compile(  # what pydantic and torch add to their errors
@@ -29,8 +29,9 @@ def short_name(kernel: str) -> str:
 
 
 def names_of(work: Iterable[str]) -> tuple[str, ...]:
-    """Of kernels and operators. Only nvcc's are mangled."""
-    return tuple(sorted({short_name(name) if name.startswith("_Z") else name for name in work}))
+    """Of kernels and operators. nvcc's are mangled, and the CuTe DSL's list their arguments."""
+    plain = (short_name(name) if name.startswith("_Z") else name for name in work)
+    return tuple(sorted({re.sub(r"_(object_at|tensorptr)\w*", "", name) for name in plain}))
 
 
 def _one_line(text: str, most: int) -> str:
@@ -55,6 +56,23 @@ def _innermost(stack: str) -> str:
     return "".join(f"\n  {file}:{line} in {name}" for file, line, name in frames[:_FRAMES_SHOWN])
 
 
+def _remarks_in(log: str) -> str:
+    """What may explain an error that comes later."""
+    kinds = ("fallback", "diagnostic", "complaint")
+    found = [each for kind in kinds for each in re.findall(FIGURES[kind], log)]
+    return _one_line(" ".join(dict.fromkeys(found)), 600)
+
+
+def for_advice(seen: Observation, error: Raised | None, refusal: Refusal | None) -> str:
+    """What went wrong, without the names of files, which speak of all that a kernel can do."""
+    words = [refusal.error, refusal.reason] if refusal else []
+    if error:
+        words += [f"{each.kind}: {each.text or each.code}" for each in seen.errors[:3]]
+    if error or seen.account.http_status:
+        words += [seen.account.text, _remarks_in(seen.log or "")]
+    return re.sub(r"(?<!\S)\S*/\S*/\S+", "", " ".join(words))
+
+
 def of_failure(probe: Probe, seen: Observation) -> str:
     text, status = seen.account.text, seen.account.exit_status or 0
     if seen.ending == "died":
@@ -63,12 +81,14 @@ def of_failure(probe: Probe, seen: Observation) -> str:
         seconds = probe.longest or LONGEST * probe.deadline
         text = f"it was still {seen.activity} after {seconds:g} s. Raise --deadline."
     elif seen.ending == "hung":
-        text = f"hung while {seen.activity}, and was killed after {probe.deadline:g} s of no "
-        text += f"progress.{_innermost(seen.stack)}"
+        seconds = seen.deadline or probe.deadline
+        text = f"hung while {seen.activity}, and was killed after {seconds:g} s of no "
+        is_a_client = isinstance(probe.expect, Serving)  # Its own stack only shows that it waits.
+        text += f"progress.{'' if is_a_client else _innermost(seen.stack)}"
     if seen.errors:
         text += f" It raised {of_error(seen.errors[0])}"
-        if complaints := dict.fromkeys(re.findall(FIGURES["complaint"], seen.log or "")):
-            text += f"\nIts log has: {_one_line(' '.join(complaints), 600)}"
+    if (seen.errors or seen.account.http_status) and (remarks := _remarks_in(seen.log or "")):
+        text += f"\nIts log has: {remarks}"
     text += "".join(f"\nIt also raised {of_error(error)}" for error in seen.errors[1:3])
     text += "".join(f"\nOne of its processes {death(-number)}." for number in seen.signals)
     return text.strip()

@@ -29,7 +29,8 @@ def plan_of_starts(job: BuildJob, image_id: str, target: Target, progress: Progr
     )
     plan = plan_for(stack, lock, [target], conditions)
     built_in, *own = (probe for probe in plan.probes if isinstance(probe.expect, Serving))
-    return replace(plan, probes=(plan.probes[0], *(own or [built_in])))
+    starts = (replace(probe, sequel=None) for probe in own or [built_in])
+    return replace(plan, probes=(plan.probes[0], *starts))
 
 
 def start_models(job: BuildJob, image_id: str, plan: Plan, cache: Path) -> list[Check]:

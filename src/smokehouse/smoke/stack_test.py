@@ -24,6 +24,7 @@ from smokehouse.oci.engine import Engine, NoEngine
 from smokehouse.progress import Progress
 from smokehouse.results.cells import RUNGS, Cell, Check, ImageUnderTest, Outcome, Rung, Runner
 from smokehouse.run.install import identity_of, install
+from smokehouse.run.judge_wheels import judge_wheels
 from smokehouse.run.plan import Conditions, plan_for
 from smokehouse.run.protocol import Known, Probe
 from smokehouse.run.runners import Probed, run_plan
@@ -136,11 +137,17 @@ class StackTest:
         targets: Sequence[Target],
         conditions: Conditions,
     ) -> dict[str, Probed]:
+        files, judges = own_model_files(stack, lock, self.progress), {}
+        if stack.is_gpu and "launch" in self.rungs:
+            catalog = Catalog(stack, self.sources)
+            for name, own in files.items():
+                judges[name] = judge_wheels(own, lock.versions, stack, catalog, self.progress)
         conditions = replace(
             conditions,
             deadline=self.deadline,
             entrypoint=runner.entrypoint,
-            model_files=own_model_files(stack, lock, self.progress),
+            model_files=files,
+            judges=judges,
             rungs=self.rungs,
         )
         plan = plan_for(stack, lock, targets, conditions)

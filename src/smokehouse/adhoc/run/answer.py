@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from smokehouse.adhoc.run.card_run import CardRun, doubt
 from smokehouse.adhoc.run.question import Question
@@ -13,9 +14,12 @@ from smokehouse.files import scratch_folder
 from smokehouse.hardware import cuda
 from smokehouse.hardware.targets import Target, find_product, fold_spelling
 from smokehouse.progress import Progress
+from smokehouse.run.judge_wheels import judge_wheels
 from smokehouse.run.plan import driver_for
 from smokehouse.run.runners import Runner
 from smokehouse.virtual_gpu.cards import card_for, card_named, describe
+from smokehouse.wheels.index import Catalog
+from smokehouse.wheels.sources import read_sources
 
 _WARNING = (
     "The run executes the packages' code, with no network and none of your variables or tokens."
@@ -79,6 +83,10 @@ def with_runs(
     with scratch_folder():  # While one is in use, nothing prunes the cache.
         try:
             runner = make_runner()
+            stack, versions = installation.stack, installation.versions
+            catalog = Catalog(stack, read_sources(Path()))
+            judge = judge_wheels(question.files, versions, stack, catalog, progress)
+            question = replace(question, judge=judge)
             for cell in report.cells:
                 own = [name for name in names if _target_of(name) == cell.target]
                 answers += _runs_of(cell, own, runner, installation, question, progress)

@@ -24,7 +24,7 @@ from smokehouse.engines.vllm.remedies import (
 )
 from smokehouse.errors import BadInput
 from smokehouse.files import cache_folder, checksum_of, code_version, write_bytes, write_text
-from smokehouse.models import Files, read_config
+from smokehouse.models import read_config
 from smokehouse.portable.model_files import CONFIG, checksum_of_files
 from smokehouse.progress import Progress
 from smokehouse.results.cells import Numbers
@@ -61,18 +61,31 @@ class Trial:
         return known.name if known else self.startup.backend
 
 
+def _is_repeatable(seen: Observation) -> bool:
+    """What ended in silence or by a signal may end otherwise on a quieter machine."""
+    was_signalled = seen.signals or (seen.account.exit_status or 0) < 0
+    has_cause = seen.errors or seen.account.comparison
+    is_explained = seen.ending == "mismatch" and has_cause and not was_signalled
+    if seen.sequel and seen.sequel.ending != "cannot-tell":
+        return _is_repeatable(seen.sequel)
+    return bool(seen.ending == "finished" or is_explained)
+
+
 def try_serving(
-    runner: Runner, known: Known, files: Files, setup: Setup, seconds: float | None = None
+    runner: Runner, known: Known, question: Question, setup: Setup, seconds: float | None = None
 ) -> Trial:
-    """`seconds` bounds the whole start."""
+    """`seconds` bounds each start."""
     arguments, attached = with_files_attached(setup.arguments)
-    attached |= {f"model/{name}": path for name, path in files.items()}
-    serving = serving_with(arguments, runner.entrypoint, UserModel("model") if files else None)
+    attached |= {f"model/{name}": path for name, path in question.files.items()}
+    attached |= {f"model{name}": path for name, path in question.judge.items()}
+    own = UserModel("model") if question.files else None
+    serving = serving_with(arguments, runner.entrypoint, own, question.requests)
     serving = replace(serving, backend=setup.backend)
-    plan = plan_for_serving(known, serving, setup.gpus, attached)
+    plan = plan_for_serving(known, serving, setup.gpus, attached, seconds, question.variables)
     card, model = plan.probes
     code = code_version(*SHIPPED, "engines/vllm/*.toml", "run/plan.py", "run/runners/*.py")
-    key = checksum_of(runner.key, known, serving, setup.gpus, checksum_of_files(attached), code)
+    asked = (serving, setup.gpus, plan.variables, checksum_of_files(attached))
+    key = checksum_of(runner.key, known, asked, code)
     folder = cache_folder() / "runs" / key[:32]
     answer, log = folder / "observation.json", folder / "server.log"
     with suppress(OSError, ValueError):  # One that is absent or damaged is made again.
@@ -82,14 +95,10 @@ def try_serving(
         os.utime(folder)  # `cache prune` goes by the last use
         return Trial(setup, seen, judge(model, known, seen), log, numbers_of(model, seen))
 
-    model = replace(model, longest=seconds)
-    seen = observe(runner, replace(plan, probes=(card, model)))[-1]
+    seen = observe(runner, plan)[-1]
     verdict = judge(model if seen.name == model.name else card, known, seen)
     write_text(log, redact(seen.log or verdict.detail))
-    # What ended in silence or by a signal may end otherwise on a quieter machine.
-    was_signalled = seen.signals or (seen.account.exit_status or 0) < 0
-    is_explained = seen.ending == "mismatch" and seen.errors and not was_signalled
-    if verdict.outcome != "not-run" and (seen.ending == "finished" or is_explained):
+    if verdict.outcome != "not-run" and _is_repeatable(seen):
         write_bytes(answer, OBSERVATION.dump_json(replace(seen, log=None)))
     return Trial(setup, seen, verdict, log, numbers_of(model, seen))
 
@@ -128,12 +137,14 @@ class CardRun:
         )
         title = "Serving" if seconds is None else f"Trying `{self._command(setup)}`"
         with self.progress.step(f"{title} on {self._cards(setup.gpus)}"):
-            return try_serving(self.runner, known, self.question.files, setup, seconds)
+            return try_serving(self.runner, known, self.question, setup, seconds)
 
     def _command(self, setup: Setup) -> str:
         spelling = setup.backend and BACKENDS[setup.backend].spellings[0]
         has_flag = bool(self.installation.packages["vllm"].build_info("backend-flag"))
-        return setup.command(self.question.model or "MODEL", spelling, has_flag)
+        return setup.command(
+            self.question.model or "MODEL", spelling, has_flag, self.question.variables
+        )
 
     def _try_fixes(self, first: Trial) -> Iterator[Fix]:
         """A change that ends in another fault is built on: more cards, then a shorter context."""

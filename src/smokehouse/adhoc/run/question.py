@@ -1,9 +1,12 @@
 """What a run is asked to serve: a model, the server's arguments and a number of cards."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from smokehouse.adhoc.request import Request
 from smokehouse.engines.vllm.remedies import Setup
+from smokehouse.engines.vllm.requests import read_requests
 from smokehouse.engines.vllm.serve_arguments import (
     OF_THE_ADDRESS,
     OF_THE_WEIGHTS,
@@ -11,8 +14,9 @@ from smokehouse.engines.vllm.serve_arguments import (
     ServeArguments,
 )
 from smokehouse.errors import BadInput
-from smokehouse.models import Files, files_of_model
+from smokehouse.models import Files, as_shipped, launched_files
 from smokehouse.progress import Progress
+from smokehouse.run.protocol import Request as OwnRequest
 from smokehouse.run.serving import files_on_the_hub
 from smokehouse.virtual_gpu.cards import MOST_CARDS
 
@@ -24,12 +28,15 @@ class Question:
     setup: Setup
     fix_seconds: float
     remarks: list[str] = field(default_factory=list)  # what was changed of the user's arguments
+    requests: tuple[OwnRequest, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    judge: Files = field(default_factory=dict)  # which depends on the stack; see judge_wheels.py
 
 
 def _files_of(model: str, arguments: ServeArguments, progress: Progress) -> Files:
     path = Path(model).expanduser()
     if path.exists():
-        return files_of_model(path)
+        return as_shipped(launched_files(path))
     if model.startswith((".", "/", "~")) or model.endswith(".json") or model.count("/") > 1:
         fix = "name a folder, a config.json, or a model on the hub such as Qwen/Qwen3-8B."
         raise BadInput(f"there is no {model}.", fix)
@@ -38,14 +45,18 @@ def _files_of(model: str, arguments: ServeArguments, progress: Progress) -> File
 
 
 def make_question(
+    request: Request,
     model: str | None,
     arguments: ServeArguments,
     gpus: int | None,
-    dtype: str | None,
-    backend: str | None,
     fix_seconds: float,
     progress: Progress,
+    requests: Path | None = None,
 ) -> Question:
+    if len(request.backends) > 1:
+        raise BadInput("a run has one backend.", "give --backend once, and check again for each.")
+    backend, dtype = next(iter(request.backends), None), request.dtype
+    own_requests = read_requests(requests.expanduser()) if requests else ()
     model = model or arguments.get("--model")  # which a --config file may name
     arguments, remarks = arguments.without("--model"), []
     if dropped := [f for f in (*OF_THE_ADDRESS, *OF_THE_WEIGHTS) if arguments.get(f) is not None]:
@@ -62,4 +73,5 @@ def make_question(
         arguments = arguments.setting(TENSOR_PARALLEL, gpus)
         remarks.append(f"It ran with {TENSOR_PARALLEL} {gpus}, to use every card.")
     files = _files_of(model, arguments, progress) if model else {}
-    return Question(model, files, Setup(arguments, gpus, backend), fix_seconds, remarks)
+    setup = Setup(arguments, gpus, backend)
+    return Question(model, files, setup, fix_seconds, remarks, own_requests, request.variables)

@@ -1,6 +1,6 @@
 """What a run says of a real card's memory, and the changes that `check` tries after a failure."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -51,14 +51,17 @@ class Setup:
     def setting(self, flag: str, value: object) -> "Setup":
         return replace(self, arguments=self.arguments.setting(flag, value))
 
-    def command(self, model: str, spelling: str | None, has_flag: bool) -> str:
+    def command(
+        self, model: str, spelling: str | None, has_flag: bool, variables: Mapping[str, str]
+    ) -> str:
         """`spelling` is the backend's."""
         words = ["vllm", "serve", model, *self.arguments.words]
         if spelling and has_flag:
             words += ["--attention-backend", spelling]
         elif spelling:
             words.insert(0, f"VLLM_ATTENTION_BACKEND={spelling}")
-        return str(ServeArguments(tuple(words)))
+        settings = (f"{name}={ServeArguments((value,))} " for name, value in variables.items())
+        return "".join(settings) + str(ServeArguments(tuple(words)))
 
 
 class Failure(NamedTuple):

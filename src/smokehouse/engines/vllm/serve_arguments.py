@@ -1,11 +1,10 @@
 """The arguments of `vllm serve`, as far as a run must read or change them."""
 
-import itertools
 import json
 import math
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,14 +14,9 @@ import yaml
 from smokehouse.credentials import is_secret, redact, userinfo_in
 from smokehouse.document import read_document
 from smokehouse.errors import BadInput
+from smokehouse.portable.flags import Flags, flag_of, is_flag
 
-_SHORT = {
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
-    "-q": "--quantization",
-}
-TENSOR_PARALLEL = _SHORT["-tp"]
+TENSOR_PARALLEL = flag_of("-tp")
 # A run has an address of its own, and reads only the files that it brings along.
 OF_THE_ADDRESS = (
     *("--host", "--port", "--uds", "--root-path", "--served-model-name"),
@@ -33,16 +27,6 @@ REVISIONS = ("--revision", "--tokenizer-revision", "--code-revision")
 _MASK = re.compile(r"SECRET__(\w+?)__")
 _VARIABLES = {"API_KEY": "VLLM_API_KEY"}
 Change = Callable[[str, str], str]  # It takes a value's dotted name, and the value.
-
-
-def _flag_of(word: str) -> str:
-    """vLLM takes underscores for dashes."""
-    name = word.partition("=")[0].replace("_", "-")
-    return _SHORT.get(name, name)
-
-
-def _is_flag(word: str) -> bool:
-    return word.startswith("-") and not word[1:2].isdigit()
 
 
 def _changed_text(name: str, text: str, change: Change) -> str:
@@ -80,9 +64,7 @@ def _mask(name: str, value: str) -> str:
 
 
 @dataclass(frozen=True)
-class ServeArguments:
-    words: tuple[str, ...] = ()
-
+class ServeArguments(Flags):
     def __str__(self) -> str:
         """For a shell, which takes each secret from a variable, and stops if that is not set."""
         words = []
@@ -93,38 +75,12 @@ class ServeArguments:
             words.append("".join(pieces) or "''")
         return " ".join(words)
 
-    def _options(self) -> Iterator[list[str]]:
-        """Each flag with its values."""
-        for at, word in enumerate(self.words):
-            if at == 0 or _is_flag(word):
-                values = itertools.takewhile(lambda each: not _is_flag(each), self.words[at + 1 :])
-                yield [word, *values]
-
-    def get(self, flag: str) -> str | None:
-        """The last that is given, as vLLM takes it. A switch gives an empty text."""
-        value = None
-        for first, *rest in self._options():
-            if _flag_of(first) == flag:
-                value = first.partition("=")[2] or next(iter(rest), "")
-        return value
-
-    def without(self, *flags: str) -> "ServeArguments":
-        kept = (option for option in self._options() if _flag_of(option[0]) not in flags)
-        return ServeArguments(tuple(itertools.chain(*kept)))
-
-    def setting(self, flag: str, value: object) -> "ServeArguments":
-        return ServeArguments((*self.without(flag).words, flag, str(value)))
-
-    def only(self, *flags: str) -> "ServeArguments":
-        kept = (option for option in self._options() if _flag_of(option[0]) in flags)
-        return ServeArguments(tuple(itertools.chain(*kept)))
-
     def changed(self, change: Change) -> "ServeArguments":
         """With `change` applied to each value, also within JSON and after a NAME=."""
         words = []
         for first, *values in self._options():
             flag, equals, joined = first.partition("=")
-            name = _flag_of(flag)
+            name = flag_of(flag)
             words.append(flag + equals + (joined and _changed_text(name, joined, change)))
             words += [_changed_text(name, value, change) for value in values]
         return ServeArguments(tuple(words))
@@ -142,7 +98,20 @@ class ServeArguments:
     @property
     def cards(self) -> int:
         """How many the server would use."""
-        return math.prod(self.size(_SHORT[each]) for each in ("-tp", "-pp", "-dp"))
+        return math.prod(self.size(flag_of(each)) for each in ("-tp", "-pp", "-dp"))
+
+
+def parse_variables(settings: Iterable[str]) -> dict[str, str]:
+    """Of NAME=VALUE. A stand-in takes the place of each secret."""
+    variables = {}
+    for setting in settings:
+        name, equals, value = setting.partition("=")
+        if not (equals and re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)) or "\0" in value:
+            raise BadInput(
+                "a variable is not NAME=VALUE.", "write it like VLLM_LOGGING_LEVEL=DEBUG."
+            )
+        variables[name] = _mask(name, value)
+    return variables
 
 
 def parse_serve_arguments(text: str) -> ServeArguments:
@@ -152,7 +121,7 @@ def parse_serve_arguments(text: str) -> ServeArguments:
     except ValueError as error:
         raise BadInput(f"--serve-args cannot be split: {error}.", "check its quotes.") from None
     arguments = ServeArguments(tuple(words))
-    if (words and not _is_flag(words[0])) or arguments.get("--model") is not None:
+    if (words and not is_flag(words[0])) or arguments.get("--model") is not None:
         fix = "give only the flags that follow the model, and name the model with --model."
         raise BadInput(f"--serve-args begins with `{words[0]}`, or names a model.", fix)
     return with_config_file(arguments).masked()

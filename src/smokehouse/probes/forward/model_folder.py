@@ -7,10 +7,19 @@ import json
 import shutil
 import string
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from smokehouse.portable.model_files import CONFIG, TOKENIZERS, checksum, description_in
+from smokehouse.portable.model_files import (
+    CONFIG,
+    SAFETENSORS,
+    TOKENIZERS,
+    checksum,
+    description_in,
+    header_of,
+    weights_in,
+)
 from smokehouse.probes.forward.tiny_models import config_of
 
 # A model without weights always chooses token 0, so that must be plain text.
@@ -20,7 +29,8 @@ CHAT_TEMPLATE = (
     "{{ message['role'] }}: {{ message['content'] }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
 )
-_LONGEST_CONTEXT = 131_072  # of the built-in model, so that it takes the user's arguments
+# Its context is long, so that it takes the user's arguments.
+BUILT_IN: dict[str, Any] = config_of("llama") | {"max_position_embeddings": 131_072}
 _QUANTIZED = "modules_in_block_to_quantize"
 _SETTINGS = "tokenizer_config.json"
 
@@ -65,12 +75,12 @@ class ModelFolder(NamedTuple):
     remarks: list[str]
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
 
 def _lend_template(folder: Path) -> bool:
-    settings = _read(folder / _SETTINGS)
+    settings = read_json(folder / _SETTINGS)
     if settings.get("chat_template") or any(folder.glob("chat_template*")):
         return False
     text = json.dumps(settings | {"chat_template": CHAT_TEMPLATE})
@@ -78,18 +88,28 @@ def _lend_template(folder: Path) -> bool:
     return True
 
 
-def write_model_folder(source: Path | None) -> ModelFolder:
-    """With no source, it is the built-in model."""
+def headers_in(source: Path) -> dict[str, bytes]:
+    """All that travels of a checkpoint. There is nothing if it is not in safetensors."""
+    files = weights_in(source)
+    headers = {name: header_of(path) for name, path in files.items() if name.endswith(SAFETENSORS)}
+    if not (headers and all(headers.values())):
+        return {}
+    return {name: headers.get(name) or path.read_bytes() for name, path in files.items()}
+
+
+def write_model_folder(source: Path | None, added: Mapping[str, bytes]) -> ModelFolder:
+    """With no source, it is the built-in model. The `added` files replace its own."""
     files = description_in(source) if source else {}
     folder = Path(tempfile.mkdtemp(dir=Path.home()))
     for name, path in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
-    built_in = config_of("llama") | {"max_position_embeddings": _LONGEST_CONTEXT}
-    config: dict[str, Any] = _read(folder / CONFIG) if source else built_in
+    for name, content in added.items():
+        (folder / name).write_bytes(content)
+    config = read_json(folder / CONFIG) or BUILT_IN
     remarks = []
     quantization = config.get("quantization_config") or {}
-    if quantization.get("quant_method") == "gptq" and not quantization.get(_QUANTIZED):
+    if quantization.get("quant_method") == "gptq" and not (added or quantization.get(_QUANTIZED)):
         # A server would learn it from the weights' files, and with none may quantize nothing.
         quantization[_QUANTIZED] = [".layers.", ".h."]
         remarks += ["Every linear layer of its blocks was taken to be quantized."]
@@ -97,7 +117,7 @@ def write_model_folder(source: Path | None) -> ModelFolder:
 
     has_tokenizer = any(Path(name).match(pattern) for name in files for pattern in TOKENIZERS)
     # Its own code may keep the vocabulary under any name, or need none.
-    has_tokenizer |= "auto_map" in _read(folder / _SETTINGS)
+    has_tokenizer |= "auto_map" in read_json(folder / _SETTINGS)
     has_tokenizer |= "AutoTokenizer" in config.get("auto_map", ())
     if not has_tokenizer:
         write_tokenizer(folder, config.get("text_config", config).get("vocab_size", 512))

@@ -2,12 +2,11 @@
 
 import base64
 import hashlib
-import io
 import json
 import lzma
 import math
+import pickle
 import re
-import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,8 +27,10 @@ _ARGUMENT_BYTES = 60_000  # Linux takes 128 KiB in one argument.
 _PULL_SECONDS = 3600
 _CORES = 2
 _UNPACK = f"""\
-import base64, io, lzma, os, sys, zipfile
-zipfile.ZipFile(io.BytesIO(lzma.decompress(base64.b64decode("".join(sys.argv[1:]))))).extractall()
+import base64, lzma, os, pathlib, pickle, sys
+for name, content in pickle.loads(lzma.decompress(base64.b64decode("".join(sys.argv[1:])))).items():
+    pathlib.Path(name).parent.mkdir(parents=True, exist_ok=True)
+    pathlib.Path(name).write_bytes(content)
 os.makedirs("scratch", exist_ok=True)
 os.execv(sys.executable, [sys.executable, *{json.dumps([*ARGUMENTS, f"{FOLDER}/scratch"])}])
 """
@@ -45,11 +46,9 @@ class Header(Frozen):
 
 def _packed(plan: Plan) -> list[str]:
     """The probes travel in the arguments, so that the Job is one object and needs no network."""
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in probe_files(plan).items():
-            archive.writestr(zipfile.ZipInfo(name), content)
-    text = base64.b64encode(lzma.compress(buffer.getvalue())).decode()
+    for_text = [{"id": lzma.FILTER_LZMA2, "pb": 0}]
+    packed = lzma.compress(pickle.dumps(probe_files(plan), protocol=4), filters=for_text)
+    text = base64.b64encode(packed).decode()
     return [text[at : at + _ARGUMENT_BYTES] for at in range(0, len(text), _ARGUMENT_BYTES)]
 
 

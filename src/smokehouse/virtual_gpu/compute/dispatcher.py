@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 
-from . import card, cuda_only  # noqa: F401 - It registers its references.
+from . import card, cuda_only, hollow  # noqa: F401 - It registers its references.
 from .answering import REFERENCES, Reference, answer, untraced
 from .operators import Operator
 
@@ -45,6 +45,9 @@ def _kernel_around(name: str, original: Callable[..., Any] | None) -> Callable[.
             keys = keys & torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
             launch = functools.partial(operator.overload.redispatch, keys, *positional, **named)
         is_ours = keys.has(DispatchKey.CUDA) and not card.is_answered()
+        if is_ours and name == _COPY and hollow.is_from_a_hollow_file(positional[1]):
+            positional[1].expand_as(positional[0])  # which raises if the shapes do not agree
+            return positional[0].zero_()
         if not is_ours or (name == _COPY and _is_plain_copy(*positional)):
             return launch()
         arguments = operator.arguments_of(positional, named)
@@ -109,6 +112,8 @@ def _is_view(name: str) -> bool:
     return any(alias and not alias.is_write for alias in aliases)
 
 
-def install() -> None:
+def install(after_import: dict[str, Callable[[Any], None]]) -> None:
     """A process that never uses the card pays nothing."""
     torch.cuda._lazy_call(_hook_all)
+    if card.is_weightless():
+        after_import["safetensors.torch"] = hollow.join

@@ -54,12 +54,26 @@ def _join(torch: Any, finder: AfterImport) -> None:
     for path in sorted(package.glob("engines/*/references/[!_]*.py")):
         name = ".".join((_ALIAS, *path.relative_to(package).with_suffix("").parts))
         finder.waiting.update(getattr(importlib.import_module(name), "AFTER_IMPORT", {}))
-    importlib.import_module(f"{_ALIAS}.virtual_gpu.compute.dispatcher").install()
+    importlib.import_module(f"{_ALIAS}.virtual_gpu.compute.dispatcher").install(finder.waiting)
+
+
+def _join_bindings(module: Any) -> None:
+    """cuda-bindings has a CUDA runtime inside. Cython's table of its functions is given ours."""
+    import ctypes
+
+    major = sys.modules["cuda.bindings"].__version__.partition(".")[0]
+    if not (path := Path(__file__).parents[1] / f"stack/libcudart.so.{major}").exists():
+        return
+    runtime, python = ctypes.CDLL(str(path)), ctypes.pythonapi
+    for name, capsule in module.__pyx_capi__.items():
+        if function := getattr(runtime, f"{name}_v2", None) or getattr(runtime, name, None):
+            python.PyCapsule_SetPointer(ctypes.py_object(capsule), function)
 
 
 if __name__ == "sitecustomize":
     hook = AfterImport()
     hook.waiting["torch"] = lambda torch: _join(torch, hook)
+    hook.waiting["cuda.bindings.cyruntime"] = _join_bindings
     sys.meta_path.insert(0, hook)
     sys.path.remove(str(Path(__file__).parent))  # so that the program's own is found too
     ours = sys.modules.pop(__name__)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .operators import Operator
 
 _MOST_ELEMENTS = 2**28  # of a result that is computed for a model without weights
-_FEWEST_WEIGHTS = 64  # A shorter tensor is a scale, which a server may divide by.
+FEWEST_WEIGHTS = 64  # A shorter tensor is a scale, which a server may divide by.
 _ADDED = ("self", "bias")
 # Each with its factors. Anything else that it has is added, or is a scale.
 _PRODUCTS = {
@@ -86,7 +86,7 @@ def _draws_weights(operator: Operator, arguments: dict[str, Any]) -> bool:
     if operator.base.rstrip("_") not in _DRAWS or operator.written != ["self"]:
         return False
     has_zero = arguments.get("from", 0) <= 0 <= (arguments.get("to") or 0)
-    return bool(has_zero and arguments["self"].numel() >= _FEWEST_WEIGHTS)
+    return bool(has_zero and arguments["self"].numel() >= FEWEST_WEIGHTS)
 
 
 def _gives_zeros(operator: Operator, arguments: dict[str, Any], results: Any) -> bool:

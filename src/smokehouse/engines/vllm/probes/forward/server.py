@@ -13,9 +13,9 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Union
 
 from smokehouse.engines.vllm.probes.forward.model import CPU_CACHE
 from smokehouse.engines.vllm.probes.installed_vllm import layout
@@ -25,7 +25,27 @@ from smokehouse.probes.outcome import Account, Mismatch, doing
 from smokehouse.run.protocol import Known, Startup
 
 _OLD_NAMES = {"Flash Attention": "FLASH_ATTN", "Triton": "TRITON_ATTN"}
+_GUESTS = Path(__file__).with_name("guests")  # modules that a flag can make the server import
+NAME = "probe"  # that the model is served by
 GRACE_SECONDS = 30  # what Kubernetes gives a pod before it kills it
+
+
+class Form(NamedTuple):
+    """A request that uploads a recording."""
+
+    sound: bytes
+    fields: dict[str, str]
+
+    def encoded(self) -> tuple[str, bytes]:
+        start = '--part\r\nContent-Disposition: form-data; name="{}"{}\r\n\r\n'.format
+        fields = {"model": NAME, **self.fields}
+        text = "".join(f"{start(name, '')}{value}\r\n" for name, value in fields.items())
+        text += start("file", '; filename="sound.wav"')
+        content = text.encode() + self.sound + b"\r\n--part--\r\n"
+        return "multipart/form-data; boundary=part", content
+
+
+Body = Union[dict[str, Any], Form, None]
 
 
 def read_startup(log: str, patterns: Mapping[str, str]) -> Startup:
@@ -57,21 +77,23 @@ def _environment(command: list[str], known: Known) -> dict[str, str]:
         del environment["TMPDIR"]  # The entrypoint must find a temporary folder by itself.
     folder = tempfile.mkdtemp()
     Path(folder, "sitecustomize.py").write_bytes(Path(witness.__file__).read_bytes())
-    paths = filter(None, (folder, environment.get("PYTHONPATH")))
+    paths = filter(None, (folder, environment.get("PYTHONPATH"), str(_GUESTS)))
     plugins = " ".join(layout()["plugins"])
     return environment | {"PYTHONPATH": ":".join(paths), witness.PLUGINS: plugins}
 
 
 class Server:
-    def __init__(self, command: list[str], known: Known, key: str | None = None) -> None:
+    def __init__(
+        self, command: list[str], known: Known, key: str | None = None, folder: Path | None = None
+    ) -> None:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self.port = listener.getsockname()[1]
         self.known, self._key = known, key or os.environ.get("VLLM_API_KEY", "")
         self._lines: list[str] = []
         self.process = subprocess.Popen(
-            [*command, "--host=127.0.0.1", f"--port={self.port}", "--served-model-name=probe"],
+            [*command, "--host=127.0.0.1", f"--port={self.port}", f"--served-model-name={NAME}"],
             env=_environment(command, known),
-            cwd=os.environ["HOME"],
+            cwd=folder or os.environ["HOME"],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
@@ -90,22 +112,37 @@ class Server:
     def startup(self) -> Startup:
         return read_startup("".join(self._lines), layout()["figures"])
 
-    def _exchange(self, path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
-        """The status is 0 if no answer came."""
+    @contextlib.contextmanager
+    def sent(self, path: str, body: Body = None) -> Iterator[http.client.HTTPConnection]:
+        """A client that leaves this before the answer has come drops its request."""
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self._key}"}
+        content = None
+        if isinstance(body, Form):
+            headers["Content-Type"], content = body.encoded()
+        elif body:
+            content = json.dumps({"model": NAME, **body}).encode()
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
-            try:
-                text = json.dumps({"model": "probe", **body}) if body else None
-                connection.request("POST" if body else "GET", path, text, headers)
+            connection.request("POST" if body else "GET", path, content, headers)
+            yield connection
+
+    def exchange(self, path: str, body: Body = None, drops: bool = False) -> tuple[int, bytes]:
+        """The status is 0 if no answer came. A client that drops a stream reads its first line."""
+        try:
+            with self.sent(path, body) as connection:
                 response = connection.getresponse()
-                return response.status, response.read()
-            except (OSError, http.client.HTTPException) as error:
-                return 0, repr(error).encode()
+                return response.status, response.readline() if drops else response.read()
+        except (OSError, http.client.HTTPException) as error:
+            return 0, repr(error).encode()
+
+    @property
+    def tasks(self) -> list[str]:
+        """Early releases name none."""
+        return re.findall(r"\w+", self.startup.tasks or "") or ["generate"]
 
     def wait_until_ready(self) -> None:
         doing("waiting for the server to start")
         while self.process.poll() is None:
-            status, _ = self._exchange("/health")
+            status, _ = self.exchange("/health")
             if status == 200:
                 return
             if status == 500:  # It is up, and waiting will not mend it.
@@ -123,16 +160,39 @@ class Server:
         facts = Account(startup=self.startup, exit_status=self.process.poll(), http_status=status)
         return Mismatch(symptom, None, facts)
 
-    def answer(self, subject: str, path: str, request: dict[str, Any] | None = None) -> bytes:
+    def answer(self, subject: str, path: str, request: Body = None, drops: bool = False) -> bytes:
         doing(f"waiting for {subject}")
         if self.process.poll() is None:
             witness.note("outlived")  # Earlier errors are no cause of what comes next.
-        status, body = self._exchange(path, request)
+        return self.accepted(subject, *self.exchange(path, request, drops))
+
+    def accepted(self, subject: str, status: int, body: bytes) -> bytes:
         if status != 200:
             text = body[:500].decode(errors="replace")
             symptom = f"the server answers {subject} with {status or 'nothing'}: {text}"
             raise self.failure(symptom, status)
         return body
+
+    def require(self, is_right: object, fault: str) -> None:
+        if not is_right:
+            raise self.failure(fault)
+
+    def events(self, subject: str, path: str, request: dict[str, Any]) -> list[dict[str, Any]]:
+        """Of a whole stream, which has the status 200 before it can fail."""
+        text = self.answer(subject, path, {**request, "stream": True}).decode()
+        lines = re.findall(r"(?m)^data: (.*)", text)
+        self.require(lines[-1:] == ["[DONE]"], f"{subject} ends with {text[-300:]!r}.")
+        chunks = [json.loads(line) for line in lines[:-1]]
+        choices = [choice for chunk in chunks for choice in chunk.get("choices", ())]
+        has_ended = any(choice.get("finish_reason") for choice in choices)
+        self.require(has_ended, f"{subject} breaks off: {text[-500:]}")
+        return choices
+
+    def metric(self, name: str) -> float | None:
+        """The sum over all engines. There is none if the server keeps no statistics."""
+        text = self.accepted("/metrics", *self.exchange("/metrics")).decode()
+        values = re.findall(rf"(?m)^vllm:{name}(?:\{{.*\}})? (\S+)", text)
+        return sum(map(float, values)) if values else None
 
     def complete(self, **request: Any) -> dict[str, Any]:
         body = self.answer("a completion", "/v1/completions", {"temperature": 0, **request})
