@@ -9,6 +9,7 @@ from smokehouse.results.cells import Hardware, ImageUnderTest, rungs_needed
 
 from fixtures.evidence import add_build, add_result, stack_of
 from fixtures.gate import OTHER, Gate
+from fixtures.own_models import write_checkpoint
 from fixtures.serving import write_model
 
 GEMMA = "gemma2-default-bfloat16"
@@ -217,7 +218,8 @@ def test_a_pass_does_not_outlive_its_model(gate, model):
 
 
 def test_where_launch_is_required_so_is_each_model_as_it_is_configured_today(gate, model):
-    write_model(model)
+    weights = write_model(model) / "model.safetensors"
+    write_checkpoint(weights, {"w": [2**30]})
     gate.project.write(python="3.11", require="launch", models={"own": {"path": "weights"}})
     gate.prove(virtual=True, outcomes={"forward": "not-run", "launch-model-own": None})
     gate.refuses("launch-model-own")
@@ -225,8 +227,13 @@ def test_where_launch_is_required_so_is_each_model_as_it_is_configured_today(gat
     gate.prove(
         virtual=True, outcomes={"forward": "not-run"}, fields={"launch-model-own": {"model": files}}
     )
-    (model / "model.safetensors").write_text("two")
+    with weights.open("r+b") as file:  # Of large weights, that rung reads only the header.
+        file.seek(2**20)
+        file.write(b"two")
     assert "`models` were not compared" in gate.would_release()
+    write_checkpoint(weights, {"renamed": [2**30]})
+    gate.refuses("launch-model-own: its pass was for other files")
+    write_checkpoint(weights, {"w": [2**30]})
     write_model(model, layers=3)
     gate.refuses("launch-model-own: its pass was for other files")
 

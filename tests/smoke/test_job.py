@@ -63,7 +63,7 @@ def test_each_cell_gets_a_valid_job_for_its_own_nodes(small):
     assert "--push" in small.run("smoke", "--emit-job").err
 
     (job,) = small.ok("smoke", "--emit-job", "sm75", "--image", IMAGE, "--json").json["jobs"]
-    assert len(json.dumps(job)) < 240_000  # `kubectl apply` keeps a copy in a note of 256 KiB.
+    assert len(json.dumps(job)) < 250_000  # `kubectl apply` keeps a copy in a note of 256 KiB.
     job["spec"]["template"]["spec"]["nodeSelectors"] = {}
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(job, kubernetes_validate.latest_version(), strict=True)

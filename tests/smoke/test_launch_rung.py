@@ -78,7 +78,7 @@ def test_a_refusal_names_the_kernel_its_wheel_and_a_fix(launchable, only_probes)
 @pytest.mark.parametrize(
     ("faults", "outcome", "words", "of_the_server"),
     [
-        ("too-much-shared-memory no-metrics", "fail", "takes 100000 bytes of shared memory, and the card gives a block 65536", "AttributeError: 'HTTPServer' object has no attribute 'router'"),
+        ("too-much-shared-memory no-metrics", "fail", "takes 100000 bytes of shared memory, and the card gives a block 65536", "AttributeError: 'ThreadingHTTPServer' object has no attribute 'router'"),
         ("ignores-a-refusal stream-breaks", "fail", "The stack did not notice", "a streamed chat breaks off"),
         ("managed-memory ignores-schema", "not-run", "does not implement cudaMallocManaged, which flashinfer/kernels.so", "it says 'seven'"),
         ("crashes-on-a-type miscounts", "fail", "operation not supported in gemma_rms_norm<float>", "num_output_placeholders"),
