@@ -1,6 +1,7 @@
 """A file of the user's own requests: one JSON object on each line."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ def read_requests(path: Path) -> tuple[Request, ...]:
     except UnicodeError:
         raise BadInput("it is not text.", "save it as UTF-8.", path) from None
     requests = []
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if not line.strip():
             continue
         try:
