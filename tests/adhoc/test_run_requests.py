@@ -42,7 +42,7 @@ def test_python_runs_a_model_with_its_requests_variables_and_headers(servable, t
     log = Path(run.log).read_text()
     assert f"weights: model.safetensors {len(header_of(weights))} as auto" in log
     assert ("my own value" in log, "hunter2" in log) == (True, False)
-    assert [f'"mine", "max_tokens": {count},' in log for count in (9000, 16)] == [True, True]
+    assert [f'"mine", "max_tokens": {count}' in log for count in (9000, 16)] == [True, True]
 
 
 def test_a_request_that_is_refused_is_named_by_its_line(servable, tmp_path):
