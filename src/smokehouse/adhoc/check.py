@@ -197,13 +197,7 @@ def _audit_with(
     pin: Pin, request: Request, before: Installation, progress: Progress
 ) -> Report | None:
     """As if it were one more argument. None if that leaves something unread."""
-    changed = replace(
-        request,
-        python=before.stack.python,
-        pins=(*(each for each in request.pins if each.name != pin.name), pin),
-        hashes={name: own for name, own in request.hashes.items() if name != pin.name},
-        is_whole=False,
-    )
+    changed = request.with_pins([pin], before.stack.python)
     with progress.step(f"Auditing the fix {pin}"):
         installation = from_pins(changed, Progress()).installation
         if installation.unread.keys() - before.unread.keys() or pin.name in installation.unread:

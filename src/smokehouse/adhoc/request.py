@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -57,6 +57,17 @@ class Request:
     compat: bool = False
     will_run: bool = False
     variables: Mapping[str, str] = field(default_factory=dict)  # of the server
+
+    def with_pins(self, pins: Sequence[Pin], python: str) -> Request:
+        """As if they were more arguments, in the place of those for the same packages."""
+        changed = {pin.name for pin in pins}
+        return replace(
+            self,
+            python=python,
+            pins=(*(pin for pin in self.pins if pin.name not in changed), *pins),
+            hashes={name: own for name, own in self.hashes.items() if name not in changed},
+            is_whole=False,
+        )
 
 
 def shaped(key: str, value: object) -> str | None:

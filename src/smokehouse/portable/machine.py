@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import os
 import shutil
-from pathlib import Path
 from typing import NamedTuple
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
@@ -78,9 +77,14 @@ def host_driver() -> str:
     return version.value.decode(errors="replace")
 
 
+def find_nvcc() -> str | None:
+    """In the order in which FlashInfer looks for it."""
+    places = (f"{os.environ.get('CUDA_HOME')}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc")
+    return next(filter(None, map(shutil.which, places)), None)
+
+
 def has_nvcc() -> bool:
-    homes = filter(None, (os.environ.get("CUDA_HOME"), "/usr/local/cuda"))
-    return bool(shutil.which("nvcc")) or any(Path(home, "bin/nvcc").exists() for home in homes)
+    return find_nvcc() is not None
 
 
 def cpu_features() -> set[str]:

@@ -52,8 +52,8 @@ def _cannot_tell(probe: Probe, text: str) -> Observation:
 
 
 class Harness:
-    def __init__(self, scratch: Path) -> None:
-        self._scratch = scratch
+    def __init__(self, scratch: Path, compiles_whole: bool = False) -> None:
+        self._scratch, self._compiles_whole = scratch, compiles_whole
         self._machines: dict[tuple[str, int], VirtualMachine] = {}  # by target and cards
 
     @functools.cached_property
@@ -64,6 +64,8 @@ class Harness:
 
     def _environment(self, probe: Probe, known: Known) -> dict[str, str]:
         environment = {**os.environ, **_ALWAYS, "TMPDIR": str(self._scratch)}
+        if probe.rung != "forward":
+            environment["FLASHINFER_NO_DOWNLOAD"] = "1"
         if probe.rung in ("launch", "forward"):  # The image's own HOME and USER, as a server has.
             environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
             environment.setdefault("TORCHINDUCTOR_CACHE_DIR", str(Path.home() / "inductor"))
@@ -72,7 +74,7 @@ class Harness:
             return environment
         environment |= dict.fromkeys(("HOME", "XDG_CACHE_HOME"), str(self._scratch))
         # Hides a real GPU, and keeps vLLM from swapping Triton for a placeholder.
-        environment |= {"CUDA_VISIBLE_DEVICES": "", "FLASHINFER_NO_DOWNLOAD": "1"}
+        environment["CUDA_VISIBLE_DEVICES"] = ""
         if known.capability and not isinstance(probe.expect, (Locked, AssumedSystem)):
             paths = filter(None, (self._driver, environment.get("LD_LIBRARY_PATH")))
             environment |= {"LD_LIBRARY_PATH": ":".join(paths), "TRITON_LIBCUDA_PATH": self._driver}
@@ -106,7 +108,9 @@ class Harness:
         key = (known.target, probe.gpus)
         if key not in self._machines:
             self.close()
-            self._machines[key] = VirtualMachine(known, probe.gpus, environment, self._scratch)
+            self._machines[key] = VirtualMachine(
+                known, probe.gpus, environment, self._scratch, self._compiles_whole
+            )
         return self._machines[key].run(probe, known)
 
     def close(self) -> None:
@@ -142,7 +146,7 @@ def main(scratch: str) -> None:
     # Left alone, ninja starts more compilers than memory may hold.
     os.environ.setdefault("MAX_JOBS", str(plan.compile_jobs))
     os.environ.update(plan.variables)
-    with contextlib.closing(Harness(Path(scratch))) as harness:
+    with contextlib.closing(Harness(Path(scratch), plan.compiles_whole)) as harness:
         _run_all(plan, harness, why_not_isolated)
 
 

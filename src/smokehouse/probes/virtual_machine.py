@@ -12,7 +12,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from smokehouse.portable.machine import has_nvcc
+from smokehouse.portable.machine import find_nvcc, has_nvcc
 from smokehouse.portable.paths import in_wheel
 from smokehouse.probes.cards import as_started
 from smokehouse.probes.supervise import Starter, fresh_process, run_probe
@@ -20,10 +20,25 @@ from smokehouse.probes.warm import WarmParent
 from smokehouse.run.protocol import Known, Observation, Probe, Startup
 from smokehouse.virtual_gpu import log as card_log
 from smokehouse.virtual_gpu.build import CannotBuild, build_card, libraries_to_replace, with_card
+from smokehouse.virtual_gpu.lazy import with_lazy_nvcc
+
+
+def _shared_cache(environment: dict[str, str]) -> Path:
+    """Where FlashInfer keeps what it compiles. That does not depend on a card's answers."""
+    cache = Path(environment.get("FLASHINFER_WORKSPACE_BASE") or Path.home())
+    cache.mkdir(parents=True, exist_ok=True)
+    return cache
 
 
 class VirtualMachine:
-    def __init__(self, known: Known, gpus: int, environment: dict[str, str], scratch: Path) -> None:
+    def __init__(
+        self,
+        known: Known,
+        gpus: int,
+        environment: dict[str, str],
+        scratch: Path,
+        compiles_whole: bool,
+    ) -> None:
         """Raises CannotBuild."""
         torch = importlib.util.find_spec("torch")  # NVIDIA's wheels lie beside it.
         packages = Path(sysconfig.get_path("platlib"))
@@ -37,7 +52,10 @@ class VirtualMachine:
             raise CannotBuild("this machine's own nvcc cannot be hidden, and the stack has none")
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
         self._card = replace(known.card, count=gpus)
-        build_card(self._card, packages, self._folder / "card")
+        cache = _shared_cache(environment)
+        build_card(self._card, packages, self._folder / "card", cache=cache)
+        if not compiles_whole and (nvcc := environment.get("FLASHINFER_NVCC") or find_nvcc()):
+            environment = with_lazy_nvcc(environment, nvcc, cache)
         self._environment = with_card(environment, self._folder / "card")
         self._warm: WarmParent | None = None
 

@@ -183,6 +183,7 @@ class Plan:
     variables: Mapping[str, str] = field(default_factory=dict)
     isolation: Isolation | None = None
     compile_jobs: int = 2
+    compiles_whole: bool = False  # Otherwise a virtual card compiles what it is asked for.
     header: str | None = None  # a Job's
 
     def part(self, *rungs: Rung) -> Plan:

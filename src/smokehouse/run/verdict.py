@@ -26,10 +26,6 @@ _ERRNOS_OF_THE_MACHINE = {
 # How glibc's loader names a library that it cannot find. CUDA's and torch's are the stack's own.
 _OF_THE_SYSTEM = re.compile(r"\blib(?!cu(?!rl)|nv|nccl|torch|c10)\S+: cannot open shared object")
 _UNKNOWN_CAUSE = "Smokehouse knows no fix for this error. The log has all of it."
-_OF_THE_CHECKPOINT = (
-    "this vLLM's loader refuses the checkpoint. Compare the tensor that it names with config.json, "
-    "and save the model again, or use a vLLM that knows this layout."
-)
 _AFTER_A_HANG = "read its whole stack in the log. On a slow machine, raise --deadline."
 
 
@@ -60,7 +56,8 @@ def judge(probe: Probe, known: Known, seen: Observation) -> Verdict:
         elif verdict.error not in seen.plugin_errors:
             verdict = replace(verdict, detail=f"{verdict.detail}\nBesides, {of_plugin.detail}")
     if verdict.outcome == "pass" and probe.sequel and seen.sequel:
-        verdict = _with_sequel(verdict, probe.sequel, known, seen.sequel)
+        own_log = (seen.log or "").rpartition(f"--- {probe.sequel.name} ---")[2]
+        verdict = _with_sequel(verdict, probe.sequel, known, replace(seen.sequel, log=own_log))
     return replace(verdict, detail=redact(verdict.detail))
 
 
@@ -279,11 +276,9 @@ def _with_advice(
     verdict: Verdict, known: Known, seen: Observation, refusal: Refusal | None
 ) -> Verdict:
     words = wording.for_advice(seen, verdict.error, refusal)
-    symptom = symptom_of(words, refusal.rule if refusal else "")
+    symptom = symptom_of(words, refusal.rule if refusal else "", None if refusal else verdict.error)
     advice = symptom and wording.advice_for(symptom, words, verdict.wheel, known)
     fallback = _AFTER_A_HANG if seen.ending == "hung" else _UNKNOWN_CAUSE
-    if not refusal and is_caused_by("checkpoint", verdict.error) and verdict.cause != "memory":
-        advice = _OF_THE_CHECKPOINT
     fix = advice if refusal else seen.account.fix or advice
     return replace(verdict, fix=fix or fallback, tries=symptom.tries if symptom else ())
 

@@ -125,6 +125,8 @@ def of_launches(card: Log, seen: Observation) -> str:
     text += f" It executed {executed} of Triton's, and answered {answered} operators by reference."
     if only_launched := names_of(card.only_launched):
         text += f" It only launched {first_few(list(only_launched), 5)}."
+    if modules := sorted({name.partition("_with_kv")[0] for name in card.partly_compiled}):
+        text += f" Of FlashInfer's {first_few(modules, 5)}, only what it asked for was compiled."
     return text
 
 

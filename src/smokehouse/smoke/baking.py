@@ -30,7 +30,7 @@ def plan_of_starts(job: BuildJob, image_id: str, target: Target, progress: Progr
     plan = plan_for(stack, lock, [target], conditions)
     built_in, *own = (probe for probe in plan.probes if isinstance(probe.expect, Serving))
     starts = (replace(probe, sequel=None) for probe in own or [built_in])
-    return replace(plan, probes=(plan.probes[0], *starts))
+    return replace(plan, probes=(plan.probes[0], *starts), compiles_whole=True)
 
 
 def start_models(job: BuildJob, image_id: str, plan: Plan, cache: Path) -> list[Check]:

@@ -7,11 +7,13 @@ missing. What c/ does not define is generated: it logs its name and fails, unles
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import json
 import os
 import re
 import shutil
 import subprocess
+import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -171,14 +173,17 @@ def _check_torch(packages: Path) -> None:
         raise CannotBuild("it cannot see this torch's allocations, and so cannot clear them")
 
 
-def build_card(card: Card, packages: Path, folder: Path, flags: Sequence[str] = ()) -> None:
+def build_card(
+    card: Card, packages: Path, folder: Path, flags: Sequence[str] = (), cache: Path | None = None
+) -> None:
+    """`cache` keeps the executor, which takes longest and is the same for every card."""
     _check_torch(packages)
     folder.mkdir(parents=True)
     (folder / "description.h").write_text(header_for(card), encoding="utf-8")
     builder = _Builder(folder, flags)
     with ThreadPoolExecutor() as pool:
         needs_executor = (packages / "triton").is_dir()
-        executor = pool.submit(build_executor, folder, flags) if needs_executor else None
+        executor = pool.submit(_place_executor, folder, flags, cache) if needs_executor else None
         builder.as_one_unit(folder / CORE, "card", ["-Wl,-Bsymbolic", "-ldl"])
         _build_libraries(card, packages, builder)
         if executor:
@@ -191,6 +196,24 @@ def build_card(card: Card, packages: Path, folder: Path, flags: Sequence[str] = 
 def build_executor(folder: Path, flags: Sequence[str] = ()) -> None:
     """It is for this very processor."""
     _Builder(folder, (*_FOR_SPEED, *flags)).as_one_unit(folder / EXECUTOR, "ptx", ["-lm"])
+
+
+def _place_executor(folder: Path, flags: Sequence[str], cache: Path | None) -> None:
+    if not cache:
+        return build_executor(folder, flags)
+    # The compiler's own macros name its version and all that it may use of this processor.
+    _Builder(folder, (*_FOR_SPEED, "-E", "-dM", "-xc")).link(folder / "macros", [os.devnull])
+    inputs = [folder / "macros", Path(__file__), SOURCE / "executor.h", *SOURCE.glob("ptx/*")]
+    key = hashlib.sha256(
+        b"".join(path.read_bytes() for path in sorted(inputs, key=lambda p: p.name))
+    )
+    kept = cache / f"executor-{key.hexdigest()[:16]}.so"
+    if not kept.exists():
+        build_executor(folder, flags)
+        unfinished = shutil.copy(folder / EXECUTOR, cache / f"executor-{uuid.uuid4()}")
+        Path(unfinished).replace(kept)
+    shutil.copy(kept, folder / EXECUTOR)
+    return None
 
 
 def _runtime_of_cute(packages: Path, runtime: Path) -> Path | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +41,7 @@ class Log(NamedTuple):
     executed: list[str]  # Triton's kernels
     by_reference: list[str]  # operators
     only_launched: list[str]  # operators and kernels whose results were not computed
+    partly_compiled: Sequence[str] = ()  # FlashInfer's modules; see lazy/
 
 
 def start_log(folder: Path) -> None:
@@ -50,7 +52,7 @@ def start_log(folder: Path) -> None:
 
 def read_log(folder: Path) -> Log:
     (launches,) = _COUNTER.unpack((folder / "launches").read_bytes())
-    log = Log(launches, [], [], [], [], [], [])
+    log = Log(launches, [], [], [], [], [], [], [])
     lines = (folder / "events").read_text(encoding="utf-8", errors="replace").splitlines()
     for line in dict.fromkeys(lines):
         event, *fields = line.split("\t")
@@ -58,7 +60,7 @@ def read_log(folder: Path) -> Log:
             log.kernels.append(Kernel(*fields))
         elif event == "unimplemented":
             log.gaps.append(Gap(*fields))
-        elif event in ("executed", "by_reference", "only_launched"):
+        elif event in ("executed", "by_reference", "only_launched", "partly_compiled"):
             getattr(log, event).extend(fields)
         elif not log.gaps:
             what, rule, library, name, error, reason = fields

@@ -52,14 +52,7 @@ class _Search:
         return not pins or self.outcomes[pins] != "pass"
 
     def _run(self, pins: tuple[Pin, ...]) -> str:
-        changed = {pin.name for pin in pins}
-        request = replace(
-            self._request,
-            python=self._now.stack.python,
-            pins=(*(pin for pin in self._request.pins if pin.name not in changed), *pins),
-            hashes={name: own for name, own in self._request.hashes.items() if name not in changed},
-            is_whole=False,
-        )
+        request = self._request.with_pins(pins, self._now.stack.python)
         subject, report = from_pins(request, Progress()), Report((), (self._cell,), False)
         names = request.target_names
         ran = with_runs(

@@ -31,6 +31,7 @@ class Words(Frozen):
 class Symptom(Words):
     advice: str
     rule: str = ""
+    cause: str = ""
     tries: tuple[str, ...] = ()
 
 
@@ -48,7 +49,13 @@ def is_caused_by(cause: str, error: Raised | None) -> bool:
     return bool(error and any(place.fits(error) for place in TABLE.causes[cause]))
 
 
-def symptom_of(text: str, rule: str = "") -> Symptom | None:
-    by_rule = (each for each in TABLE.symptom if rule in each.rule.split("|") and rule)
-    by_words = (each for each in TABLE.symptom if each.pattern and re.search(each.pattern, text))
-    return next(by_rule, None) or next(by_words, None)
+def symptom_of(text: str, rule: str = "", error: Raised | None = None) -> Symptom | None:
+    for symptom in TABLE.symptom:
+        if rule and rule in symptom.rule.split("|"):
+            return symptom
+    for symptom in TABLE.symptom:
+        if symptom.pattern and re.search(symptom.pattern, text):
+            return symptom
+        if symptom.cause and is_caused_by(symptom.cause, error):
+            return symptom
+    return None

@@ -4,6 +4,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -87,7 +88,12 @@ class HostRunner:
             return homes(work)
         # What nvcc and Triton make does not depend on the card's answers, and takes the longest.
         shared = kept(compiled_entry((self.venv, self.inventory, self._variables), None))
-        variables = homes(kept(compiled_entry(self.key, card)))
+        home = kept(compiled_entry(self.key, card))
+        # vLLM starts a process to learn what a model's class can do, which is the same on any card.
+        with suppress(FileExistsError):
+            (kept(home / "vllm") / "modelinfos").symlink_to(shared / "modelinfos")
+        kept(shared / "modelinfos")
+        variables = homes(home)
         variables |= {
             "FLASHINFER_WORKSPACE_BASE": str(shared),
             "TRITON_CACHE_DIR": f"{shared}/triton",

@@ -244,7 +244,7 @@ struct Kernel {
   Kernel *next;
   bool is_loaded, is_logged, is_decoded;
   Program *program; /* if Triton compiled it */
-  Status decoding;
+  Status decoding, compiling;
   Demands demands;
   int most_dynamic_shared_memory, carveout, cluster_policy;
   bool allows_large_clusters;
@@ -256,6 +256,12 @@ Kernel *vg_kernel_of(const void *handle);
 Status vg_load_kernel(Kernel *kernel, bool is_launch);
 Status vg_load_library(Module **module, const void *image, const void *caller);
 Status vg_cuLibraryGetKernel(Kernel **kernel, Module *module, const char *name);
+Status vg_cuModuleLoad(Module **module, const char *path);
+
+/* lazy.c */
+
+const char *vg_lazy_command(const Code *code);
+Status vg_compile_kernel(Kernel *kernel, const char *program);
 
 /* kernels.c */
 

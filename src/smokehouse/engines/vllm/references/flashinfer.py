@@ -6,8 +6,10 @@ compiles, and the references go around those.
 
 from __future__ import annotations
 
+import errno
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -277,7 +279,18 @@ def _answer_for_prefill(module: Any) -> None:
     _answer_for_tensorrt(module)
 
 
+def _forbid_downloads(module: Any) -> None:
+    """Early releases ignore the variable, try for minutes, and then fail with another error."""
+
+    def refuse(source: str, *_: Any, **__: Any) -> None:
+        raise OSError(errno.ENETUNREACH, f"FlashInfer wants {source}")
+
+    if os.environ.get("FLASHINFER_NO_DOWNLOAD"):
+        module.download_file = refuse
+
+
 AFTER_IMPORT = {
+    "flashinfer.jit.cubin_loader": _forbid_downloads,
     "flashinfer.prefill": _answer_for_prefill,
     "flashinfer.norm": _answer_for_norms,
     "flashinfer.decode": _answer_for_tensorrt,

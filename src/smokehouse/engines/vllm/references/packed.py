@@ -89,9 +89,12 @@ def _given(tensor: Tensor | None, expert: int | None = None) -> Tensor | None:
 
 
 def _marlin(
-    a: Tensor, kind: _Type, weight: Tensor, scales: Tensor, *optional: Tensor | None
+    a: Tensor, type_id: int, weight: Tensor, scales: Tensor, *optional: Tensor | None
 ) -> Tensor:
-    zeros, bias, groups, order = optional
+    zeros, bias, groups, order, global_scale = optional
+    if global_scale is not None:
+        raise Unanswered("no reference takes its `global_scale`")
+    kind = _Type.of(type_id)
     values = _values(weight.reshape(-1, scales.shape[1]), kind)
     if groups is None:
         groups = torch.arange(len(values)) // (len(values) // len(scales))
@@ -121,12 +124,9 @@ def multiply_as_marlin(
 ) -> None:
     if stays_zero(a, b_bias_or_none):
         return clear(results)
-    if _given(global_scale) is not None:
-        raise Unanswered("no reference takes its `global_scale`")
-    optional = map(_given, (b_zeros_or_none, b_bias_or_none, g_idx_or_none, perm_or_none))
-    return write(
-        results, _marlin(a, _Type.of(b_type_id or b_q_type), b_q_weight, b_scales, *optional)
-    )
+    optional = (b_zeros_or_none, b_bias_or_none, g_idx_or_none, perm_or_none, global_scale)
+    product = _marlin(a, b_type_id or b_q_type, b_q_weight, b_scales, *map(_given, optional))
+    return write(results, product)
 
 
 @reference("_moe_C::moe_wna16_marlin_gemm", ignores=f"{_OF_THE_SCHEDULE} size_n")
@@ -152,17 +152,14 @@ def multiply_by_experts(
 ) -> None:
     if stays_zero(a, b_bias_or_none):
         return clear(results)
-    if _given(global_scale) is not None:
-        raise Unanswered("no reference takes its `global_scale`")
-    kind = _Type.of(b_type_id or b_q_type_id)
     blocks = sorted_token_ids[: int(num_tokens_past_padded)].view(-1, moe_block_size).long()
     owners = expert_ids[: len(blocks)]
     for expert in owners[owners >= 0].unique().tolist():
         rows = blocks[owners == expert].flatten()
         rows = rows[rows < len(a) * top_k]
-        optional = (b_zeros_or_none, b_bias_or_none, g_idx_or_none, perm_or_none)
+        optional = (b_zeros_or_none, b_bias_or_none, g_idx_or_none, perm_or_none, global_scale)
         own = (b_q_weight[expert], b_scales[expert], *(_given(each, expert) for each in optional))
-        product = _marlin(a[rows // top_k], kind, *own)
+        product = _marlin(a[rows // top_k], b_type_id or b_q_type_id, *own)
         if mul_topk_weights:
             product *= topk_weights.flatten()[rows, None]
         results[rows] = product.to(results.dtype)

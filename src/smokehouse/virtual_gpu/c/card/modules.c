@@ -80,8 +80,11 @@ Status vg_load_kernel(Kernel *kernel, bool is_launch) {
   load(module);
   Status status = verdict_on(module, kernel->name, is_launch);
   if (status) return status;
+  const char *compiler = vg_lazy_command(&module->code);
+  if (compiler && !kernel->compiling) kernel->compiling = vg_compile_kernel(kernel, compiler);
+  if (kernel->compiling) return kernel->compiling;
 
-  const Code *code = &module->code;
+  const Code *code = &kernel->module->code;
   Demands *demands = &kernel->demands;
   Refusal refusal = {"image", module->library, kernel->name, is_launch};
   if (!(code->is_ptx ? vg_demands_in_ptx : vg_demands_in_cubin)(code, kernel->name, demands))

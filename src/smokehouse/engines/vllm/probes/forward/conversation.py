@@ -116,7 +116,7 @@ def _show_a_picture(server: Server, arguments: Flags) -> bool:
     return True
 
 
-def _served(server: Server) -> list[dict[str, Any]]:
+def served_by(server: Server) -> list[dict[str, Any]]:
     """The model, and then its adapters."""
     return list(json.loads(server.answer("/v1/models", "/v1/models"))["data"])
 
@@ -165,10 +165,10 @@ def _other_tasks(server: Server, model: ModelFolder) -> list[str]:
     return list(requests)
 
 
-def send_own(server: Server, own: Request) -> None:
+def send_own(server: Server, own: Request, served: list[dict[str, Any]]) -> None:
     """A model without weights never stops by itself, so a long answer is only begun."""
     subject, body = f"the request on line {own.line}", json.loads(own.body)
-    if body.get("model") not in [each["id"] for each in _served(server)]:  # as an adapter is
+    if body.get("model") not in [each["id"] for each in served]:  # as an adapter is
         body["model"] = NAME
     if own.path.endswith("/responses"):
         body["max_output_tokens"] = _OWN_TOKENS
@@ -211,12 +211,12 @@ def _burst(server: Server, context: int, arguments: Flags) -> list[str]:
 def converse_with_any_model(
     server: Server, model: ModelFolder, arguments: Flags, own: Sequence[Request]
 ) -> str:
-    served = _served(server)
+    served = served_by(server)
     generates = "generate" in server.tasks
     answered = _generate(server, model, served, arguments) if generates else []
     answered += _other_tasks(server, model)
     for request in own:
-        send_own(server, request)
+        send_own(server, request, served)
     if own:
         answered.append(f"your {len(own)} requests" if len(own) > 1 else "your request")
     if not answered:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -105,6 +106,7 @@ class SmallModel(NamedTuple):
         ours = [
             f"--{name}={value}" for name, value in self._sizes(known.page_size or _PAGE).items()
         ]
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")  # Workers then import less.
         # Its path is a part of torch.compile's key, so it must be the same in every run.
         words = [self.folder.name, *arguments.words, *ours, "--return-tokens-as-token-ids", *more]
         server = Server([*command_of(serving), *words], known, serving.api_key, self.folder.parent)
