@@ -164,6 +164,19 @@ def test_without_weights_only_a_grid_that_writes_zeros_over_zeros_is_cut_short(e
     assert scaled(9, stale=1, is_weightless=True) == 3
 
 
+def test_a_warm_up_cuts_a_large_grid_short_and_says_so(executor):
+    kernel = compiled(kernels.scale, 75, "*fp32 *fp32 fp32", n=N)
+
+    def scaled(blocks):
+        values = np.ones((blocks, N), "f4")
+        modes = {"is_weightless": True, "is_warming_up": True}
+        executor.run(kernel, values, values.copy(), np.float32(3), blocks=blocks, **modes)
+
+    scaled(64)
+    with pytest.raises(Stopped, match="not used"):
+        scaled(2**16)
+
+
 def by_hand(body):
     return f"""
     .visible .entry k(.param .u64 address) {{

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 VARIABLE = "SMOKEHOUSE_CARD_LOG"
 WEIGHTLESS = "SMOKEHOUSE_CARD_WEIGHTLESS"  # See c/card/weightless.c.
 FAULT = "fault"  # the rule of a kernel that was accepted, and went wrong as it ran
+_WARMING_UP = "warming-up"
 _COUNTER = struct.Struct("<Q")  # of launches
 
 
@@ -50,6 +52,14 @@ def start_log(folder: Path) -> None:
     (folder / "launches").write_bytes(bytes(_COUNTER.size))
 
 
+@contextlib.contextmanager
+def warming_up(folder: Path) -> Iterator[None]:
+    """The card may cut large grids short. That counts only if this ends in a failure."""
+    (folder / _WARMING_UP).touch()
+    yield
+    (folder / _WARMING_UP).unlink()
+
+
 def read_log(folder: Path) -> Log:
     (launches,) = _COUNTER.unpack((folder / "launches").read_bytes())
     log = Log(launches, [], [], [], [], [], [], [])
@@ -58,6 +68,8 @@ def read_log(folder: Path) -> Log:
         event, *fields = line.split("\t")
         if event == "kernel":
             log.kernels.append(Kernel(*fields))
+        elif event == "cut_in_warm_up":
+            log.only_launched.extend(fields if (folder / _WARMING_UP).exists() else ())
         elif event == "unimplemented":
             log.gaps.append(Gap(*fields))
         elif event in ("executed", "by_reference", "only_launched", "partly_compiled"):

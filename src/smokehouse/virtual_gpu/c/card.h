@@ -84,6 +84,7 @@ const char *vg_library_at(const void *address);
 void vg_log_kernel(const char *library, const char *name);
 void vg_log_work(const char *how, const char *name); /* executed, by_reference or only_launched */
 void vg_count_launch(void);
+bool vg_is_warming_up(void);
 const char *vg_log_folder(void);
 void vg_log_refusal(Refusal refusal, const char *error, const char *reason);
 Status vg_refuse(Refusal refusal, Status status, const char *format, ...)

@@ -40,7 +40,7 @@ typedef struct {
   size_t shared_memory;
   const char *parameters;
   Span (*allocation_at)(uint64_t address); /* empty where there is none */
-  bool is_weightless;                      /* See "Models without weights" in run.c. */
+  bool is_weightless, is_warming_up;       /* See "Models without weights" in run.c. */
 } Grid;
 
 typedef enum {

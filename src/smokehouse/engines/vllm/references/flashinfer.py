@@ -163,20 +163,26 @@ def _by_row(limits: Tensor | None, limit: float, rows: int) -> Tensor:
     return torch.full((rows, 1), limit) if limits is None else limits.reshape(-1, 1)
 
 
-def _descending(values: Tensor) -> Tensor:
-    return -torch.from_numpy(np.sort(-values.float().numpy()))  # many times faster than torch's
+def _from_the_top(values: Tensor, places: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Each row's values down to a place. `places` gets some rows, sorted, and their numbers."""
+    least, most = values.aminmax(dim=1)
+    rows = (least != most).nonzero().flatten()  # A warm-up has a thousand rows of one value each.
+    ordered = -torch.from_numpy(np.sort(-values[rows].float().numpy()))  # faster than torch's
+    last = places(ordered, rows).clamp(max=values.shape[1] - 1)
+    least[rows] = ordered.gather(1, last).flatten().to(least.dtype)
+    return values >= least[:, None]
 
 
 def _in_top_k(values: Tensor, limits: Tensor | None, limit: int) -> Tensor:
     k = _by_row(limits, limit, len(values)).long()
-    last = torch.where(k > 0, k, values.shape[1]).clamp(max=values.shape[1]) - 1
-    return values >= _descending(values).gather(1, last)
+    return _from_the_top(values, lambda _, rows: torch.where(k > 0, k, values.shape[1])[rows] - 1)
 
 
 def _in_top_p(probs: Tensor, limits: Tensor | None, limit: float) -> Tensor:
-    ordered = _descending(probs)
-    last = torch.searchsorted(ordered.cumsum(1), _by_row(limits, limit, len(probs)).float())
-    return probs >= ordered.gather(1, last.clamp(max=probs.shape[1] - 1))
+    p = _by_row(limits, limit, len(probs)).float()
+    return _from_the_top(
+        probs, lambda ordered, rows: torch.searchsorted(ordered.cumsum(1), p[rows])
+    )
 
 
 def _sample(

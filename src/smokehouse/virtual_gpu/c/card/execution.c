@@ -82,12 +82,13 @@ static void run_kernel(void *details) {
   char parameters[size + 1] __attribute__((aligned(128))); /* A tensor map may be among them. */
   Grid grid = execution->grid;
   grid.parameters = memcpy(parameters, execution->parameters, size);
+  grid.is_warming_up = grid.is_weightless && vg_is_warming_up();
   Outcome outcome;
   pthread_mutex_lock(&executor_lock);
   executor->run(kernel->program, &grid, &outcome);
   pthread_mutex_unlock(&executor_lock);
   if (outcome.ending == CUT_SHORT)
-    vg_log_work("only_launched", kernel->name);
+    vg_log_work(grid.is_warming_up ? "cut_in_warm_up" : "only_launched", kernel->name);
   else if (outcome.ending == LACKING)
     vg_fault = report_lack(kernel, &outcome);
   else if (outcome.ending != FINISHED)
@@ -103,7 +104,7 @@ Status vg_execute(Kernel *kernel, const Launch *launch, Shape cluster, void **ar
   Execution *execution = calloc(1, sizeof *execution + size);
   execution->kernel = kernel;
   execution->grid = (Grid){launch->grid, launch->block, cluster, launch->shared_memory, NULL,
-                           vg_allocation_at, vg_is_weightless()};
+                           vg_allocation_at, vg_is_weightless(), false};
   executor->pack_parameters(kernel->program, arguments, execution->parameters);
   status = vg_submit(launch->stream, run_kernel, execution, sizeof *execution + size);
   free(execution);

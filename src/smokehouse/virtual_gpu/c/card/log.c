@@ -52,6 +52,12 @@ void vg_log_kernel(const char *library, const char *name) {
 
 void vg_log_work(const char *how, const char *name) { append("%s\t%s\n", how, name); }
 
+bool vg_is_warming_up(void) {
+  char path[PATH_MAX];
+  snprintf(path, sizeof path, "%s/warming-up", vg_log_folder() ?: "");
+  return !access(path, F_OK);
+}
+
 /* A forked child may have been given a log of its own. */
 static void forget_count(void) { launches = NULL; }
 

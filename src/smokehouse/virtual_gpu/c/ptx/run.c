@@ -179,7 +179,9 @@ static void run_round(Cluster *cluster) {
  * they store is zero over zero, the others are taken to do the same. If that is only most of it,
  * as when each layer quantizes zeros and gives them a scale, the kernel runs in full until it has
  * taken seconds. Its large grids are then cut short, and count as only launched. Any other kernel
- * runs in full, and so does each that computes no floats, as those for indices and lengths. */
+ * runs in full, and so does each that computes no floats, as those for indices and lengths.
+ *
+ * A server throws away what it computes as it warms up, so a large grid is then always cut short. */
 
 enum { SAMPLES = 3, MOSTLY = 10, STREAK = 32 };
 /* In instructions of a warp: what is left of one grid, and what all of a kernel's runs have taken.
@@ -196,10 +198,14 @@ static bool is_rest_needless(uint64_t done, uint64_t count) {
   if (run.has_overwritten)
     run.blocks_needed = 2 * done + SAMPLES; /* A workspace may have old bytes. */
   run.has_overwritten = false;
-  if (done < (run.program->zero_runs < STREAK ? SAMPLES : 1) || !run.watches_stores) return false;
+  if (done < (run.program->zero_runs < STREAK ? SAMPLES : 1)) return false;
+  uint64_t work_left = run.steps / done * (count - done);
+  bool gives_zeros = run.zeros_stored && !run.others_stored;
+  if (run.grid->is_warming_up && !gives_zeros && done >= SAMPLES && work_left > LARGE_GRID)
+    stop(CUT_SHORT, 0, "its results are not used");
+  if (!run.watches_stores) return false;
   run.watches_stores = run.others_stored * MOSTLY <= run.zeros_stored;
   if (!run.watches_stores || !run.zeros_stored || done < run.blocks_needed) return false;
-  uint64_t work_left = run.steps / done * (count - done);
   if (!run.others_stored) return work_left > SMALL_GRID || run.program->steps > MUCH_USED;
   if (work_left > LARGE_GRID && run.program->steps > ALLOWANCE)
     stop(CUT_SHORT, 0, "it takes too long");

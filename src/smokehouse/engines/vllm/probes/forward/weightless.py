@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from smokehouse.probes.forward.model_folder import headers_in, write_model_folde
 from smokehouse.probes.installed import require
 from smokehouse.probes.outcome import Account, CannotTell, Mismatch
 from smokehouse.run.protocol import Known, Serving
-from smokehouse.virtual_gpu.log import WEIGHTLESS
+from smokehouse.virtual_gpu import log as card_log
 
 # They would read the files' bytes themselves, or files of another layout.
 _OF_READING = ("--safetensors-load-strategy",)
@@ -55,11 +56,12 @@ def run(known: Known, serving: Serving) -> Account:
     model = write_model_folder(source, headers)
     arguments = prepare(known, serving).without(*_OF_READING)
     ours = [*flags_for_parsers(arguments), f"--load-format={'auto' if headers else 'dummy'}"]
-    os.environ[WEIGHTLESS] = "1"
+    os.environ[card_log.WEIGHTLESS] = "1"
     command = [*command_of(serving), str(model.folder), *arguments.words, *ours]
-    server = Server(command, known, serving.api_key)
     try:
-        server.wait_until_ready()
+        with card_log.warming_up(Path(os.environ.get(card_log.VARIABLE) or tempfile.mkdtemp())):
+            server = Server(command, known, serving.api_key)
+            server.wait_until_ready()
         answered = converse_with_any_model(server, model, arguments, serving.requests)
         page_size = re.search(rb'[{,]block_size="(\d+)"', server.answer("/metrics", "/metrics"))
         server.stop()
