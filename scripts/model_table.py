@@ -13,7 +13,7 @@ from pathlib import Path
 
 from smokehouse.models import download_description, revision_of
 
-STACK = ["vllm==0.35.0", "--python=3.11", "--as-of=release"]
+STACK = ["vllm==0.35.0", "--python=3.11", "--as-of=2026-12-30"]
 CARDS = ("t4", "a100", "h100")
 MODELS = tomllib.loads(Path(__file__).with_name("models.toml").read_text(encoding="utf-8"))
 

@@ -164,6 +164,19 @@ def test_without_weights_only_a_grid_that_writes_zeros_over_zeros_is_cut_short(e
     assert scaled(9, stale=1, is_weightless=True) == 3
 
 
+def test_without_weights_a_kernel_of_integers_runs_in_full_unless_it_copies_zeros_at_length(
+    executor,
+):
+    def copied(blocks, *others):
+        kernel = compiled(kernels.copy, 75, "*i8 *i8", n=N)
+        values, results = np.zeros((2, blocks, N), "i1")
+        values[[9, *others]] = 1
+        executor.run(kernel, values, results, blocks=blocks, is_weightless=True, is_warming_up=True)
+        return results.sum() / N
+
+    assert (copied(2**14), copied(2**18), copied(2**18, -1)) == (1, 0, 2)
+
+
 def test_a_warm_up_cuts_a_large_grid_short_and_says_so(executor):
     kernel = compiled(kernels.scale, 75, "*fp32 *fp32 fp32", n=N)
 

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import shutil
+from pathlib import Path
 from typing import NamedTuple
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
@@ -77,14 +78,9 @@ def host_driver() -> str:
     return version.value.decode(errors="replace")
 
 
-def find_nvcc() -> str | None:
-    """In the order in which FlashInfer looks for it."""
-    places = (f"{os.environ.get('CUDA_HOME')}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc")
-    return next(filter(None, map(shutil.which, places)), None)
-
-
 def has_nvcc() -> bool:
-    return find_nvcc() is not None
+    homes = filter(None, (os.environ.get("CUDA_HOME"), "/usr/local/cuda"))
+    return bool(shutil.which("nvcc")) or any(Path(home, "bin/nvcc").exists() for home in homes)
 
 
 def cpu_features() -> set[str]:

@@ -12,7 +12,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from smokehouse.portable.machine import find_nvcc, has_nvcc
+from smokehouse.portable.machine import has_nvcc
 from smokehouse.portable.paths import in_wheel
 from smokehouse.probes.cards import as_started
 from smokehouse.probes.supervise import Starter, fresh_process, run_probe
@@ -28,6 +28,12 @@ def _shared_cache(environment: dict[str, str]) -> Path:
     cache = Path(environment.get("FLASHINFER_WORKSPACE_BASE") or Path.home())
     cache.mkdir(parents=True, exist_ok=True)
     return cache
+
+
+def _nvcc_of_flashinfer(environment: dict[str, str]) -> str | None:
+    in_home = f"{environment.get('CUDA_HOME')}/bin/nvcc"
+    places = (environment.get("FLASHINFER_NVCC") or in_home, "nvcc", "/usr/local/cuda/bin/nvcc")
+    return next(filter(None, map(shutil.which, places)), None)
 
 
 class VirtualMachine:
@@ -54,7 +60,7 @@ class VirtualMachine:
         self._card = replace(known.card, count=gpus)
         cache = _shared_cache(environment)
         build_card(self._card, packages, self._folder / "card", cache=cache)
-        if not compiles_whole and (nvcc := environment.get("FLASHINFER_NVCC") or find_nvcc()):
+        if not compiles_whole and (nvcc := _nvcc_of_flashinfer(environment)):
             environment = with_lazy_nvcc(environment, nvcc, cache)
         self._environment = with_card(environment, self._folder / "card")
         self._warm: WarmParent | None = None

@@ -22,12 +22,8 @@ SHIPPED = (
     *("portable/*.py", "run/protocol.py"),
     *("probes/**/*.py", "engines/vllm/probes/**/*.py", "engines/vllm/runtime/fallback.py"),
     *("virtual_gpu/[!c]*.py", "virtual_gpu/api/*.txt", "virtual_gpu/c/**/*.[ch]"),
-    *(
-        "virtual_gpu/cuda/*.cu",
-        "virtual_gpu/compute/*.py",
-        "virtual_gpu/lazy/*.py",
-        "engines/vllm/references/*.py",
-    ),
+    *("virtual_gpu/cuda/*.cu", "virtual_gpu/compute/*.py", "virtual_gpu/lazy/*.py"),
+    "engines/vllm/references/*.py",
 )
 SCRIPT = ("-B", "-s", "-c", Path(inventory.__file__).read_text(encoding="utf-8"))
 

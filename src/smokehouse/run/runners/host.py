@@ -97,6 +97,8 @@ class HostRunner:
         variables |= {
             "FLASHINFER_WORKSPACE_BASE": str(shared),
             "TRITON_CACHE_DIR": f"{shared}/triton",
+            "DG_JIT_CACHE_DIR": f"{shared}/deep_gemm",
+            "TRTLLM_DG_CACHE_DIR": f"{shared}/tensorrt_llm",
         }
         bytecode = {} if self.is_ours else {"PYTHONPYCACHEPREFIX": f"{shared}/bytecode"}
         return variables | bytecode

@@ -1,6 +1,7 @@
 """A Kubernetes Job that runs one cell's probes, and the header by which its log is known."""
 
 import base64
+import fnmatch
 import hashlib
 import json
 import lzma
@@ -44,10 +45,18 @@ class Header(Frozen):
     up_to: Rung = "forward"
 
 
+def _without_comments(c_source: bytes) -> bytes:
+    """`kubectl apply` takes only 256 KiB. Each line keeps its number."""
+    return re.sub(rb"(?s)(?<!\S)/\* .*?\*/", lambda found: b"\n" * found[0].count(b"\n"), c_source)
+
+
 def _packed(plan: Plan) -> list[str]:
     """The probes travel in the arguments, so that the Job is one object and needs no network."""
     for_text = [{"id": lzma.FILTER_LZMA2, "pb": 0}]
-    packed = lzma.compress(pickle.dumps(probe_files(plan), protocol=4), filters=for_text)
+    files = probe_files(plan)
+    for name in fnmatch.filter(files, "smokehouse/virtual_gpu/c/*"):
+        files[name] = _without_comments(files[name])
+    packed = lzma.compress(pickle.dumps(files, protocol=4), filters=for_text)
     text = base64.b64encode(packed).decode()
     return [text[at : at + _ARGUMENT_BYTES] for at in range(0, len(text), _ARGUMENT_BYTES)]
 

@@ -179,7 +179,8 @@ static void run_round(Cluster *cluster) {
  * they store is zero over zero, the others are taken to do the same. If that is only most of it,
  * as when each layer quantizes zeros and gives them a scale, the kernel runs in full until it has
  * taken seconds. Its large grids are then cut short, and count as only launched. Any other kernel
- * runs in full, and so does each that computes no floats, as those for indices and lengths.
+ * runs in full. So does each that computes no floats, as those for indices and lengths, unless it
+ * copies zeros at great cost.
  *
  * A server throws away what it computes as it warms up, so a large grid is then always cut short. */
 
@@ -201,6 +202,11 @@ static bool is_rest_needless(uint64_t done, uint64_t count) {
   if (done < (run.program->zero_runs < STREAK ? SAMPLES : 1)) return false;
   uint64_t work_left = run.steps / done * (count - done);
   bool gives_zeros = run.zeros_stored && !run.others_stored;
+  if (!run.program->computes_with_floats) {
+    bool is_costly = work_left > SMALL_GRID && run.program->steps + work_left > MUCH_USED;
+    run.watches_stores &= is_costly && gives_zeros;
+    return run.watches_stores && done >= run.blocks_needed;
+  }
   if (run.grid->is_warming_up && !gives_zeros && done >= SAMPLES && work_left > LARGE_GRID)
     stop(CUT_SHORT, 0, "its results are not used");
   if (!run.watches_stores) return false;
@@ -220,7 +226,7 @@ static Cluster *clusters[MOST_RESIDENT]; /* The first are running, and the rest 
 
 static void run_clusters(void) {
   uint64_t count = volume(run.grid->grid) / run.blocks, turn = 0;
-  bool samples = run.grid->is_weightless && run.program->computes_with_floats && count > SAMPLES;
+  bool samples = run.grid->is_weightless && count > SAMPLES;
   run.watches_stores = samples;
   for (unsigned running = 0; turn < count || running;) {
     if (!running && samples && is_rest_needless(turn, count)) return;

@@ -35,6 +35,8 @@ def _force_backend(backend: str | None) -> list[str]:
 def prepare(known: Known, serving: Serving) -> Flags:
     """Sets the server's variables, and gives its arguments."""
     os.environ.update(layout()["variables"]["patient"])
+    if known.on_virtual_card:
+        os.environ.update(layout()["variables"]["without-rehearsal"] | os.environ)
     if known.on_virtual_card and known.card and known.card.count > 1:
         os.environ.update(layout()["variables"]["without-multicast"])
     given = [word.replace(SHIPPED_FILES, str(Path.cwd())) for word in serving.arguments]

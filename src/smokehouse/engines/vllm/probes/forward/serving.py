@@ -102,7 +102,7 @@ def _with_weights(own: UserModel, serving: Serving, known: Known) -> Account:
     folder = str(Path(own.folder).absolute())
     with _serving([folder, *serving.arguments, *serving.loading], serving, known) as server:
         met = meet_expectation(server, own)
-        served = conversation.served_by(server)
+        served = conversation.served_by(server) if serving.requests else []
         for request in serving.requests:
             conversation.send_own(server, request, served)
     backend = server.startup.backend
