@@ -57,7 +57,7 @@ class VirtualMachine:
         if known.on_host and not (known.has_toolkit or known.borrows_toolkit) and has_nvcc():
             raise CannotBuild("this machine's own nvcc cannot be hidden, and the stack has none")
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
-        self._card = replace(known.card, count=gpus)
+        self._card, self._compiles_whole = replace(known.card, count=gpus), compiles_whole
         cache = _shared_cache(environment)
         build_card(self._card, packages, self._folder / "card", cache=cache)
         if not compiles_whole and (nvcc := _nvcc_of_flashinfer(environment)):
@@ -87,7 +87,9 @@ class VirtualMachine:
         else:
             card_log.start_log(folder / "card")
             start = fresh_process(environment | variables)
-        known = replace(known, card=self._card, on_virtual_card=True)
+        known = replace(
+            known, card=self._card, on_virtual_card=True, skips_rehearsals=not self._compiles_whole
+        )
         seen, log = run_probe(probe, known, start, folder), card_log.read_log(folder / "card")
         wheels = {}
         for library in {each.library for each in (*log.kernels, *(r.kernel for r in log.refusals))}:

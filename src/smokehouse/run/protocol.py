@@ -68,6 +68,7 @@ class Known(Learned):
     borrows_toolkit: bool = False
     why_no_gpu: str | None = None
     on_virtual_card: bool = False
+    skips_rehearsals: bool = False  # See engines/vllm/references/rehearsals.py.
     page_size: int | None = None  # For a sequel: the tokens in a page of the model's cache.
 
     def after(self, learned: Learned) -> Known:

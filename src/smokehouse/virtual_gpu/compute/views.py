@@ -11,6 +11,7 @@ from torch import Tensor
 from . import card
 
 LARGE = 2**18  # bytes, from which it pays to ask whether a tensor is zero
+_WARM_UP_LOGITS = 2**24
 _CPU = torch.device("cpu")
 _SIGN_BITS = {1: 0x8080808080808080, 2: 0x8000800080008000, 4: 0x8000000080000000}
 
@@ -62,6 +63,14 @@ def is_zero(tensor: Tensor) -> bool:
 def stays_zero(*tensors: Tensor | None) -> bool:
     """Whether the model has no weights and these inputs are zero, so that nothing need be done."""
     return bool(card.is_weightless() and all(each is None or is_zero(each) for each in tensors))
+
+
+def is_thrown_away(logits: Tensor) -> bool:
+    """Whether a server without weights only warms its sampler up with this large batch."""
+    if logits.numel() < _WARM_UP_LOGITS or not card.is_warming_up():
+        return False
+    card.log_work("cut_in_warm_up", "the sampler")
+    return True
 
 
 def clear(view: Tensor) -> None:

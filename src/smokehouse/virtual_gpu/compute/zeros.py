@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import card
 from .answering import Unanswered, require_within
-from .views import LARGE, clear, is_zero, tensors_in
+from .views import LARGE, clear, is_thrown_away, is_zero, tensors_in
 
 if TYPE_CHECKING:
     from .operators import Operator
@@ -29,6 +29,7 @@ _KEEP_ZEROS = (
     *("cat", "flip", "roll", "sum", "mean", "amax", "amin", "max", "min", "aminmax", "any"),
     *("linalg_vector_norm", "cumsum", "_fused_rms_norm", "__lshift__", "__rshift__"),
 )
+_OF_A_SAMPLER = ("_softmax", "_log_softmax", "sort", "topk", "argmax")
 _DRAWS = ("uniform", "normal", "random")
 
 
@@ -74,6 +75,12 @@ def _is_zero_without_weights(operator: Operator, arguments: dict[str, Any]) -> b
         return any(map(is_zero, smallest_first)) and _all_zero(added)
     if base in ("index", "index_select"):
         return _picks_zeros(base, inputs)
+    if base in _OF_A_SAMPLER:
+        return inputs["self"].is_floating_point() and is_thrown_away(inputs["self"])
+    if base == "_index_put_impl_":  # which changes nothing where its masks pick nothing
+        masks = inputs["indices"]
+        is_masked = all(each is not None and each.dtype == torch.bool for each in masks)
+        return is_masked and _all_zero([inputs["self"], masks])
     if base in _KEEP_ZEROS:
         return _all_zero(inputs)
     return torch.Tag.pointwise in operator.tags and _pointwise_keeps_zeros(

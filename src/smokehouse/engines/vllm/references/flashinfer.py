@@ -27,6 +27,7 @@ from ....virtual_gpu.compute.attention import (
     from_rows,
     from_table,
 )
+from ....virtual_gpu.compute.views import clear, is_thrown_away
 from .layers import add_and_rms_norm, rms_norm
 
 _NON_CAUSAL, _CAUSAL = 0, 1
@@ -163,26 +164,20 @@ def _by_row(limits: Tensor | None, limit: float, rows: int) -> Tensor:
     return torch.full((rows, 1), limit) if limits is None else limits.reshape(-1, 1)
 
 
-def _from_the_top(values: Tensor, places: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Each row's values down to a place. `places` gets some rows, sorted, and their numbers."""
-    least, most = values.aminmax(dim=1)
-    rows = (least != most).nonzero().flatten()  # A warm-up has a thousand rows of one value each.
-    ordered = -torch.from_numpy(np.sort(-values[rows].float().numpy()))  # faster than torch's
-    last = places(ordered, rows).clamp(max=values.shape[1] - 1)
-    least[rows] = ordered.gather(1, last).flatten().to(least.dtype)
-    return values >= least[:, None]
+def _from_the_top(values: Tensor, places: Callable[[Tensor], Tensor]) -> Tensor:
+    """Each row's values down to a place. `places` gets the rows sorted."""
+    ordered = -torch.from_numpy(np.sort(-values.float().numpy()))  # faster than torch's
+    return values >= ordered.gather(1, places(ordered).clamp(max=values.shape[1] - 1))
 
 
 def _in_top_k(values: Tensor, limits: Tensor | None, limit: int) -> Tensor:
     k = _by_row(limits, limit, len(values)).long()
-    return _from_the_top(values, lambda _, rows: torch.where(k > 0, k, values.shape[1])[rows] - 1)
+    return _from_the_top(values, lambda _: torch.where(k > 0, k, values.shape[1]) - 1)
 
 
 def _in_top_p(probs: Tensor, limits: Tensor | None, limit: float) -> Tensor:
     p = _by_row(limits, limit, len(probs)).float()
-    return _from_the_top(
-        probs, lambda ordered, rows: torch.searchsorted(ordered.cumsum(1), p[rows])
-    )
+    return _from_the_top(probs, lambda ordered: torch.searchsorted(ordered.cumsum(1), p))
 
 
 def _sample(
@@ -197,6 +192,9 @@ def _sample(
     seed: Any = None,
     offset: Any = None,
 ) -> Any:
+    if is_thrown_away(probs):
+        tokens = torch.zeros(len(probs if indices is None else indices))
+        return (tokens, tokens == 0) if isinstance(results, list) else tokens
     weights = probs.float()
     if maybe_top_k_arr is not None or top_k_val:
         weights = weights * _in_top_k(probs, maybe_top_k_arr, top_k_val)
@@ -213,7 +211,12 @@ def _sample(
     return (tokens, sums[:, -1] > 0) if isinstance(results, list) else tokens
 
 
-def _mask_logits(logits: Tensor, maybe_top_k_arr: Tensor | None, top_k_val: int) -> Tensor:
+def _mask_logits(
+    logits: Tensor, maybe_top_k_arr: Tensor | None, top_k_val: int, results: Tensor
+) -> Tensor | None:
+    if is_thrown_away(logits):
+        clear(results)
+        return None
     return logits.masked_fill(~_in_top_k(logits, maybe_top_k_arr, top_k_val), -math.inf)
 
 

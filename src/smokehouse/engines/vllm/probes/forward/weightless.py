@@ -72,6 +72,10 @@ def run(known: Known, serving: Serving) -> Account:
         raise
     startup = replace(server.startup, page_size=int(page_size[1]) if page_size else None)
     remarks = list(model.remarks)
+    if known.skips_rehearsals:
+        remarks.append(
+            "Kernels that only tuning or other sizes of batch would take were not tried."
+        )
     if source and serving.model and serving.model.expected and not are_small(weights_in(source)):
         remarks.append("Its `expect` was not judged, which takes weights of at most 1 GiB.")
     return Account(
