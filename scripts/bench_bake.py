@@ -67,7 +67,7 @@ def first_answer(job, cache, variables):
     }
     model = replace(model, function="first_answer:run", attached=attached, must_launch=False)
     plan = replace(plan, probes=(card, model), variables={**plan.variables, **variables})
-    _, check = start_models(job, image, plan, cache)
+    _, check = start_models(job, image, plan, cache, Progress())
     assert check.outcome == "pass", check.detail
     if os.environ.get("SHOW_LOG"):
         print(check.log)

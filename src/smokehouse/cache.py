@@ -24,7 +24,7 @@ _PARTS = {
     "compiled": (f"{_HEX * 32}*", "what run-time compilers made on a virtual card"),
     "environments": (_HEX * 32, "the stacks that `check` has installed"),
     "unpacked": ("*-v[0-9]*", "the files that those environments share"),
-    "runs": (_HEX * 32, "the answers and logs of `check`'s runs"),
+    "runs": (_HEX * 32, "the answers and logs of `check`'s runs, and of interrupted ones"),
     "uv": ("*-v[0-9]*", "the resolver's own cache"),
     "conda": ("*", "conda-forge's lists of packages"),
     "tools": (_HEX * 64, "cosign and Grype"),

@@ -10,6 +10,9 @@ class Progress:
     def note(self, text: str) -> None:
         """Something that the user should read."""
 
+    def stage(self, subject: str, words: str | None) -> None:
+        """What one part of the current step is doing. None says that it has ended."""
+
     @contextmanager
     def step(self, title: str, total_bytes: int = 0) -> Iterator[Callable[[int], None]]:
         """A stretch of work. Call what it yields with each number of bytes done."""

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from smokehouse.run.journal import OBSERVATION
 from smokehouse.run.protocol import Account, Comparison, Known, Machine, Probe, Serving
-from smokehouse.run.runners import OBSERVATION
 from smokehouse.run.verdict import judge, numbers_of
 from smokehouse.virtual_gpu.log import Gap, Kernel, Refusal
 

@@ -8,6 +8,7 @@ import pytest
 from smokehouse.files import cache_folder
 from smokehouse.models import launched_files
 from smokehouse.portable.model_files import checksum_of_launched
+from smokehouse.run.watch import Watch
 
 from fixtures.serving import config, write_model
 
@@ -165,6 +166,31 @@ def test_the_stacks_own_models_are_served_without_weights(launchable, hub):
     assert "shared memory" in checks[0]["detail"]
     assert "does not fit a Tesla T4. Name your own card" in checks[3]["detail"]
     assert checks[1]["model"]["path"] == f"org/big@{'a' * 40}"
+
+
+def test_an_interrupted_smoke_goes_on_and_gives_the_result_of_a_whole_one(
+    launchable, only_probes, monkeypatch
+):
+    only_probes("versions", "selector", "launch-card", "launch-kernel-*", GEMMA)
+    project, has_ended = launchable(), Watch.has_ended
+
+    def interrupt(watch, seen, outcome):
+        has_ended(watch, seen, outcome)
+        if seen.name == "launch-kernel-flashinfer":
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Watch, "has_ended", interrupt)
+        assert project.run("smoke", "sm75", "--runner=venv").code == 130
+    resumed, whole = in_venv(project), in_venv(project)
+    assert "interrupted run, which passed 4 checks" in resumed.err
+    assert re.findall(r"✓ sm75: (\S+),", resumed.err) == [GEMMA]
+    assert len(re.findall("✓ sm75", whole.err)) == 5
+    first, second = (
+        [{**check, "seconds": 0} for check in run.json["cells"][0]["checks"]]
+        for run in (resumed, whole)
+    )
+    assert first == second
 
 
 def test_a_smoke_stops_at_the_rung_that_it_is_told_to(launchable, only_probes):

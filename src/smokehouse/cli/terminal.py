@@ -32,6 +32,9 @@ class Terminal(Progress):
         self.answer: dict[str, Any] = {"format": 1}
         self._as_json = as_json
         self._err = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
+        self._display: Any = None  # of the innermost step
+        self._stages: dict[str, Any] = {}  # each one's task in that display
+        self._last_note = time.monotonic()
         self._out = Console(soft_wrap=True, markup=False, highlight=False, emoji=False)
 
     @property
@@ -60,7 +63,22 @@ class Terminal(Progress):
             self.say((label.ljust(indent), style), line)
 
     def note(self, text: str) -> None:
+        self._last_note = time.monotonic()
         self._print(self._err, Text(text))
+
+    def stage(self, subject: str, words: str | None) -> None:
+        """A live line on a terminal, and in a log a line for each change."""
+        line = f"  {subject}: {words}"
+        if not (self._err.is_terminal and (display := self._display)):
+            if words:
+                self.note(line)
+        elif not words:
+            if subject in self._stages:
+                display.remove_task(self._stages.pop(subject))
+        elif subject in self._stages:
+            display.update(self._stages[subject], description=line)
+        else:
+            self._stages[subject] = display.add_task(line, total=None)
 
     def error(self, error: SmokehouseError) -> int:
         self.answer.setdefault("errors", []).append({"message": error.message, "fix": error.fix})
@@ -99,7 +117,9 @@ class Terminal(Progress):
         ended = threading.Event()
 
         def keep_log_alive() -> None:
-            while not ended.wait(_QUIET_SECONDS):
+            while not ended.wait(max(0, self._last_note + _QUIET_SECONDS - time.monotonic())):
+                if time.monotonic() < self._last_note + _QUIET_SECONDS:
+                    continue
                 done = f", {display.tasks[0].percentage:.0f}%" if total_bytes else ""
                 self.note(f"  {time.monotonic() - started:.0f} s{done}")
 
@@ -108,9 +128,12 @@ class Terminal(Progress):
         else:
             self.note(f"{title}{f' ({human_size(total_bytes)})' if total_bytes else ''}...")
             threading.Thread(target=keep_log_alive, daemon=True).start()
+        outer = self._display, self._stages
+        self._display, self._stages = display, {}
         try:
             yield lambda count: display.advance(task, count)
         finally:
+            self._display, self._stages = outer
             ended.set()
             if self._err.is_terminal:
                 display.stop()

@@ -41,6 +41,7 @@ from smokehouse.run.protocol import (
 from smokehouse.virtual_gpu.build import CannotBuild, build_driver_without_card
 
 from .isolation import isolate
+from .stages import announce
 from .supervise import fresh_process, run_probe
 from .virtual_machine import VirtualMachine
 
@@ -108,6 +109,7 @@ class Harness:
         key = (known.target, probe.gpus)
         if key not in self._machines:
             self.close()
+            announce(probe, known, "building the card")
             self._machines[key] = VirtualMachine(
                 known, probe.gpus, environment, self._scratch, self._compiles_whole
             )
@@ -123,7 +125,8 @@ def _run_all(plan: Plan, harness: Harness, why_not_isolated: str | None) -> None
     for probe in plan.probes:
         waiting = [name for name, known in targets.items() if probe.is_wanted(known)]
         while waiting:
-            seen = harness.observe(probe, targets[waiting[0]])
+            seen = plan.answered.get((waiting[0], probe.name))
+            seen = seen or harness.observe(probe, targets[waiting[0]])
             is_for_all = not seen.targets and probe.rung in ("import", "compile")
             answered = tuple(waiting if is_for_all else waiting[:1])
             waiting = waiting[len(answered) :]

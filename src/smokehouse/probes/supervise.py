@@ -24,6 +24,7 @@ from typing import Any, NamedTuple, Protocol
 
 from smokehouse.portable import inventory, machine
 from smokehouse.portable.paths import in_wheel
+from smokehouse.probes.stages import reporting
 from smokehouse.run.protocol import (
     LONGEST,
     Account,
@@ -75,6 +76,16 @@ def _session_of(leader: int) -> Iterator[Member]:
             if fields and int(fields[3]) == leader:
                 ticks = int(fields[11]) + int(fields[12])
                 yield Member(int(path.name), before.partition("(")[2], ticks)
+
+
+def _module_being_compiled(leader: int) -> str | None:
+    """FlashInfer's compilers work in a folder of the module's name."""
+    for member in _session_of(leader):
+        with contextlib.suppress(OSError):
+            folder = Path(f"/proc/{member.pid}/cwd").readlink()
+            if folder.parent.name == "cached_ops":
+                return folder.name.partition("_with_kv")[0]
+    return None
 
 
 def _deadline_now(deadline: float, activity: Path) -> float:
@@ -179,10 +190,12 @@ def _ending(process: Process, probe: Probe, folder: Path) -> tuple[Ending, Accou
 def run_probe(probe: Probe, known: Known, start: Starter, folder: Path) -> Observation:
     (folder / "job").write_bytes(pickle.dumps((probe, known)))
     (folder / "doing").write_text("starting", encoding="utf-8")
-    for name in ("stack", "answer"):
+    for name in ("stack", "answer", "log"):
         (folder / name).touch()
     started, kills = time.monotonic(), _oom_kills()
-    ending, account = _ending(start(folder), probe, folder)
+    process = start(folder)
+    with reporting(probe, known, folder, lambda: _module_being_compiled(process.pid)):
+        ending, account = _ending(process, probe, folder)
     log, stack = _tail(folder / "log", probe.log_bytes), _tail(folder / "stack")
     seen = Observation(
         probe.name,

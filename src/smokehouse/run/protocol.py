@@ -13,6 +13,7 @@ from smokehouse.virtual_gpu.description import Card
 from smokehouse.virtual_gpu.log import Log
 
 MARKER = "smokehouse-probe: "  # before each observation
+STAGE = "smokehouse-stage: "  # before each word of a probe that is still running
 HEADER = "smokehouse-job: "  # before a Job's first line
 PLAN_FILE = "plan.pickle"
 SHIPPED_FILES = "@PROBES@"  # in a server's argument, the folder that the probes were copied to
@@ -152,7 +153,8 @@ class Probe:
     provokes_refusals: bool = False
     preload: tuple[str, ...] = ()  # modules that a parent may import once for several probes
     attached: Mapping[str, str] = field(default_factory=dict)  # the host's files, by their names
-    log_bytes: int = 16_000
+    log_bytes: int = 2**20  # Of a longer log, the end is kept.
+    stages: Mapping[str, str] | None = None  # by patterns in its log; None if nobody watches
     sequel: Probe | None = None  # It follows if this one finishes, and belongs to the same check.
 
     def is_wanted(self, known: Known) -> bool:
@@ -186,6 +188,8 @@ class Plan:
     compile_jobs: int = 2
     compiles_whole: bool = False  # Otherwise a virtual card compiles what it is asked for.
     header: str | None = None  # a Job's
+    # By target and name, what an interrupted run has observed already.
+    answered: Mapping[tuple[str, str], Observation] = field(default_factory=dict)
 
     def part(self, *rungs: Rung) -> Plan:
         return replace(self, probes=tuple(each for each in self.probes if each.rung in rungs))
@@ -197,6 +201,15 @@ class Plan:
             runs = (1 if probe.target else len(self.targets)) * (2 if probe.sequel else 1)
             seconds += runs * (LONGEST * probe.deadline + 5)
         return seconds
+
+
+class Stage(NamedTuple):
+    """What a running probe is doing, for people."""
+
+    target: str
+    name: str
+    words: str
+    log: str = ""  # its lines since the last such record
 
 
 class Frame(NamedTuple):

@@ -15,6 +15,7 @@ from smokehouse.run.protocol import Plan, Serving
 from smokehouse.run.runners import compiled_entry, observe, probed
 from smokehouse.run.runners.container import MODELS_HINT, ContainerRunner
 from smokehouse.run.serving import own_model_files
+from smokehouse.run.watch import Watch
 
 
 def plan_of_starts(job: BuildJob, image_id: str, target: Target, progress: Progress) -> Plan:
@@ -33,9 +34,12 @@ def plan_of_starts(job: BuildJob, image_id: str, target: Target, progress: Progr
     return replace(plan, probes=(plan.probes[0], *starts), compiles_whole=True)
 
 
-def start_models(job: BuildJob, image_id: str, plan: Plan, cache: Path) -> list[Check]:
+def start_models(
+    job: BuildJob, image_id: str, plan: Plan, cache: Path, progress: Progress
+) -> list[Check]:
     """`cache` fills /cache if it exists, and takes its files afterwards."""
-    seen = observe(ContainerRunner(job.engine, image_id, cache=cache), plan)
+    with Watch(progress) as watch:
+        seen = observe(ContainerRunner(job.engine, image_id, cache=cache), plan, watch)
     (target,) = probed(plan, seen).values()
     return target.checks
 
@@ -46,7 +50,7 @@ def bake_target(
     plan = plan_of_starts(job, image_id, target, progress)
     cache = compiled_entry(inputs, None).with_suffix(".tar")  # A failed bake goes on from there.
     with progress.step(f"Baking {job.stack.name} on a virtual {target}"):
-        card, *starts = start_models(job, image_id, plan, cache)
+        card, *starts = start_models(job, image_id, plan, cache, progress)
     for check in starts:
         if check.outcome == "fail":
             message = f"nothing is baked: on a virtual {target}, {check.name} fails: {check.detail}"

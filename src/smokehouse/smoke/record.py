@@ -29,6 +29,8 @@ from smokehouse.results.cells import (
 from smokehouse.run.runners import Probed
 from smokehouse.wheels.wheel import Wheel
 
+_MOST_OF_LOGS = 2**21  # characters, of which JSON may write each in six bytes
+
 
 def image_under_test(stack: Stack, reference: str, image_id: str) -> ImageUnderTest:
     """An engine knows one digest of an image. A build's record or its registry gives the others."""
@@ -51,6 +53,14 @@ def _in_registry(image: ImageUnderTest) -> Identity | None:
     except Unavailable:
         return None  # The gate holds the stack if this image fails.
     return found if found and image.id in found else None  # A tag may have moved since the pull.
+
+
+def _within_a_file(checks: Sequence[Check]) -> Sequence[Check]:
+    """A result that is too large could not be read again, so very long logs lose their start."""
+    if sum(len(check.log or "") for check in checks) <= _MOST_OF_LOGS:
+        return checks
+    share = _MOST_OF_LOGS // len(checks)
+    return [check.model_copy(update={"log": check.log and check.log[-share:]}) for check in checks]
 
 
 @dataclass(frozen=True)
@@ -88,7 +98,7 @@ class Recorder:
         return audits
 
     def _cell(self, target: Target, audited: Audited, probed: Probed) -> Cell:
-        checks = [*audited.checks, *probed.checks]
+        checks = [*audited.checks, *_within_a_file(probed.checks)]
         by_rung = {rung: self._checks_of(rung, checks, probed) for rung in rungs_of(target)}
         machine = os.environ.get("RUNNER_NAME") or socket.gethostname()
         known = probed.known

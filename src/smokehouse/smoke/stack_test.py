@@ -22,8 +22,10 @@ from smokehouse.lock.lockfile import Lock, current_lock
 from smokehouse.matrix.stack import Selection, Stack
 from smokehouse.oci.engine import Engine, NoEngine
 from smokehouse.progress import Progress
+from smokehouse.results.audit_rung import expectations_checksum
 from smokehouse.results.cells import RUNGS, Cell, Check, ImageUnderTest, Outcome, Rung, Runner
 from smokehouse.run.install import identity_of, install
+from smokehouse.run.journal import Journal
 from smokehouse.run.judge_wheels import judge_wheels
 from smokehouse.run.plan import Conditions, plan_for
 from smokehouse.run.protocol import Known, Probe
@@ -69,6 +71,7 @@ class StackTest:
     rungs: Sequence[Rung] = RUNGS
     folder: Path | None = None  # for the environment, if it is not to be kept in the cache
     is_wanted: Callable[[Probe], bool] = lambda _: True
+    _journals: list[Journal] = field(default_factory=list)
 
     def run_all(self, selection: Selection) -> Iterator[tuple[Stack, list[Cell]]]:
         locks = [current_lock(stack) for stack, _ in selection]
@@ -76,9 +79,20 @@ class StackTest:
             for (stack, _), lock in zip(selection, locks, strict=True):
                 current_context(stack, lock)
         for (stack, targets), lock in zip(selection, locks, strict=True):
-            yield stack, self.run(stack, lock, targets)
+            yield stack, self._run(stack, lock, targets)
+        self._forget()
 
     def run(self, stack: Stack, lock: Lock, targets: Sequence[Target]) -> list[Cell]:
+        cells = self._run(stack, lock, targets)
+        self._forget()
+        return cells
+
+    def _forget(self) -> None:
+        """Only once every stack has its results is there nothing to go on from."""
+        while self._journals:
+            self._journals.pop().forget()
+
+    def _run(self, stack: Stack, lock: Lock, targets: Sequence[Target]) -> list[Cell]:
         catalog = Catalog(stack, self.sources)
         image, built, report = None, None, None
 
@@ -152,7 +166,10 @@ class StackTest:
         )
         plan = plan_for(stack, lock, targets, conditions)
         plan = replace(plan, probes=tuple(filter(self.is_wanted, plan.probes)))
-        return run_plan(runner, plan, stack.name, self.progress)
+        asked = {each.name: expectations_checksum(stack, lock, each) for each in targets}
+        journal = Journal({name: (runner.key, asked[name], plan.targets[name]) for name in asked})
+        self._journals.append(journal)
+        return run_plan(runner, plan, stack.name, self.progress, journal)
 
     def _install(
         self, stack: Stack, lock: Lock, catalog: Catalog, built: Wheel | None, work: Path

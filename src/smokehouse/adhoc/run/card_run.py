@@ -28,13 +28,15 @@ from smokehouse.models import read_config
 from smokehouse.portable.model_files import CONFIG, checksum_of_files
 from smokehouse.progress import Progress
 from smokehouse.results.cells import Numbers
+from smokehouse.run.journal import OBSERVATION
 from smokehouse.run.plan import plan_for_serving
 from smokehouse.run.protocol import Known, Observation, Startup, UserModel
-from smokehouse.run.runners import OBSERVATION, Runner, observe
+from smokehouse.run.runners import Runner, observe
 from smokehouse.run.runners.host import HostRunner
 from smokehouse.run.serving import serving_with, with_files_attached
 from smokehouse.run.shipping import SHIPPED
 from smokehouse.run.verdict import Verdict, judge, numbers_of
+from smokehouse.run.watch import Watch
 from smokehouse.verbose import cache_hit
 from smokehouse.virtual_gpu.description import Card
 
@@ -72,7 +74,12 @@ def _is_repeatable(seen: Observation) -> bool:
 
 
 def try_serving(
-    runner: Runner, known: Known, question: Question, setup: Setup, seconds: float | None = None
+    runner: Runner,
+    known: Known,
+    question: Question,
+    setup: Setup,
+    watch: Watch,
+    seconds: float | None,
 ) -> Trial:
     """`seconds` bounds each start."""
     arguments, attached = with_files_attached(setup.arguments)
@@ -95,7 +102,7 @@ def try_serving(
         os.utime(folder)  # `cache prune` goes by the last use
         return Trial(setup, seen, judge(model, known, seen), log, numbers_of(model, seen))
 
-    seen = observe(runner, plan)[-1]
+    seen = observe(runner, plan, watch)[-1]
     verdict = judge(model if seen.name == model.name else card, known, seen)
     write_text(log, redact(seen.log or verdict.detail))
     if verdict.outcome != "not-run" and _is_repeatable(seen):
@@ -136,8 +143,9 @@ class CardRun:
             borrows_toolkit=bool(host and (not host.toolkit or host.toolkit.is_borrowed)),
         )
         title = "Serving" if seconds is None else f"Trying `{self._command(setup)}`"
-        with self.progress.step(f"{title} on {self._cards(setup.gpus)}"):
-            return try_serving(self.runner, known, self.question, setup, seconds)
+        title += f" on {self._cards(setup.gpus)}"
+        with self.progress.step(title), Watch(self.progress) as watch:
+            return try_serving(self.runner, known, self.question, setup, watch, seconds)
 
     def _command(self, setup: Setup) -> str:
         spelling = setup.backend and BACKENDS[setup.backend].spellings[0]

@@ -16,6 +16,7 @@ _UNSEEN, _UNSEEN_WITH_NCCL = GIB // 2, 2 * GIB
 OUTSIDE_THE_SHARE = GIB
 _MOST_CARDS_ON_A_BOARD = 8
 _SHORTEST_USEFUL_CONTEXT = 2048
+_MODEST_SEQUENCES = 128  # vLLM takes 256 or 1,024, by the card.
 
 
 def margin(startup: Startup, cards: int) -> int:
@@ -76,6 +77,12 @@ def _shorter_context(failure: Failure) -> Iterator[Setup]:
         yield failure.setup.setting("--max-model-len", tokens // 1024 * 1024)
 
 
+def _fewer_sequences(failure: Failure) -> Iterator[Setup]:
+    given = failure.setup.arguments.get("--max-num-seqs") or ""
+    if fewer := int(given) // 2 if given.isdecimal() else _MODEST_SEQUENCES:
+        yield failure.setup.setting("--max-num-seqs", fewer)
+
+
 def _more_cards(failure: Failure) -> Iterator[Setup]:
     setup = failure.setup
     if 2 * setup.gpus <= _MOST_CARDS_ON_A_BOARD:
@@ -116,6 +123,7 @@ def _another_backend(failure: Failure) -> Iterator[Setup]:
 # By their names in symptoms.toml.
 CHANGES: dict[str, Callable[[Failure], Iterator[Setup]]] = {
     "shorter-context": _shorter_context,
+    "fewer-sequences": _fewer_sequences,
     "more-cards": _more_cards,
     "float16": _float16,
     "float32": _float32,

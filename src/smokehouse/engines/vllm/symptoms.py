@@ -38,11 +38,13 @@ class Symptom(Words):
 class _Table(Frozen):
     causes: dict[str, list[_Place]]
     figures: dict[str, Words]
+    stages: dict[str, Words]
     symptom: list[Symptom]
 
 
 TABLE = _Table(**own_table("engines/vllm/symptoms.toml"))
 FIGURES = {name: words.pattern for name, words in TABLE.figures.items()}
+STAGES = {words.pattern: name for name, words in TABLE.stages.items()}
 
 
 def is_caused_by(cause: str, error: Raised | None) -> bool:

@@ -4,21 +4,25 @@ import json
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
 from pydantic import TypeAdapter
 
+from smokehouse.engines.vllm.symptoms import STAGES
 from smokehouse.errors import Unavailable, tail
 from smokehouse.files import cache_folder, checksum_of, code_version
 from smokehouse.progress import Progress
 from smokehouse.results.cells import Check
-from smokehouse.run.protocol import MARKER, Account, Known, Observation, Plan
+from smokehouse.run.journal import OBSERVATION, Journal
+from smokehouse.run.protocol import MARKER, STAGE, Account, Known, Observation, Plan, Probe, Stage
 from smokehouse.run.verdict import as_check, judge
+from smokehouse.run.watch import Watch
 from smokehouse.virtual_gpu.description import Card
 
-OBSERVATION = TypeAdapter(Observation)
+_STAGE = TypeAdapter(Stage)
 _BYTES_FOR_A_JOB = 6 * 2**30  # a server's processes, and two of nvcc's on FlashInfer's sources
 _CARD_CODE = ("virtual_gpu/**/*.py", "virtual_gpu/api/*", "virtual_gpu/c/**/*.[ch]")
 
@@ -95,17 +99,42 @@ def probed(plan: Plan, observations: Iterable[Observation]) -> dict[str, Probed]
     return results
 
 
-def observe(runner: Runner, plan: Plan, side_by_side: int = 1) -> list[Observation]:
+def _watched(probe: Probe) -> Probe:
+    return replace(probe, stages=STAGES, sequel=probe.sequel and _watched(probe.sequel))
+
+
+def observe(
+    runner: Runner, plan: Plan, watch: Watch, journal: Journal | None = None, side_by_side: int = 1
+) -> list[Observation]:
     """A runner that breaks down loses its own probes, and no others."""
+    compile_jobs = max(2, _jobs(runner) // side_by_side)
+    sent = replace(plan, probes=tuple(map(_watched, plan.probes)), compile_jobs=compile_jobs)
 
     def lines() -> Iterator[str]:
         try:
-            compile_jobs = max(2, _jobs(runner) // side_by_side)
-            yield from runner.output(replace(plan, compile_jobs=compile_jobs))
+            for line in runner.output(sent):
+                if not line.startswith(STAGE):
+                    yield line
+                    continue
+                with suppress(ValueError):
+                    if (stage := _STAGE.validate_json(line[len(STAGE) :])).target in plan.targets:
+                        watch.goes_on(stage)
         except Unavailable as error:
             yield error.message
 
-    return list(observations_in(lines(), plan))
+    observations, known = [], dict(plan.targets)
+    probes = {(name, p.name): p for p in plan.probes for name in known if p.target in (None, name)}
+    for seen in observations_in(lines(), plan):
+        observations.append(seen)
+        targets = [target for target in seen.targets if (target, seen.name) in probes]
+        if targets and seen.ending != "lost" and (targets[0], seen.name) not in plan.answered:
+            probe = probes[targets[0], seen.name]
+            outcome = judge(probe, known[targets[0]], seen).outcome
+            if journal and outcome == "pass":
+                journal.keep(probe, seen)
+            watch.has_ended(seen, outcome)
+        known |= {target: known[target].after(seen.account.learned) for target in targets}
+    return observations
 
 
 def _jobs(runner: Runner) -> int:
@@ -113,9 +142,14 @@ def _jobs(runner: Runner) -> int:
     return max(1, min(cores, memory // _BYTES_FOR_A_JOB))
 
 
-def run_plan(runner: Runner, plan: Plan, subject: str, progress: Progress) -> dict[str, Probed]:
+def run_plan(
+    runner: Runner, plan: Plan, subject: str, progress: Progress, journal: Journal | None = None
+) -> dict[str, Probed]:
     """First what needs no card, then the machine's hardware, then a virtual card for each other."""
     seen: list[Observation] = []
+    if journal and (answered := journal.answered(plan)):
+        progress.note(f"Going on from an interrupted run, which passed {len(answered)} checks.")
+        plan = replace(plan, answered=answered)
 
     def learned() -> dict[str, Known]:
         return {target: each.known for target, each in probed(plan, seen).items()}
@@ -125,32 +159,27 @@ def run_plan(runner: Runner, plan: Plan, subject: str, progress: Progress) -> di
         (plan.part("forward"), f"Running {subject} on this machine's hardware"),
     ):
         if part.probes:
-            with progress.step(title):
-                seen += observe(runner, replace(part, targets=learned()))
+            with progress.step(title), Watch(progress) as watch:
+                seen += observe(runner, replace(part, targets=learned()), watch, journal)
     launches = []
     for target, known in learned().items():
         if any(probe.is_wanted(known) for probe in plan.part("launch").probes):
             launches.append(replace(plan.part("launch"), targets={target: known}))
     if launches:
-        with progress.step(f"Launching {subject} on virtual cards"):
-            seen += _observe_side_by_side(runner, launches, progress)
+        with progress.step(f"Launching {subject} on virtual cards"), Watch(progress) as watch:
+            seen += _observe_side_by_side(runner, launches, watch, journal)
     return probed(plan, seen)
 
 
 def _observe_side_by_side(
-    runner: Runner, plans: list[Plan], progress: Progress
+    runner: Runner, plans: list[Plan], watch: Watch, journal: Journal | None
 ) -> list[Observation]:
     """Most of a check keeps one core busy."""
     workers = min(_jobs(runner), len(plans))
-
-    def launch(plan: Plan) -> list[Observation]:
-        seen = observe(runner, plan, workers)
-        progress.note(f"{', '.join(plan.targets)} is done.")
-        return seen
-
     with ThreadPoolExecutor(workers) as pool:
         try:
-            return [seen for own in pool.map(launch, plans) for seen in own]
+            runs = pool.map(lambda plan: observe(runner, plan, watch, journal, workers), plans)
+            return [seen for own in runs for seen in own]
         except BaseException:  # Ctrl-C reaches this thread alone.
             pool.shutdown(wait=False, cancel_futures=True)
             runner.end_runs()

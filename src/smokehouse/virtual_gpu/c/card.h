@@ -294,6 +294,7 @@ typedef struct {
 
 /* `bad_shape` is the error for a grid or a block out of bounds. Driver and runtime differ there. */
 Status vg_launch(Kernel *kernel, const Launch *launch, void **arguments, Status bad_shape);
+Status vg_largest_cluster(int *blocks, Kernel *kernel);
 Status vg_active_clusters(int *clusters, Kernel *kernel, const Launch *launch);
 
 /* execution.c */

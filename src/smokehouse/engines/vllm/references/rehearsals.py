@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from typing import Any
+
+_VARIABLE = "SMOKEHOUSE_SKIPS_REHEARSALS"
 
 
 def thinned(sizes: list[int]) -> list[int]:
@@ -13,30 +16,35 @@ def thinned(sizes: list[int]) -> list[int]:
     return [size for size in sizes if size in largest.values()]
 
 
-def _capture_fewer_graphs(module: Any) -> None:
-    """vLLM has by then chosen its sizes for this card and this model."""
-    finish = getattr(module.CompilationConfig, "post_init_cudagraph_sizes", None)
-    if not (finish and os.environ.get("SMOKEHOUSE_FEWER_GRAPHS")):
+def _with_fewer_graphs(choose_sizes: Callable[[Any], None], config: Any) -> None:
+    """vLLM chooses its sizes, and is then given some of them as a user would give them."""
+    graphs = config.compilation_config
+    lists = [name for name in vars(graphs) if re.search(r"cudagraph_capture_\w*sizes$", name)]
+    were_chosen = any(getattr(graphs, name) for name in (*lists, "compile_sizes"))
+    choose_sizes(config)
+    if were_chosen or not getattr(graphs, "max_cudagraph_capture_size", 0):
         return
+    if by_kind := [name for name in lists if name != "cudagraph_capture_sizes"]:
+        graphs.cudagraph_capture_sizes = graphs.max_cudagraph_capture_size = None
+    for name in by_kind or lists:
+        if sizes := getattr(graphs, name):
+            setattr(graphs, name, thinned(sizes))
+    choose_sizes(config)
 
-    def thin_and_finish(config: Any) -> Any:
-        lists = [name for name in vars(config) if re.search(r"cudagraph_capture_\w*sizes$", name)]
-        # Where it has a list for each kind of graph, the plain one is only their sum.
-        for name in [name for name in lists if not name.startswith("cudagraph")] or lists:
-            if sizes := getattr(config, name):
-                setattr(config, name, thinned(sizes))
-        return finish(config)
 
-    module.CompilationConfig.post_init_cudagraph_sizes = thin_and_finish
+def _capture_fewer_graphs(module: Any) -> None:
+    choose = getattr(module.VllmConfig, "_set_cudagraph_sizes", None)
+    if choose and os.environ.get(_VARIABLE):
+        module.VllmConfig._set_cudagraph_sizes = lambda config: _with_fewer_graphs(choose, config)
 
 
 def _forbid_tuning(module: Any) -> None:
     """It would compile each of an operator's kernels, to choose by times that mean nothing here."""
-    if os.environ.get("SMOKEHOUSE_NO_TUNING"):
+    if os.environ.get(_VARIABLE):
         module.AutoTuner.is_tuning_mode = property(lambda _: False, lambda *_: None)
 
 
 AFTER_IMPORT = {
-    "vllm.config.compilation": _capture_fewer_graphs,
+    "vllm.config.vllm": _capture_fewer_graphs,
     "flashinfer.autotuner": _forbid_tuning,
 }

@@ -139,6 +139,14 @@ Status vg_launch(Kernel *kernel, const Launch *launch, void **arguments, Status 
   return vg_execute(kernel, launch, volume(cluster) ? cluster : (Shape){1, 1, 1}, arguments);
 }
 
+Status vg_largest_cluster(int *blocks, Kernel *kernel) {
+  Status status = vg_load_kernel(kernel, false);
+  if (status) return status;
+  int most = kernel->allows_large_clusters ? LARGEST_CLUSTER : PORTABLE_CLUSTER;
+  *blocks = vg_attribute(DEVICE_CLUSTER_LAUNCH) ? (int)volume(kernel->demands.cluster) ?: most : 0;
+  return SUCCESS;
+}
+
 /* A real card may hold fewer, since a cluster must lie within one group of multiprocessors. */
 Status vg_active_clusters(int *clusters, Kernel *kernel, const Launch *launch) {
   Status status = vg_load_kernel(kernel, false);
@@ -171,6 +179,10 @@ Status vg_cuLaunchKernelEx(const Configuration *given, Kernel *kernel, void **ar
 Status vg_cuOccupancyMaxActiveClusters(int *clusters, Kernel *kernel, const Configuration *given) {
   Launch launch = launch_of(given);
   return vg_active_clusters(clusters, kernel, &launch);
+}
+
+Status vg_cuOccupancyMaxPotentialClusterSize(int *blocks, Kernel *kernel) {
+  return vg_largest_cluster(blocks, kernel);
 }
 
 Status vg_cuLaunchKernel(Kernel *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z,

@@ -397,6 +397,10 @@ Status cudaOccupancyMaxActiveClusters(int *clusters, const void *function, const
   return WITH_KERNEL(function, vg_active_clusters(clusters, kernel, launch));
 }
 
+Status cudaOccupancyMaxPotentialClusterSize(int *blocks, const void *function) {
+  return WITH_KERNEL(function, vg_largest_cluster(blocks, kernel));
+}
+
 Status cudaLibraryLoadData(Module **library, const void *image) {
   return ANSWER(vg_load_library(library, image, CALLER));
 }

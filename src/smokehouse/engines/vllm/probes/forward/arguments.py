@@ -8,12 +8,9 @@ import sys
 from pathlib import Path
 
 from smokehouse.engines.vllm.probes.installed_vllm import layout, sources_of, spelling_of
-from smokehouse.portable.flags import Flags, flag_of
+from smokehouse.portable.flags import Flags
 from smokehouse.probes.outcome import CannotTell
 from smokehouse.run.protocol import SHIPPED_FILES, Known, Serving
-
-# With these the user has chosen the sizes of CUDA graphs, or may have.
-_OF_GRAPHS = ("--compilation-config", "-cc", "--cudagraph", "--cuda-graph", "--max-cudagraph")
 
 
 def command_of(serving: Serving) -> list[str]:
@@ -40,8 +37,6 @@ def prepare(known: Known, serving: Serving) -> Flags:
     os.environ.update(layout()["variables"]["patient"])
     if known.skips_rehearsals:
         os.environ.update(layout()["variables"]["without-rehearsals"] | os.environ)
-        if not any(flag_of(word).startswith(_OF_GRAPHS) for word in serving.arguments):
-            os.environ["SMOKEHOUSE_FEWER_GRAPHS"] = "1"
     if known.on_virtual_card and known.card and known.card.count > 1:
         os.environ.update(layout()["variables"]["without-multicast"])
     given = [word.replace(SHIPPED_FILES, str(Path.cwd())) for word in serving.arguments]

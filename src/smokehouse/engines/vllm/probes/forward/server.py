@@ -139,6 +139,11 @@ class Server:
         """Early releases name none."""
         return re.findall(r"\w+", self.startup.tasks or "") or ["generate"]
 
+    def _has_lost_a_process(self) -> bool:
+        """Whether one ended with an exception, and the server itself then logged an error."""
+        _, died, later = Path(os.environ[witness.EVENTS]).read_bytes().partition(b'"fatal"')
+        return bool(died) and b'"logged", "pid": %d,' % self.process.pid in later
+
     def wait_until_ready(self) -> None:
         doing("waiting for the server to start")
         while self.process.poll() is None:
@@ -147,6 +152,8 @@ class Server:
                 return
             if status == 500:  # It is up, and waiting will not mend it.
                 raise self.failure("the server answers /health with 500.", status)
+            if self._has_lost_a_process():  # vLLM 0.35 then neither starts nor ends.
+                doing("waiting for a server that has lost a process as it started", is_brief=True)
             time.sleep(0.2)
         self._reader.join(5)
         last_words = "".join(self._lines[-1:]).strip()[:500]

@@ -1,0 +1,70 @@
+"""Tells the host what a running probe is doing. Nothing here decides a verdict."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from smokehouse.run.protocol import STAGE, Known, Probe, Stage
+
+_LOOK_EVERY = 2  # seconds, so that a shorter stage is seldom named
+
+
+def announce(probe: Probe, known: Known, words: str, log: str = "") -> None:
+    if probe.stages is not None:
+        print(STAGE + json.dumps(Stage(known.target, probe.name, words, log)), flush=True)
+
+
+class _Follower:
+    def __init__(self, probe: Probe, folder: Path) -> None:
+        self._probe, self._folder = probe, folder
+        self._read, self._step = 0, ""
+        self.words = ""
+
+    def _new_lines(self) -> str:
+        with (self._folder / "log").open("rb") as log:
+            log.seek(self._read)
+            text = log.read(self._probe.log_bytes)
+        # A progress bar ends its lines with a carriage return.
+        whole = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
+        self._read += whole or len(text) * (len(text) == self._probe.log_bytes)
+        return text[:whole].decode(errors="replace")
+
+    def look(self) -> str:
+        """Gives the new lines. The probe's own word of a step is later than they are."""
+        lines, latest = self._new_lines(), -1
+        for pattern, words in (self._probe.stages or {}).items():
+            for found in re.finditer(pattern, lines):
+                if found.start() > latest:
+                    latest, self.words = found.start(), words
+        step = (self._folder / "doing").read_text(encoding="utf-8", errors="replace")
+        if step and step != self._step:
+            self.words = self._step = step
+        return lines
+
+
+@contextlib.contextmanager
+def reporting(
+    probe: Probe, known: Known, folder: Path, compiled_module: Callable[[], str | None]
+) -> Iterator[None]:
+    ended = threading.Event()
+
+    def follow() -> None:
+        follower, said = _Follower(probe, folder), ""
+        while not ended.wait(_LOOK_EVERY):
+            lines, module = follower.look(), compiled_module()
+            words = f"compiling FlashInfer's {module}" if module else follower.words
+            if lines or words != said:
+                announce(probe, known, said := words, lines)
+
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()

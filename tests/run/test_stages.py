@@ -1,0 +1,98 @@
+"""What a person sees of a running probe, and what is left of an interrupted run."""
+
+import json
+import os
+import re
+import subprocess
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from smokehouse.cli.terminal import Terminal
+from smokehouse.engines.vllm.symptoms import STAGES, TABLE
+from smokehouse.probes import stages, supervise
+from smokehouse.run.journal import Journal
+from smokehouse.run.protocol import STAGE, Known, Observation, Plan, Probe, Stage
+from smokehouse.run.watch import Watch
+
+PROBE = Probe("launch", "serving", "", stages=STAGES)
+
+
+@pytest.mark.parametrize("words", TABLE.stages)
+def test_each_stage_is_known_by_a_real_line(words):
+    line = TABLE.stages[words].line
+    assert [each for pattern, each in STAGES.items() if re.search(pattern, line)] == [words]
+
+
+def test_a_probe_is_followed_through_its_log_its_compilers_and_its_own_steps(tmp_path, monkeypatch):
+    (module := tmp_path / "cached_ops/batch_prefill_with_kv_cache_f16").mkdir(parents=True)
+    script = f"""
+        until_told() {{ until grep -q "$1" {tmp_path}/told; do sleep 0.02; done; }}
+        until_told starting
+        echo 'Loading model from scratch...' >>log; until_told loading
+        (cd {module}; until_told FlashInfer)
+        printf 'Capturing CUDA graphs: 10%%\\r' >>log; until_told capturing
+        printf 'asking' >doing; until_told asking
+    """
+    (told := tmp_path / "told").touch()
+    monkeypatch.setattr(stages, "_LOOK_EVERY", 0.02)
+    with told.open("a", buffering=1) as output, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", output)
+        supervise.run_probe(
+            replace(PROBE, deadline=20),
+            Known(target="sm80"),
+            lambda folder: subprocess.Popen(
+                ["sh", "-c", script], cwd=folder, start_new_session=True
+            ),
+            tmp_path,
+        )
+    said = [Stage(*json.loads(line.removeprefix(STAGE))) for line in told.read_text().splitlines()]
+    assert list(dict.fromkeys(stage.words for stage in said)) == [
+        "starting",
+        "loading the model",
+        "compiling FlashInfer's batch_prefill",
+        "capturing CUDA graphs",
+        "asking",
+    ]
+    assert "".join(stage.log for stage in said).encode() == (tmp_path / "log").read_bytes()
+
+
+def test_a_log_has_each_change_of_stage_and_an_interruption_names_the_last(capsys):
+    def interrupted_run():
+        with Watch(Terminal(as_json=False)) as watch:
+            watch.goes_on(Stage("sm80", "llama", "starting", "of another check\n"))
+            watch.has_ended(Observation("llama", "finished", targets=("sm80",), seconds=3), "pass")
+            watch.goes_on(Stage("sm80", "serving", "warming up", "one\n"))
+            watch.goes_on(Stage("sm80", "serving", "warming up", "https://me:secret@host/two\n"))
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted_run()
+    *lines, last = capsys.readouterr().err.splitlines()
+    assert lines == [
+        "  sm80: llama, starting",
+        "  ✓ sm80: llama, 3 s",
+        "  sm80: serving, warming up",
+    ]
+    text, _, path = last.partition(" Its log is ")
+    assert text == "sm80 serving was stopped while warming up."
+    assert re.fullmatch(r"one\nhttps://((?!secret).)*host/two\n", Path(path).read_text())
+
+
+def test_a_passed_check_is_taken_up_only_soon_and_for_the_same_question(tmp_path, monkeypatch):
+    (config := tmp_path / "config.json").write_text("{}")
+    probe = replace(PROBE, attached={"model/config.json": os.fspath(config)})
+    on_hardware = Probe("forward", "llama", "")
+    plan, journal = Plan((probe, on_hardware), {"sm80": Known()}), Journal({"sm80": "image"})
+    for each in plan.probes:
+        journal.keep(each, Observation(each.name, "finished", targets=("sm80",)))
+    assert list(journal.answered(plan)) == [("sm80", "serving")]
+    assert not Journal({"sm80": "another image"}).answered(plan)
+    with monkeypatch.context() as patch:
+        later = time.time() + 25 * 3600
+        patch.setattr(time, "time", lambda: later)
+        assert not journal.answered(plan)
+    config.write_text('{"rope_theta": 1}')
+    assert not journal.answered(plan)
