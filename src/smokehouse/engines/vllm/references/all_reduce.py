@@ -101,6 +101,10 @@ def _answer_for_flashinfer(module: Any) -> None:
         return made
 
     module.trtllm_create_ipc_workspace_for_all_reduce_fusion = create_and_join
+    # It marks the places of a workspace that only the kernel reads.
+    module.trtllm_lamport_initialize = Reference(lambda: None, ["*"]).around(
+        "flashinfer::trtllm_lamport_initialize", module.trtllm_lamport_initialize
+    )
     module.trtllm_allreduce_fusion = Reference(_reduce_and_norm, _OF_ITS_WORK).around(
         "flashinfer::trtllm_allreduce_fusion", module.trtllm_allreduce_fusion
     )

@@ -76,7 +76,7 @@ class Trial:
         request = questions.completion_request(_TRACED_TOKENS, 0)
         Path(trace, "tokens").write_text(str(_TRACED_TOKENS), encoding="utf-8")
         answer = questions.streamed_answer(server, request)
-        server.stop()
+        server.end()
         _require_all_computed()
         if self.judge.error_of([answer]) <= allowed:
             sentence = (
@@ -150,7 +150,7 @@ class Trial:
         _require_all_computed()
         mark("counts")
         if not comparison.is_right:
-            server.stop()
+            server.end()
             where, fix = "", _ANOTHER_WAY
             with contextlib.suppress(CannotTell, Mismatch), judging():
                 where, fix = self._explained(answers, comparison.allowed, generates)

@@ -63,7 +63,7 @@ def _cut_down(known: Known, serving: Serving, source: Path | None, config: Confi
         small = SmallModel(folder, config, is_cut_down=True)
         server = small.start(known, serving, arguments)
         account = Trial(known, serving, arguments, small, judge).compare(server)
-        server.stop()
+        server.end()
     return account
 
 
@@ -92,7 +92,7 @@ def _with_own_weights(known: Known, serving: Serving, own: UserModel, config: Co
             account = Trial(known, serving, arguments, small, judge).compare(server)
         except CannotTell as reason:
             account = Account("It started with its weights.", why_unchecked=str(reason).rstrip("."))
-        server.stop()
+        server.end()
     return replace(account, text=met + account.text)
 
 

@@ -205,6 +205,11 @@ class Server:
         body = self.answer("a completion", "/v1/completions", {"temperature": 0, **request})
         return dict(json.loads(body)["choices"][0])
 
+    def end(self) -> None:
+        """For a server of our own settings, whose way of stopping says nothing of the user's."""
+        self.process.terminate()
+        self._reader.join(GRACE_SECONDS)
+
     def stop(self) -> None:
         doing("waiting for the server to stop")
         if self.process.poll() is not None:
