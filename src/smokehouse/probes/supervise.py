@@ -37,7 +37,7 @@ from smokehouse.run.protocol import (
     Raised,
 )
 
-_COMPILERS = ("cc1", "cicc", "cudafe", "ptxas", "nvlink", "tileiras")
+_COMPILERS = ("cc1", "cicc", "cudafe", "ptxas", "nvlink", "nvrtc", "tileiras")
 _LOOK_EVERY = 0.5
 _FULL_DISK = 2**24  # free bytes. A writer that fails removes its file, and so leaves some.
 _MOST_ERRORS = 5

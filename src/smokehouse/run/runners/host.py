@@ -97,6 +97,7 @@ class HostRunner:
         variables |= {
             "FLASHINFER_WORKSPACE_BASE": str(shared),
             "TRITON_CACHE_DIR": f"{shared}/triton",
+            "HUMMING_CACHE_DIR": f"{shared}/humming",
             "DG_JIT_CACHE_DIR": f"{shared}/deep_gemm",
             "TRTLLM_DG_CACHE_DIR": f"{shared}/tensorrt_llm",
         }
