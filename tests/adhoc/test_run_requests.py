@@ -72,6 +72,16 @@ def test_a_queue_that_does_not_drain_is_broken(servable, monkeypatch, fault, wor
     assert (run.code, words in findings_of(run)[0]["message"]) == (1, True)
 
 
+def test_a_server_that_outlives_its_engine_is_not_waited_for(servable):
+    run = check(servable, "--serve-args=--fault calls-wrongly lingers", "--no-fixes")
+    message = findings_of(run)[0]["message"]
+    assert (run.code, "engine died as it started. It raised RuntimeError: _C" in message) == (
+        1,
+        True,
+    )
+    assert "sm75: launch-model, waiting for the server to start" in run.err
+
+
 @pytest.mark.slow
 def test_a_draft_model_comes_from_the_hub(servable, hub):
     hub.models["org/draft"] = {"config.json": config().encode()}

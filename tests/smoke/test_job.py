@@ -63,6 +63,7 @@ def test_each_cell_gets_a_valid_job_for_its_own_nodes(small):
     assert "--push" in small.run("smoke", "--emit-job").err
 
     (job,) = small.ok("smoke", "--emit-job", "sm75", "--image", IMAGE, "--json").json["jobs"]
+    assert 4 < job["spec"]["activeDeadlineSeconds"] / 3600 < 9
     assert len(json.dumps(job)) < 250_000  # `kubectl apply` keeps a copy in a note of 256 KiB.
     job["spec"]["template"]["spec"]["nodeSelectors"] = {}
     with pytest.raises(kubernetes_validate.ValidationError):

@@ -4,7 +4,8 @@ import functools
 import gc
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -143,6 +144,22 @@ def build_image(job: BuildJob, report: Report, baker: Baker, progress: Progress)
     return build
 
 
+@contextmanager
+def _loading(subject: str, image: Image, progress: Progress) -> Iterator[Callable[[int], None]]:
+    """The engine unpacks the layers only once it has them all, which takes the longest."""
+    sent = 0
+    with progress.step(f"Loading {subject}", image.size) as advance:
+
+        def count(size: int) -> None:
+            nonlocal sent
+            advance(size)
+            before, sent = sent, sent + size
+            if before < image.size <= sent:
+                progress.stage("the engine", "unpacking the layers")
+
+        yield count
+
+
 def _with_baked_layers(
     image: Image, job: BuildJob, baker: Baker, work: Path, progress: Progress
 ) -> tuple[Image, dict[str, Baked]]:
@@ -150,7 +167,7 @@ def _with_baked_layers(
 
     @functools.cache
     def unbaked() -> str:
-        with progress.step(f"Loading {job.stack.name}, to bake it", image.size) as advance:
+        with _loading(f"{job.stack.name}, to bake it", image, progress) as advance:
             return load(job.engine, image, f"smokehouse/unbaked:{job.stack.name}", advance)
 
     baked = baked_layers(job, unbaked, baker, progress)
@@ -210,7 +227,7 @@ def _deliver(
     if options.layout:
         image.copy_to(options.layout, stack.name)
     if options.loads:
-        with progress.step(f"Loading {local_name(stack)}", image.size) as advance:
+        with _loading(local_name(stack), image, progress) as advance:
             load(engine, image, local_name(stack), advance)
     if not options.repository:
         return None

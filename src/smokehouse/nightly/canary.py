@@ -136,6 +136,7 @@ def forecast(
             tried = Trials(trial, folder, sources, options, progress)
             with progress.step(f"Resolving {stack.name}"):
                 new = tried.resolve()
+            progress.note(f"Trying {stack.name} with vLLM {new.vllm_version or 'from source'}.")
             cells = tried.run(new)
         except (Broken, Unavailable) as error:
             return Forecast(stack.name, None, is_newest, verdict_after(error), [], [error.message])

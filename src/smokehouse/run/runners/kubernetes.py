@@ -17,7 +17,7 @@ from smokehouse.image.contents import CACHE
 from smokehouse.matrix.stack import Stack
 from smokehouse.results.cells import Rung
 from smokehouse.run.plan import ARBITRARY_UID, MODELS
-from smokehouse.run.protocol import Plan
+from smokehouse.run.protocol import LONGEST, Plan
 from smokehouse.run.shipping import ARGUMENTS, FOLDER, probe_files
 from smokehouse.stored import Frozen
 
@@ -68,6 +68,13 @@ class Nodes:
     selector: Mapping[str, str]
     tolerated: Sequence[str] = ()  # the keys of their taints
     runtime_class: str | None = None
+
+
+def _longest_run(plan: Plan, hardware: Target | None) -> int:
+    """In which every probe may hang, and one may last as long as any is let."""
+    probes = [each for each in plan.probes if not (hardware and each.rung == "launch")]
+    deadlines = [each.deadline for probe in probes for each in (probe, probe.sequel) if each]
+    return math.ceil(sum(deadlines) + LONGEST * max(deadlines, default=0))
 
 
 def _placement(target: Target | None, nodes: Nodes) -> dict[str, Any]:
@@ -150,7 +157,7 @@ def job_for(
         "metadata": {"name": f"smoke-{readable}-{target}-{unique}", "labels": labels},
         "spec": {
             "backoffLimit": 0,
-            "activeDeadlineSeconds": math.ceil(plan.longest_run) + _PULL_SECONDS,
+            "activeDeadlineSeconds": _longest_run(plan, hardware) + _PULL_SECONDS,
             "template": {"metadata": {"labels": dict(labels)}, "spec": pod},
         },
     }

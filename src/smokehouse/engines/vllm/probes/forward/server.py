@@ -27,6 +27,7 @@ from smokehouse.run.protocol import Known, Startup
 _OLD_NAMES = {"Flash Attention": "FLASH_ATTN", "Triton": "TRITON_ATTN"}
 _GUESTS = Path(__file__).with_name("guests")  # modules that a flag can make the server import
 NAME = "probe"  # that the model is served by
+_SECONDS_TO_EXIT = 5
 GRACE_SECONDS = 30  # what Kubernetes gives a pod before it kills it
 
 
@@ -139,10 +140,13 @@ class Server:
         """Early releases name none."""
         return re.findall(r"\w+", self.startup.tasks or "") or ["generate"]
 
-    def _has_lost_a_process(self) -> bool:
-        """Whether one ended with an exception, and the server itself then logged an error."""
-        _, died, later = Path(os.environ[witness.EVENTS]).read_bytes().partition(b'"fatal"')
-        return bool(died) and b'"logged", "pid": %d,' % self.process.pid in later
+    def _has_outlived_its_engine(self) -> bool:
+        """vLLM 0.35 neither starts nor ends if its engine dies in the last step of its start."""
+        if b'"kind": "EngineDeadError"' not in Path(os.environ[witness.EVENTS]).read_bytes():
+            return False
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(_SECONDS_TO_EXIT)
+        return self.process.poll() is None
 
     def wait_until_ready(self) -> None:
         doing("waiting for the server to start")
@@ -152,8 +156,8 @@ class Server:
                 return
             if status == 500:  # It is up, and waiting will not mend it.
                 raise self.failure("the server answers /health with 500.", status)
-            if self._has_lost_a_process():  # vLLM 0.35 then neither starts nor ends.
-                doing("waiting for a server that has lost a process as it started", is_brief=True)
+            if self._has_outlived_its_engine():
+                raise self.failure("the server's engine died as it started.")
             time.sleep(0.2)
         self._reader.join(5)
         last_words = "".join(self._lines[-1:]).strip()[:500]
