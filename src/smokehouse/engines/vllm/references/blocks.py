@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import fcntl
 import functools
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ....virtual_gpu import log as card_log
 from ....virtual_gpu.compute.answering import Reference, Unanswered, require_within
 from ....virtual_gpu.compute.views import clear, stays_zero, write
 from .scaled import by_group
@@ -61,9 +65,21 @@ def _multiply_by_experts(
     return None
 
 
+def _in_turn(entry: Callable[..., Any]) -> Callable[..., Any]:
+    """A first call compiles. The other cards' processes wait for that, and do not do the same."""
+
+    @functools.wraps(entry)
+    def call(*positional: Any, **named: Any) -> Any:
+        with Path(os.environ[card_log.VARIABLE], "compiling").open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return entry(*positional, **named)
+
+    return call
+
+
 def _answer_for_deep_gemm(module: Any) -> None:
     """vLLM's wrappers name no parameters, so ours do."""
-    dense, grouped = module.fp8_gemm_nt, module.m_grouped_fp8_gemm_nt_contiguous
+    dense, grouped = map(_in_turn, (module.fp8_gemm_nt, module.m_grouped_fp8_gemm_nt_contiguous))
 
     def launch_dense(a: Scaled, b: Scaled, d: Tensor, *more: Any, **named: Any) -> Any:
         return dense(a, b, d, *more, **named)
@@ -100,7 +116,7 @@ def _quantize_and_multiply(
 def _answer_for_flashinfer(module: Any) -> None:
     name, reference = "fp8_blockscale_gemm_sm90", Reference(_quantize_and_multiply, ["out_dtype"])
     if entry := getattr(module, name, None):
-        setattr(module, name, reference.around(f"flashinfer::{name}", entry))
+        setattr(module, name, reference.around(f"flashinfer::{name}", _in_turn(entry)))
 
 
 AFTER_IMPORT = {
