@@ -19,6 +19,8 @@ def with_faults(project, faults, *more):
         ("lacks-a-reference grammar-rejects", 3, "only launched attend"),
         ("miscounts", 1, "num_output_placeholders"),
         ("lacks-a-reference calls-wrongly", 1, "rotary_embedding"),
+        ("is-cut-short asserts", 1, "out of bounds"),
+        ("lacks-a-reference asserts", 3, "out of bounds"),
         ("steers-by-a-number", 1, "cannot reshape"),
         ("lacks-a-reference steers-by-a-number", 3, "cannot reshape"),
     ],

@@ -36,6 +36,13 @@ def _nvcc_of_flashinfer(environment: dict[str, str]) -> str | None:
     return next(filter(None, map(shutil.which, places)), None)
 
 
+def _may_be_of_a_cut_warm_up(seen: Observation) -> bool:
+    """A kernel's fault proves nothing after work that the card left out."""
+    if not (seen.account.is_weightless and seen.card and seen.card.only_launched):
+        return False
+    return any(refusal.rule == card_log.FAULT for refusal in seen.card.refusals)
+
+
 class VirtualMachine:
     def __init__(
         self,
@@ -67,6 +74,8 @@ class VirtualMachine:
 
     def run(self, probe: Probe, known: Known) -> Observation:
         seen = self._run_alone(probe, known)
+        if _may_be_of_a_cut_warm_up(seen):
+            seen = self._run_alone(probe, replace(known, cuts_warm_up=False))
         if not (probe.sequel and seen.ending == "finished"):
             return seen
         page_size = (seen.account.startup or Startup()).page_size

@@ -70,6 +70,7 @@ class Known(Learned):
     why_no_gpu: str | None = None
     on_virtual_card: bool = False
     skips_rehearsals: bool = False  # See engines/vllm/references/rehearsals.py.
+    cuts_warm_up: bool = True  # See virtual_gpu/log.py.
     page_size: int | None = None  # For a sequel: the tokens in a page of the model's cache.
 
     def after(self, learned: Learned) -> Known:

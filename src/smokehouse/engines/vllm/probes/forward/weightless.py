@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,6 +46,12 @@ def _of_the_checkpoint(headers: dict[str, bytes]) -> str:
     return f"Its loader took the checkpoint's {count:,} tensors, by their names, shapes and types."
 
 
+def _warming_up(known: Known) -> contextlib.AbstractContextManager[None]:
+    if known.on_virtual_card and known.cuts_warm_up:
+        return card_log.warming_up(Path(os.environ[card_log.VARIABLE]))
+    return contextlib.nullcontext()
+
+
 def run(known: Known, serving: Serving) -> Account:
     source = Path(serving.model.folder) if serving.model else None
     load_format = (serving.load_format or "auto").lower()
@@ -59,7 +65,7 @@ def run(known: Known, serving: Serving) -> Account:
     os.environ[card_log.WEIGHTLESS] = "1"
     command = [*command_of(serving), str(model.folder), *arguments.words, *ours]
     try:
-        with card_log.warming_up(Path(os.environ.get(card_log.VARIABLE) or tempfile.mkdtemp())):
+        with _warming_up(known):
             server = Server(command, known, serving.api_key)
             server.wait_until_ready()
         answered = converse_with_any_model(server, model, arguments, serving.requests)
