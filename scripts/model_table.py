@@ -27,7 +27,9 @@ def config_of(key):
 def write_model(key, folder):
     model = MODELS[key]
     if name := model.get("tokenizer"):
-        shutil.copytree(download_description(name, revision_of(name)), folder, dirs_exist_ok=True)
+        described = download_description(name, revision_of(name))
+        weights = shutil.ignore_patterns("*.safetensors")  # which a run of that model left there
+        shutil.copytree(described, folder, ignore=weights, dirs_exist_ok=True)
     for file, content in {"config.json": config_of(key), **model.get("files", {})}.items():
         Path(folder, file).unlink(missing_ok=True)
         Path(folder, file).write_text(json.dumps(content), encoding="utf-8")
