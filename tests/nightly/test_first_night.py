@@ -37,7 +37,10 @@ def test_a_fresh_init_ends_its_first_night_with_a_candidate(
     night.run("plan", "build", "smoke", "gate")
     assert night.failed == set(), night.logs
     tags = requests.get(f"http://{host}/v2/{name}/tags/list").json()["tags"]
-    assert [tag for tag in tags if not tag.startswith("staging-")] == [f"{servable.name}-candidate"]
+    assert [tag for tag in tags if not tag.startswith(("staging-", "compiled-"))] == [
+        f"{servable.name}-candidate"
+    ]
+    assert len(tags) == 3
     assert "✓✓✓✓○ to launch" in night.logs["gate"]
 
 
@@ -81,18 +84,19 @@ def test_this_repository_plans_its_night_and_names_the_setting_that_it_lacks(
     assert project.ok("nightly", "plan").out.count("\nbuild ") == 4
 
 
-def test_one_command_updates_the_first_release_s_workflows_and_loses_no_edit(project):
+@pytest.mark.parametrize("release", sorted(path.name for path in RELEASED.iterdir()))
+def test_one_command_updates_a_release_s_workflows_and_loses_no_edit(project, release):
     project.ok("init")
-    fresh = {path: path.read_bytes() for path in (project.folder / ".github").rglob("*.*")}
+    fresh = {path: path.read_text("latin-1") for path in (project.folder / ".github").rglob("*.*")}
     for path in fresh:
         path.unlink()
-        if path.suffix == ".yml":
-            path.write_text((RELEASED / path.name).read_text(), newline="\r\n")
+        if (RELEASED / release / path.name).exists():
+            path.write_text((RELEASED / release / path.name).read_text(), newline="\r\n")
     edited = project.folder / ".github/workflows/smokehouse.yml"
     edited.write_text(edited.read_text() + "# ours\n")
     assert "smokehouse.yml.old" in project.ok("init", "--update").err
     assert edited.with_name("smokehouse.yml.old").read_text().endswith("# ours\n")
-    assert {path: path.read_bytes() for path in fresh} == fresh
+    assert {path: path.read_text("latin-1") for path in fresh} == fresh
     assert len(list(project.folder.rglob("*.old"))) == 1
     assert project.ok("init", "--update", "--json").json["files"] == []
 

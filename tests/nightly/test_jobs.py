@@ -12,6 +12,7 @@ from smokehouse.matrix.read import read_matrix
 from smokehouse.nightly.jobs import HOSTED, smoke_jobs
 
 from fixtures import small_stack
+from fixtures.actions import Rehearsal
 from fixtures.evidence import add_result
 from fixtures.project import BASE, HOST_PYTHON
 from fixtures.wheels import make_wheel
@@ -50,6 +51,27 @@ def test_a_thousand_cells_fit_256_jobs_each_on_its_own_runner(project):
             for t in TEN
         ]
         assert sorted(placed) == sorted(wanted)
+
+
+def test_a_stack_s_targets_are_spread_over_jobs_by_the_models_that_they_serve(project):
+    models = {name: {"hub": f"org/{name}", "targets": ["sm90"]} for name in "abc"}
+    project.write(targets=["sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm120"], models=models)
+    titles = [job.title for job in smoke_jobs(read_matrix(project.folder / "matrix.yaml"))]
+    assert titles == ["small on sm75, sm80, sm86, sm89", "small on sm90", "small on sm100, sm120"]
+
+
+def test_only_a_night_that_waits_for_nothing_but_a_runner_is_overdue(project, tmp_path):
+    project.ok("init")
+    github = Rehearsal(project.folder, tmp_path / "github", {})
+    ended = {"plan": "completed", "build a": "completed", "smoke 0, a": "completed"}
+    github.runs = {
+        11: ended,
+        12: ended | {"smoke 1, a on sm90": "queued", "canary a": "in_progress"},
+        13: ended | {"smoke 1, a on sm90": "queued", "smoke 2, b": "in_progress"},
+    }
+    github.run(workflow="overdue")
+    assert (github.dispatched, github.cancelled) == ([{"judge": "12"}], [12])
+    assert "::notice::No runner took smoke 1, a on sm90." in github.logs["overdue"]
 
 
 def test_a_label_cannot_carry_an_expression(project):
@@ -111,7 +133,7 @@ def test_the_canary_tells_what_would_break_and_changes_nothing(
 def test_init_writes_the_workflows_that_this_repository_runs(project, request):
     project.ok("init")
     written = list((project.folder / ".github").rglob("*.yml"))
-    assert len(written) == 3
+    assert len(written) == 4
     for path in written:
         assert (
             path.read_text()

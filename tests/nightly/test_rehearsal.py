@@ -62,22 +62,25 @@ def test_the_sound_stack_is_released_and_no_other(
     secrets = {"REGISTRY_USERNAME": USER, "REGISTRY_PASSWORD": PASSWORD}
     night = Rehearsal(on_cpu.folder, tmp_path / "github", secrets, ["ours"], shared_layers)
     night.run("plan", "build", "smoke", "gate")
-    gate = night.logs["gate"]
-    assert released() == {"sound"}, night.logs
     assert {job.split()[0] + job.partition(",")[2] for job in night.failed} == {
         "build",
-        "gate",
         f"smoke wrong on {HERE}",
         f"smoke unaudited on {HERE}",
-        "smoke unaudited",
+        f"smoke unaudited on {ELSEWHERE}",
     }
-    assert f"offline on {HERE} (queued)" in gate
+    assert "gate" not in night.logs  # It waits for the runner that is offline, at no cost.
+    smoked, artifacts = night.logs, night.artifacts
+    night.run(workflow="overdue")
+    assert (night.cancelled, f"offline on {HERE}" in night.logs["overdue"]) == ([1], True)
+    night.run(**night.dispatched[0])
+    gate = night.logs["gate"]
+    assert (released(), list(night.logs), night.failed) == ({"sound"}, ["plan", "gate"], {"gate"})
     assert f"{ELSEWHERE}: the matrix requires only import" in gate
     assert "gemma2-default-float32 failed on job" in gate
     assert "## Smokehouse" in gate
     assert (night.artifacts / "report-1/index.html").exists()
-    kept = b"".join(path.read_bytes() for path in night.artifacts.rglob("*.*") if path.is_file())
-    assert PASSWORD not in kept.decode() + json.dumps(night.logs)
+    kept = b"".join(path.read_bytes() for path in artifacts.rglob("*.*") if path.is_file())
+    assert PASSWORD not in kept.decode() + json.dumps([smoked, night.logs])
 
     # The next night builds the same digest. Its failure must stand, though no smoke job sees it again.
     matrix["stacks"] = {

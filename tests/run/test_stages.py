@@ -12,6 +12,7 @@ import pytest
 
 from smokehouse.cli.terminal import Terminal
 from smokehouse.engines.vllm.symptoms import STAGES, TABLE
+from smokehouse.files import write_text
 from smokehouse.probes import stages, supervise
 from smokehouse.run.journal import Journal
 from smokehouse.run.protocol import STAGE, Known, Observation, Plan, Probe, Stage
@@ -28,6 +29,16 @@ def test_each_stage_is_known_by_a_real_line(words):
 
 def test_a_probe_is_followed_through_its_log_its_compilers_and_its_own_steps(tmp_path, monkeypatch):
     (module := tmp_path / "cached_ops/batch_prefill_with_kv_cache_f16").mkdir(parents=True)
+    units = ("built.o", "called.o", "not-called.o", "waiting.o")
+    rules = [f"build $name/{unit}: cuda_compile a.cu" for unit in units]
+    (module / "build.ninja").write_text("\n".join([*rules, "build $name/a.so: link built.o"]))
+    for file in (
+        *units[:3],
+        "called.o.lazy/put-off",
+        "called.o.lazy/reads",
+        "not-called.o.lazy/put-off",
+    ):
+        write_text(module / file, "")
     script = f"""
         until_told() {{ until grep -q "$1" {tmp_path}/told; do sleep 0.02; done; }}
         until_told starting
@@ -52,7 +63,7 @@ def test_a_probe_is_followed_through_its_log_its_compilers_and_its_own_steps(tmp
     assert list(dict.fromkeys(stage.words for stage in said)) == [
         "starting",
         "loading the model",
-        "compiling FlashInfer's batch_prefill",
+        "compiling FlashInfer's batch_prefill (2 of 4 files)",
         "capturing CUDA graphs",
         "asking",
     ]

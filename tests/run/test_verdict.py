@@ -63,6 +63,19 @@ def test_each_real_run_has_its_verdict(name, outcome, cause, named):
     assert (verdict.outcome, verdict.cause, named in verdict.detail) == (outcome, cause, True)
 
 
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ('raise ValueError( f"blocks ({kv_cache_config.num_blocks})" )', "memory"),
+        ("raise ValueError(msg)", None),
+    ],
+)
+def test_of_the_refusals_to_capture_graphs_only_one_is_for_memory(code, cause):
+    seen = raised_in("vllm/config/compilation.py", "resolve_cudagraph_mode_and_sizes")
+    seen = replace(seen, errors=(replace(seen.errors[0], kinds=("ValueError",), code=code),))
+    assert judge(PROBE, KNOWN, seen).cause == cause
+
+
 EXCUSES = ["num_output_placeholders", "No space left on device", "is not supported", "Killed"]
 
 

@@ -56,6 +56,13 @@ def test_the_root_cause_comes_first_with_its_place(observe, source, kind, line):
     assert (cause.kind, cause.frames[-1][:2]) == (kind, ("kit/start.py", line))
 
 
+def test_an_error_has_the_whole_statement_that_raised_it(observe):
+    (error,) = observe(
+        "blocks = 3\nraise ValueError(\n    f'{blocks} (too few)'\n)\nlater = 1"
+    ).errors
+    assert error.code == "raise ValueError( f'{blocks} (too few)' )"
+
+
 def test_a_printed_traceback_or_a_warning_is_no_error(observe):
     source = "import logging, traceback\ntry: 1 / 0\nexcept Exception:\n"
     source += "  traceback.print_exc()\n  logging.warning('no matter', exc_info=True)"

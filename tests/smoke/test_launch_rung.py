@@ -1,7 +1,11 @@
 """The launch rung, on a small stack with real kernels. The real vLLM is in tests/real."""
 
 import json
+import multiprocessing
+import os
 import re
+import shutil
+import signal
 
 import pytest
 
@@ -168,22 +172,28 @@ def test_the_stacks_own_models_are_served_without_weights(launchable, hub):
     assert checks[1]["model"]["path"] == f"org/big@{'a' * 40}"
 
 
-def test_an_interrupted_smoke_goes_on_and_gives_the_result_of_a_whole_one(
-    launchable, only_probes, monkeypatch
-):
+def test_a_killed_smoke_goes_on_and_gives_the_result_of_a_whole_one(launchable, only_probes):
     only_probes("versions", "selector", "launch-card", "launch-kernel-*", GEMMA)
     project, has_ended = launchable(), Watch.has_ended
 
-    def interrupt(watch, seen, outcome):
+    def kill(watch, seen, outcome):
         has_ended(watch, seen, outcome)
         if seen.name == "launch-kernel-flashinfer":
-            raise KeyboardInterrupt
+            os.kill(os.getpid(), signal.SIGKILL)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Watch, "has_ended", interrupt)
-        assert project.run("smoke", "sm75", "--runner=venv").code == 130
+    def smoke_until_killed():
+        Watch.has_ended = kill
+        in_venv(project)
+
+    child = multiprocessing.get_context("fork").Process(target=smoke_until_killed)
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL
+    out_of_time = in_venv(project, "--minutes=0.00001").check("versions")
+    assert (out_of_time["outcome"], out_of_time["unfinished"]) == ("not-run", True)
+    assert "The time of the run was up." in out_of_time["detail"]
     resumed, whole = in_venv(project), in_venv(project)
-    assert "interrupted run, which passed 4 checks" in resumed.err
+    assert "interrupted run, in which 4 checks ended" in resumed.err
     assert re.findall(r"✓ sm75: (\S+),", resumed.err) == [GEMMA]
     assert len(re.findall("✓ sm75", whole.err)) == 5
     first, second = (
@@ -204,16 +214,21 @@ def test_a_smoke_stops_at_the_rung_that_it_is_told_to(launchable, only_probes):
 
 @pytest.mark.long
 def test_in_containers_each_target_has_its_card_and_keeps_what_it_compiled(
-    engine, installer, index, shared_layers, launchable
+    engine, installer, index, shared_layers, launchable, monkeypatch
 ):
+    monkeypatch.setenv(
+        "SMOKEHOUSE_REGISTRY", f"{os.environ['SMOKEHOUSE_REGISTRY']}/{os.urandom(4).hex()}"
+    )
     index.add(installer)
     project = launchable(python="3.11", targets=["t4", "A100-80GB"], driver={"a100": "595"})
-    run = project.ok("smoke", "--require=launch", "--json")
+    project.ok("build", "--push")
+    run = project.ok("smoke", "--require=launch", "--push-caches", "--json")
     cards = [(c["virtual_card"]["name"], c["virtual_card"]["cuda"]) for c in run.json["cells"]]
     assert cards == [("Tesla T4", "13.0"), ("NVIDIA A100-SXM4-80GB", "13.2")]
     assert "cold\nas UID 54321, with ['lo']" in logs_of(project, "sm80")["launch-serving"]
     assert len(list(cache_folder().glob("compiled/*.tar"))) == 2
 
+    shutil.rmtree(cache_folder() / "compiled")  # as on another machine
     project.ok("smoke", "sm80", "--up-to=launch", "--require=launch")
     assert "warm" in logs_of(project, "sm80")["launch-serving"]
     (row,) = project.ok("report", "--json").json["stacks"]

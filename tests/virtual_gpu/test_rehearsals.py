@@ -1,4 +1,4 @@
-"""Fewer CUDA graphs. That a real vLLM accepts them is shown in tests/real."""
+"""Fewer CUDA graphs, on a stand-in for vLLM's configuration."""
 
 from types import SimpleNamespace
 

@@ -1,6 +1,8 @@
 import argparse
 import json
+import time
 from collections.abc import Iterator
+from datetime import timedelta
 
 from smokehouse.cli.main import dispatch
 from smokehouse.cli.options import seconds
@@ -19,7 +21,7 @@ _STEPS = {
     "build": "audit, build and push a job's stacks",
     "smoke": "smoke a job's cells by digest",
     "canary": "try a job's stacks as of today",
-    "wait": "wait for the smoke jobs, until a deadline",
+    "overdue": "end a night that waits for a runner, and start its gate",
     "carry": "exchange failures with the registry",
     "release": "release the night's stacks, or make them candidates",
     "scan": "scan what is released, if the matrix has `vulnerabilities`",
@@ -30,7 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     text = "; ".join(f"{name}: {summary}" for name, summary in _STEPS.items())
     parser.add_argument("step", choices=_STEPS, metavar="STEP", help=text)
     parser.add_argument("--job", type=int, metavar="N", help="its number in the plan")
-    parser.add_argument("--minutes", type=seconds, default=180, help="the deadline of `wait`")
+    text = "how long `smoke` may take, or `overdue` lets a job wait for its runner"
+    parser.add_argument("--minutes", type=seconds, default=180, help=text)
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
@@ -43,10 +46,9 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         runner.prepare(terminal)
     elif options.step == "login":
         runner.log_in(matrix.repository(), terminal)
-    elif options.step == "wait":
-        count = len(plan_of(matrix, skipped_stacks(matrix))["smoke"])
-        with terminal.step("Waiting for the smoke jobs"):
-            github.wait_for_jobs("smoke ", count, 60 * options.minutes, terminal)
+    elif options.step == "overdue":
+        for sentence in github.end_overdue_nights(timedelta(minutes=options.minutes)):
+            terminal.say(github.notice(sentence))
     else:
         publisher = Publisher(matrix.repository(), dry_run=False)
         for stack in matrix.buildable:
@@ -71,7 +73,8 @@ def _plan(matrix: Matrix, terminal: Terminal) -> None:
 
 def _run_job(options: argparse.Namespace, matrix: Matrix, terminal: Terminal) -> Iterator[int]:
     """One stack's failure does not stop the job's others."""
-    for prepare in commands_of_job(matrix, options.step, options.job, terminal):
+    ends_at = time.time() + 60 * options.minutes
+    for prepare in commands_of_job(matrix, options.step, options.job, ends_at, terminal):
         try:
             yield dispatch([*prepare(), f"--matrix={matrix.file}"], terminal)
         except SmokehouseError as error:

@@ -1,6 +1,7 @@
 import argparse
 import re
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -41,6 +42,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--require", choices=RUNGS, default="import", help="exit 3 unless this rung was run")
     add("--up-to", choices=RUNGS[1:], default="forward", help="run no higher rung")
     add("--deadline", type=seconds, metavar="SECONDS", help="for a probe that makes no progress")
+    add("--minutes", type=seconds, metavar="M", help="stop then, and keep the checks that ended")
+    add("--push-caches", action="store_true", help="keep what is compiled in the registry")
     add("--gpu", type=cards, default=[], metavar="CARDS", help="such as 1 or 2,3; default: all")
     add_build_options(parser)
     group = parser.add_argument_group("in Kubernetes")
@@ -64,6 +67,8 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     if options.require not in rungs_up_to(options.up_to):
         message = f"--require {options.require} is above --up-to {options.up_to}."
         raise BadInput(message, "raise --up-to, or leave it out.")
+    if (options.emit_job or options.collect) and (options.minutes or options.push_caches):
+        raise BadInput("--minutes and --push-caches are for a run on this machine.", "omit them.")
     if options.emit_job:
         return _emit(options, matrix, selection, terminal)
     for flag in ("node-selector", "models-claim", "tolerate", "runtime-class"):
@@ -89,7 +94,9 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
 def _run_here(
     options: argparse.Namespace, matrix: Matrix, selection: Selection, terminal: Terminal
 ) -> Smoked:
-    flag = next((f"--{name}" for name in ("image", "gpu") if getattr(options, name)), None)
+    given = {"--image": options.image, "--gpu": options.gpu, "--push-caches": options.push_caches}
+    flag = next(filter(given.get, given), None)
+    has_registry = matrix.chosen_registry or (options.push_caches and not options.image)
     test = StackTest(
         engine=choose_engine(options.runner, flag, terminal),
         sources=read_sources(matrix.file.parent),
@@ -99,6 +106,9 @@ def _run_here(
         deadline=options.deadline,
         gpus=options.gpu,
         rungs=rungs_up_to(options.up_to),
+        ends_at=options.minutes and time.time() + 60 * options.minutes,
+        registry=matrix.repository() if has_registry else None,
+        pushes_caches=options.push_caches,
     )
     return test.run_all(selection)
 

@@ -75,7 +75,7 @@ def _inputs(job: BuildJob, target: Target) -> str:
     wheels = [(w.sha256, w.name != "vllm" and w.patched) for w in lock.wheels]
     models = []
     for name, model in stack.models.items():
-        if target.name in (model.targets or [target.name]):
+        if name in stack.models_on(target):
             files = files_of_model(stack.model_folder(name)) if model.path else {}
             contents = sorted((file, sha256_of(path)) for file, path in files.items())
             models.append((contents or lock.source_of(model), model.args, model.gpus))

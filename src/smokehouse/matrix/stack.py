@@ -71,6 +71,10 @@ class Stack:
     def can_be_built(self) -> bool:
         return self.arch == X86
 
+    def models_on(self, target: Target) -> list[str]:
+        models = self.models.items()
+        return [name for name, model in models if target.name in (model.targets or [target.name])]
+
     def where(self, key: str = "") -> str:
         line = self.lines.get(key) or self.lines.get("")
         return f"{self.matrix_file}:{line}" if line else ""

@@ -20,7 +20,11 @@ from smokehouse.progress import Progress
 
 ACTION = ".github/actions/smokehouse"
 # The start of the sha256 of each workflow file of an earlier release, which is safe to replace.
-_RELEASED = {"503b36cd75c06c83", "1ca097f7fe29a88c", "f6f7510fd5a53701"}
+_RELEASED = {
+    *("503b36cd75c06c83", "87f4f5107ceae944"),  # nightly.yml
+    "1ca097f7fe29a88c",  # smokehouse.yml
+    *("f6f7510fd5a53701", "27b8db01e90ce316"),  # action.yml
+}
 _WHEEL_FILE = f"smokehouse-{__version__}-py3-none-any.whl"
 _INFO = f"smokehouse-{__version__}.dist-info"
 _WHEEL = "Wheel-Version: 1.0\nGenerator: smokehouse\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
@@ -34,6 +38,7 @@ def _workflows(folder: Path) -> dict[Path, str]:
     return {
         folder / ".github/workflows/smokehouse.yml": starter_text("smokehouse.yml"),
         folder / ".github/workflows/nightly.yml": starter_text("nightly.yml"),
+        folder / ".github/workflows/overdue.yml": starter_text("overdue.yml"),
         folder / ACTION / "action.yml": starter_text("action.yml"),
     }
 

@@ -1,16 +1,14 @@
 """What a job reads from GitHub Actions, and writes to it."""
 
 import os
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from urllib.parse import urlencode
 
 import requests
 
 from smokehouse.errors import BadInput, Unavailable
-from smokehouse.progress import Progress
-
-POLL_SECONDS = 60  # A workflow's token may make 1,000 requests an hour.
 
 
 def variable(name: str) -> str:
@@ -59,34 +57,44 @@ def set_for_later_steps(name: str, line: str) -> None:
     _append("GITHUB_ENV", lambda: f"{name}={line}\n")
 
 
-def _jobs_named(prefix: str) -> dict[str, str]:
-    """The status of each such job of this run, by its name."""
-    run = f"repos/{variable('GITHUB_REPOSITORY')}/actions/runs/{variable('GITHUB_RUN_ID')}"
-    page: str | None = f"{variable('GITHUB_API_URL')}/{run}/jobs?filter=latest&per_page=100"
-    headers, jobs = {"Authorization": f"Bearer {variable('GITHUB_TOKEN')}"}, []
-    while page:
-        response = requests.get(page, headers=headers, timeout=30)
+def _call(method: str, address: str, body: object = None) -> requests.Response:
+    headers = {"Authorization": f"Bearer {variable('GITHUB_TOKEN')}"}
+    try:
+        response = requests.request(method, address, json=body, headers=headers, timeout=30)
         response.raise_for_status()
+    except requests.RequestException as error:
+        fix = "give the job the permission `actions: write`, and try again."
+        raise Unavailable(f"GitHub's API fails: {error}", fix) from None
+    return response
+
+
+def _stranded_jobs(run: str, patience: timedelta) -> list[str]:
+    """The names of a run's unfinished smoke jobs, if no runner has taken any of them in time."""
+    jobs: list[dict[str, str]] = []
+    page: str | None = f"{run}/jobs?filter=latest&per_page=100"
+    while page:
+        response = _call("GET", page)
         jobs += response.json()["jobs"]
         page = response.links.get("next", {}).get("url")
-    return {job["name"]: job["status"] for job in jobs if job["name"].startswith(prefix)}
+    left = [
+        job for job in jobs if job["name"].startswith("smoke ") and job["status"] != "completed"
+    ]
+    for job in left:
+        waited = datetime.now(UTC) - datetime.fromisoformat(job["created_at"])
+        if job["status"] != "queued" or waited < patience:
+            return []
+    return [job["name"] for job in left]
 
 
-def wait_for_jobs(prefix: str, count: int, seconds: float, progress: Progress) -> None:
-    """`needs` would wait a day for a runner that is offline, since no timeout counts the queue."""
-    deadline, late = time.monotonic() + seconds, "GitHub never said which"
-    while True:
-        try:
-            jobs = _jobs_named(prefix)
-            waiting = [
-                f"{name} ({status})" for name, status in jobs.items() if status != "completed"
-            ]
-            if not waiting and len(jobs) >= count:
-                return
-            late = ", ".join(waiting) or f"{count - len(jobs)} never started"
-        except requests.RequestException as error:
-            progress.note(f"GitHub did not list the jobs: {error}")
-        if (left := deadline - time.monotonic()) <= 0:
-            progress.note(f"The deadline has passed. Going on without these jobs: {late}.")
-            return
-        time.sleep(min(POLL_SECONDS, left))
+def end_overdue_nights(patience: timedelta) -> Iterator[str]:
+    """Yields a sentence for each. A job's own timeout does not count its time in the queue."""
+    actions = f"{variable('GITHUB_API_URL')}/repos/{variable('GITHUB_REPOSITORY')}/actions"
+    workflow, branch = f"{actions}/workflows/nightly.yml", variable("GITHUB_REF_NAME")
+    newest = _call("GET", f"{workflow}/runs?{urlencode({'branch': branch})}").json()
+    for run in newest["workflow_runs"]:
+        address = f"{actions}/runs/{run['id']}"
+        if run["status"] != "completed" and (names := _stranded_jobs(address, patience)):
+            gate = {"ref": branch, "inputs": {"judge": str(run["id"])}}
+            _call("POST", f"{workflow}/dispatches", gate)
+            _call("POST", f"{address}/cancel")
+            yield f"No runner took {'; '.join(names)}. Run {run['id']} is judged without that."

@@ -3,13 +3,15 @@
 Each job works out the same plan, so only its number passes through YAML.
 """
 
+import time
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import Any
 
-from smokehouse.errors import BadInput, SmokehouseError
+from smokehouse.errors import BadInput, SmokehouseError, Unavailable
 from smokehouse.hardware.targets import Target
 from smokehouse.image.context import context_of
 from smokehouse.image.disk import check_disk_for_pull
@@ -28,6 +30,9 @@ from smokehouse.wheels.sources import Sources, read_sources
 HOSTED = ("ubuntu-latest",)
 # With the plan, the gate and the canary's job for the newest vLLM, that is 253 of GitHub's 256.
 MAX_STACK_JOBS, MAX_SMOKE_JOBS = 50, 150
+# A cell serves the built-in model and each of the user's. With nothing compiled, each may take a
+# quarter of an hour, and so many leave a job far from its limit of three hours.
+_MODELS_IN_A_JOB = 4
 
 Work = tuple[Stack, tuple[Target, ...]]
 # It makes the runner ready, which may fail, and gives the command's arguments.
@@ -46,37 +51,59 @@ class Job:
     def title(self) -> str:
         (stack, targets), *others = self.work
         title = f"{stack.name} and {len(others)} more" if others else stack.name
-        if self.runner == HOSTED:
+        if others:
+            return title if self.runner == HOSTED else f"{title} on {self.runner[-1]}"
+        if self.runner == HOSTED and targets == stack.targets:
             return title
-        return f"{title} on {self.runner[-1] if others else ', '.join(map(str, targets))}"
-
-
-def _packed(runner: tuple[str, ...], work: list[Work], count: int) -> list[Job]:
-    return [Job(runner, work[start::count]) for start in range(min(count, len(work)))]
+        return f"{title} on {', '.join(map(str, targets))}"
 
 
 def stack_jobs(matrix: Matrix) -> list[Job]:
     work = [(stack, stack.targets) for stack in matrix.buildable]
-    return _packed(HOSTED, work, MAX_STACK_JOBS)
+    count = min(MAX_STACK_JOBS, len(work))
+    return [Job(HOSTED, work[start::count]) for start in range(count)]
+
+
+def _parts_of(stack: Stack, targets: list[Target]) -> Iterator[Work]:
+    """Each is enough for one job, which pulls the image once for all its targets."""
+    part: list[Target] = []
+    load = 0
+    for target in targets:
+        models = 1 + len(stack.models_on(target))
+        if part and load + models > _MODELS_IN_A_JOB:
+            yield stack, tuple(part)
+            part, load = [], 0
+        part.append(target)
+        load += models
+    yield stack, tuple(part)
+
+
+def _joined(parts: list[Work]) -> list[Work]:
+    work = []
+    for stack, own in groupby(parts, key=lambda part: part[0]):
+        work.append((stack, tuple(target for _, targets in own for target in targets)))
+    return work
 
 
 def smoke_jobs(matrix: Matrix) -> list[Job]:
-    """A stack's targets on one kind of runner share a job, and so one pull of the image."""
+    """Where GitHub allows too few jobs, each takes several parts."""
     by_runner: dict[tuple[str, ...], list[Work]] = {}
     for stack in matrix.buildable:
         own: dict[tuple[str, ...], list[Target]] = {}
         for target in stack.targets:
             own.setdefault(tuple(stack.runners.get(target.name, HOSTED)), []).append(target)
         for runner, targets in own.items():
-            by_runner.setdefault(runner, []).append((stack, tuple(targets)))
+            by_runner.setdefault(runner, []).extend(_parts_of(stack, targets))
     spare, wanted = MAX_SMOKE_JOBS - len(by_runner), sum(map(len, by_runner.values()))
     if spare < 0:
         message = f"the matrix names more than {MAX_SMOKE_JOBS} kinds of runner."
         raise BadInput(message, "give runners with the same hardware the same labels.", matrix.file)
     jobs = []
-    for runner, work in by_runner.items():
-        fair = len(work) if wanted <= MAX_SMOKE_JOBS else 1 + spare * len(work) // wanted
-        jobs += _packed(runner, work, fair)
+    for runner, parts in by_runner.items():
+        count = len(parts) if wanted <= MAX_SMOKE_JOBS else 1 + spare * len(parts) // wanted
+        for number in range(count):
+            start, end = (len(parts) * each // count for each in (number, number + 1))
+            jobs.append(Job(runner, _joined(parts[start:end])))
     return jobs
 
 
@@ -133,7 +160,7 @@ def lock_if_it_never_was(stack: Stack, progress: Progress) -> None:
 
 
 def commands_of_job(
-    matrix: Matrix, step: str, number: int | None, progress: Progress
+    matrix: Matrix, step: str, number: int | None, ends_at: float, progress: Progress
 ) -> Iterator[Preparation]:
     skipped = skipped_stacks(matrix)
     wanted = [stack for stack in matrix.buildable if stack.name not in skipped]
@@ -150,7 +177,7 @@ def commands_of_job(
     else:
         own = (work for work in jobs[number].work if work[0].name not in skipped)
         for position, work in enumerate(own):
-            yield partial(_prepare, step, work, position == 0, progress)
+            yield partial(_prepare, step, work, position == 0, ends_at, progress)
 
 
 def _for_all(command: list[str], stacks: list[Stack], progress: Progress) -> list[str]:
@@ -160,7 +187,9 @@ def _for_all(command: list[str], stacks: list[Stack], progress: Progress) -> lis
     return [*command, *(stack.name for stack in stacks)]
 
 
-def _prepare(step: str, work: Work, is_first: bool, progress: Progress) -> list[str]:
+def _prepare(
+    step: str, work: Work, is_first: bool, ends_at: float, progress: Progress
+) -> list[str]:
     stack, targets = work
     if not is_first:
         forget_images()
@@ -169,9 +198,13 @@ def _prepare(step: str, work: Work, is_first: bool, progress: Progress) -> list[
         return ["build", stack.name, "--push"]
     if step == "canary":
         return ["canary", stack.name, "--only=today"]
+    if (minutes := (ends_at - time.time()) / 60) <= 0:
+        message = f"this job's time was up before it came to {stack.name}."
+        raise Unavailable(message, "raise --minutes and the job's limit, or split the matrix.")
     lock, engine = current_lock(stack), Engine()
     image = image_by_digest(stack, lock, None)
     if not engine.image_id(image):
         check_disk_for_pull(lock, engine.data_folder)
     # What each cell must reach is the gate's to say. Here, only a failure is one.
-    return ["smoke", stack.name, *map(str, targets), f"--image={image}", "--require=audit"]
+    options = [f"--image={image}", "--require=audit", f"--minutes={minutes}", "--push-caches"]
+    return ["smoke", stack.name, *map(str, targets), *options]

@@ -16,6 +16,7 @@ from smokehouse.files import cache_folder, write_text
 from smokehouse.oci.engine import Engine
 from smokehouse.oci.layout import Image
 from smokehouse.stored import Frozen
+from smokehouse.verbose import cache_hit
 
 _NOTES_KEPT = 50
 
@@ -42,6 +43,10 @@ def _held(engine: Engine, layers: list[str]) -> list[str]:
 
 
 def load(engine: Engine, image: Image, name: str, advance: Callable[[int], None]) -> str:
+    if image_id := engine.id_of(image.digest, image.config_digest):
+        cache_hit(f"the image {image.digest}")
+        engine.tag(image_id, name)
+        return image_id
     layers = [layer["digest"] for layer in image.manifest["layers"]]
     held = _held(engine, layers)
     advance(sum(part["size"] for part in image.parts if part["digest"] in held))

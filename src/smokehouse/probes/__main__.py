@@ -14,6 +14,7 @@ import resource
 import signal
 import sys
 import tempfile
+import time
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -145,6 +146,9 @@ def main(scratch: str) -> None:
     plan: Plan = pickle.loads(Path(PLAN_FILE).read_bytes())
     if plan.header:
         print(HEADER + plan.header, flush=True)
+    if plan.ends_at:
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit("The time of the run was up."))
+        signal.setitimer(signal.ITIMER_REAL, max(plan.ends_at - time.time(), 1e-6))
     why_not_isolated = isolate(plan.isolation) if plan.isolation else None
     # Left alone, ninja starts more compilers than memory may hold.
     os.environ.setdefault("MAX_JOBS", str(plan.compile_jobs))

@@ -6,10 +6,12 @@ import contextlib
 import json
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from smokehouse.run.protocol import STAGE, Known, Probe, Stage
+from smokehouse.virtual_gpu.lazy.commands import folder_of
+from smokehouse.virtual_gpu.log import short_module
 
 _LOOK_EVERY = 2  # seconds, so that a shorter stage is seldom named
 
@@ -47,17 +49,39 @@ class _Follower:
         return lines
 
 
+def _is_compiled(unit: Path) -> bool:
+    """An object may only stand in for a file that was put off. See virtual_gpu/lazy/units.py."""
+    later = folder_of(unit)
+    return (later / "reads" if (later / "put-off").exists() else unit).exists()
+
+
+def _compiling(folders: Iterable[Path]) -> str | None:
+    """FlashInfer's compilers work in a folder of the module's name."""
+    for module in (folder for folder in folders if folder.parent.name == "cached_ops"):
+        with contextlib.suppress(OSError):
+            rules = (module / "build.ninja").read_text(encoding="utf-8", errors="replace")
+            names = re.findall(r"(?m)^build \S*?([^/\s]+\.o):", rules)
+            done = sum(_is_compiled(module / name) for name in names)
+            return (
+                f"compiling FlashInfer's {short_module(module.name)} ({done} of {len(names)} files)"
+            )
+    return None
+
+
 @contextlib.contextmanager
 def reporting(
-    probe: Probe, known: Known, folder: Path, compiled_module: Callable[[], str | None]
+    probe: Probe, known: Known, folder: Path, working_folders: Callable[[], Iterable[Path]]
 ) -> Iterator[None]:
+    if probe.stages is None:
+        yield
+        return
     ended = threading.Event()
 
     def follow() -> None:
         follower, said = _Follower(probe, folder), ""
         while not ended.wait(_LOOK_EVERY):
-            lines, module = follower.look(), compiled_module()
-            words = f"compiling FlashInfer's {module}" if module else follower.words
+            lines = follower.look()
+            words = _compiling(working_folders()) or follower.words
             if lines or words != said:
                 announce(probe, known, said := words, lines)
 

@@ -41,6 +41,7 @@ _COMPILERS = ("cc1", "cicc", "cudafe", "ptxas", "nvlink", "nvrtc", "tileiras")
 _LOOK_EVERY = 0.5
 _FULL_DISK = 2**24  # free bytes. A writer that fails removes its file, and so leaves some.
 _MOST_ERRORS = 5
+_LONGEST_STATEMENT = 12  # lines
 _BRIEF = 1 / 6  # of a deadline
 
 
@@ -78,14 +79,11 @@ def _session_of(leader: int) -> Iterator[Member]:
                 yield Member(int(path.name), before.partition("(")[2], ticks)
 
 
-def _module_being_compiled(leader: int) -> str | None:
-    """FlashInfer's compilers work in a folder of the module's name."""
+def _folders_of(leader: int) -> Iterator[Path]:
+    """Those that a session's processes work in."""
     for member in _session_of(leader):
         with contextlib.suppress(OSError):
-            folder = Path(f"/proc/{member.pid}/cwd").readlink()
-            if folder.parent.name == "cached_ops":
-                return folder.name.partition("_with_kv")[0]
-    return None
+            yield Path(f"/proc/{member.pid}/cwd").readlink()
 
 
 def _deadline_now(deadline: float, activity: Path) -> float:
@@ -194,7 +192,7 @@ def run_probe(probe: Probe, known: Known, start: Starter, folder: Path) -> Obser
         (folder / name).touch()
     started, kills = time.monotonic(), _oom_kills()
     process = start(folder)
-    with reporting(probe, known, folder, lambda: _module_being_compiled(process.pid)):
+    with reporting(probe, known, folder, lambda: _folders_of(process.pid)):
         ending, account = _ending(process, probe, folder)
     log, stack = _tail(folder / "log", probe.log_bytes), _tail(folder / "stack")
     seen = Observation(
@@ -215,13 +213,24 @@ def run_probe(probe: Probe, known: Known, start: Starter, folder: Path) -> Obser
     return with_events(seen, folder / "events")
 
 
+def _statement_at(path: str, line: int) -> str:
+    """From that line on, until its brackets are closed."""
+    lines: list[str] = []
+    for number in range(line, line + _LONGEST_STATEMENT):
+        lines.append(linecache.getline(path, number).strip())
+        text = " ".join(lines)
+        if text.count("(") <= text.count(")"):
+            break
+    return text.strip()
+
+
 def _raised(event: dict[str, Any]) -> Raised:
     frames, code = [], ""
     for path, line, function in event["frames"]:
         is_installed = in_wheel(path) != path
         frames.append(Frame(in_wheel(path), line or 0, function, is_installed))
         if is_installed:
-            code = linecache.getline(path, line or 0).strip()
+            code = _statement_at(path, line or 0)
     return Raised(
         event["kind"],
         in_wheel(event["text"]),

@@ -1,19 +1,16 @@
-"""Artifacts beside an image in its registry: JSON files, with the image as their subject.
+"""What a release keeps beside an image in its registry.
 
 Failures are kept there, each under a tag that is written once, so that no machine forgets one.
 """
 
-import hashlib
-import json
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
 from smokehouse.errors import Unavailable
 from smokehouse.files import checksum_of, write_bytes
 from smokehouse.matrix.stack import Stack
-from smokehouse.oci.layout import MANIFEST_TYPE
-from smokehouse.oci.registry import Manifest, Repository
+from smokehouse.oci.artifacts import file_of, pushed_artifact
+from smokehouse.oci.registry import Repository
 from smokehouse.reference import short_digest
 from smokehouse.results import results_folder
 from smokehouse.results.builds import builds_of
@@ -22,43 +19,12 @@ from smokehouse.results.cells import Cell, cells_of
 EVIDENCE_TYPE = "application/vnd.smokehouse.evidence.v1+json"
 FAILURE_TYPE = "application/vnd.smokehouse.failure.v1+json"
 SBOM_TYPE = "application/vnd.cyclonedx+json"
-_TITLES = {
+TITLES = {
     SBOM_TYPE: "sbom.cdx.json",
     EVIDENCE_TYPE: "evidence.json",
     FAILURE_TYPE: "failure.json",
 }
 _TRY_AGAIN = "try again, and check what stands between this machine and the registry."
-
-
-def pushed_artifact(
-    registry: Repository, image: Manifest, documents: Mapping[str, dict[str, Any]]
-) -> Manifest:
-    """Its files are pushed; the manifest is the caller's to tag. It is of its last file's type."""
-
-    def pushed(kind: str, document: dict[str, Any]) -> dict[str, Any]:
-        data = json.dumps(document, indent=1).encode()
-        digest = f"sha256:{hashlib.sha256(data).hexdigest()}"
-        registry.put_blob(digest, data)
-        title = _TITLES.get(kind)
-        named = {"annotations": {"org.opencontainers.image.title": title}} if title else {}
-        return {"mediaType": kind, "digest": digest, "size": len(data), **named}
-
-    manifest = {
-        "schemaVersion": 2,
-        "mediaType": MANIFEST_TYPE,
-        "artifactType": list(documents)[-1],
-        "config": pushed("application/vnd.oci.empty.v1+json", {}),
-        "layers": [pushed(kind, document) for kind, document in documents.items()],
-        "subject": {"mediaType": image.media_type, "digest": image.digest, "size": len(image.data)},
-    }
-    return Manifest(json.dumps(manifest).encode(), MANIFEST_TYPE)
-
-
-def file_of(registry: Repository, tag: str, kind: str) -> bytes | None:
-    manifest = registry.manifest(tag)
-    layers = json.loads(manifest.data).get("layers", ()) if manifest else ()
-    digests = (layer["digest"] for layer in layers if layer["mediaType"] == kind)
-    return next(map(registry.blob, digests), None)
 
 
 def _tagged(stack: Stack) -> dict[str, tuple[Cell, str]]:
@@ -89,7 +55,8 @@ def push_failures(stack: Stack, registry: Repository, tags: Collection[str]) -> 
     for tag, (cell, digest) in _tagged(stack).items():
         if tag not in tags and (image := registry.manifest(digest)):
             document = cell.model_dump(mode="json", exclude_none=True)
-            registry.put_tag(tag, pushed_artifact(registry, image, {FAILURE_TYPE: document}))
+            artifact = pushed_artifact(registry, image, {FAILURE_TYPE: document}, TITLES)
+            registry.put_tag(tag, artifact)
 
 
 def pull_failures(stack: Stack, registry: Repository, tags: Collection[str]) -> None:

@@ -140,7 +140,7 @@ def _models(candidate: gate.Candidate) -> dict[str, str]:
     for name, model in candidate.stack.models.items():
         places: dict[str, list[str]] = {}
         for evidence in candidate.targets:
-            if evidence.target.name in (model.targets or [evidence.target.name]):
+            if name in candidate.stack.models_on(evidence.target):
                 card = _card(candidate.stack, evidence.target)
                 places.setdefault(_how_far(name, evidence), []).append(card)
         said = (f"{how} on {', '.join(cards)}" for how, cards in places.items())

@@ -15,6 +15,7 @@ from smokehouse.lock.dates import today
 from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.schema import Vulnerabilities
 from smokehouse.matrix.stack import Stack
+from smokehouse.oci.artifacts import file_of, pushed_artifact
 from smokehouse.oci.registry import EXEMPT_THE_TAGS, Manifest, Repository
 from smokehouse.reference import parse_reference, short_digest
 from smokehouse.release import artifact, statements
@@ -78,7 +79,7 @@ class Publisher:
     def sbom_at(self, stack: str, digest: str | None) -> dict[str, Any] | None:
         """Of a release."""
         tag = self._releases.get((stack, short_digest(digest or "")))
-        data = tag and artifact.file_of(self._registry, tag + EVIDENCE, artifact.SBOM_TYPE)
+        data = tag and file_of(self._registry, tag + EVIDENCE, artifact.SBOM_TYPE)
         return json.loads(data) if data else None
 
     def serving(self, stack: Stack) -> str | None:
@@ -164,8 +165,8 @@ class Publisher:
         writes: dict[str, Callable[[], Manifest]] = {}
         if not self._digest_at(tag + EVIDENCE):
             documents = {artifact.SBOM_TYPE: sbom, artifact.EVIDENCE_TYPE: evidence(with_logs=True)}
-            writes[tag + EVIDENCE] = lambda: artifact.pushed_artifact(
-                self._registry, image, documents
+            writes[tag + EVIDENCE] = lambda: pushed_artifact(
+                self._registry, image, documents, artifact.TITLES
             )
         if not tagged:
             writes[tag] = lambda: image

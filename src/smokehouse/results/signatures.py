@@ -10,30 +10,30 @@ from smokehouse.progress import Progress
 from smokehouse.tools.cosign import PRIVATE_KEY, Cosign
 
 
-def _bundle_of(result: Path) -> Path:
+def bundle_of(result: Path) -> Path:
     return result.with_name(f"{result.name}.sigstore")
 
 
 def sign_result(settings: Sign | None, result: Path) -> None:
     if settings and not Cosign(settings).why_it_cannot_sign():
-        with replacing(_bundle_of(result)) as draft:
+        with replacing(bundle_of(result)) as draft:
             Cosign(settings).sign_file(result, draft)
 
 
 def is_trusted(settings: Sign | None, result: Path) -> bool:
     if not settings:
         return True
-    if not _bundle_of(result).is_file():
+    if not bundle_of(result).is_file():
         return False
     key = Path(settings.key)
-    parts = (result, _bundle_of(result), *([key] if key.is_file() else []))
+    parts = (result, bundle_of(result), *([key] if key.is_file() else []))
     return _is_signed(settings, result, *map(sha256_of, parts))
 
 
 @functools.cache
 def _is_signed(settings: Sign, result: Path, *_checksums: str) -> bool:
     """One command reads a result many times."""
-    return Cosign(settings).has_signed_file(result, _bundle_of(result))
+    return Cosign(settings).has_signed_file(result, bundle_of(result))
 
 
 def check_signing(settings: Sign | None, progress: Progress) -> None:

@@ -1,4 +1,4 @@
-"""The checks that a run has passed so far, so that after an interruption they need not run again.
+"""The checks that have passed or failed so far, so that an interrupted run need not repeat them.
 
 A run that ends forgets them, since a later one is asked for new evidence.
 """

@@ -249,7 +249,7 @@ def _own_model_probes(
         attached = attached_as(f"{own.folder}/", files)
         if rung == "launch":
             attached |= attached_as(own.folder, conditions.judges.get(name, {}))
-        for target in (each for each in targets if each.name in (model.targets or [each.name])):
+        for target in (each for each in targets if name in stack.models_on(each)):
             is_named = cards.card_for(target, stack.target_names) in named_cards
             is_assumed = rung == "launch" and not is_named
             yield Probe(

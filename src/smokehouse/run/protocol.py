@@ -189,6 +189,7 @@ class Plan:
     compile_jobs: int = 2
     compiles_whole: bool = False  # Otherwise a virtual card compiles what it is asked for.
     header: str | None = None  # a Job's
+    ends_at: float | None = None  # by the clock. Probes that have not answered by then are lost.
     # By target and name, what an interrupted run has observed already.
     answered: Mapping[tuple[str, str], Observation] = field(default_factory=dict)
 
@@ -227,7 +228,7 @@ class Raised:
     kind: str
     text: str
     frames: tuple[Frame, ...] = ()  # of it and of what wraps it, the innermost last
-    code: str = ""  # the line of the innermost frame that is installed
+    code: str = ""  # the statement of the innermost frame that is installed
     module: str | None = None  # that an import did not find
     # These two are of every exception in its chain, and the kinds include their base classes.
     kinds: tuple[str, ...] = ()

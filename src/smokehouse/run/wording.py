@@ -12,7 +12,7 @@ from smokehouse.hardware.cuda import driver_for_ptx
 from smokehouse.portable.paths import in_wheel
 from smokehouse.portable.wording import death, first_errors
 from smokehouse.run.protocol import LONGEST, Known, Observation, Probe, Raised, Serving
-from smokehouse.virtual_gpu.log import FAULT, Gap, Log, Refusal
+from smokehouse.virtual_gpu.log import FAULT, Gap, Log, Refusal, short_module
 
 _NOISE = re.compile(  # what pydantic and torch add to their errors
     r", input_value=.*(?=\])|For further information visit \S+| Of the allocated memory .*"
@@ -125,7 +125,7 @@ def of_launches(card: Log, seen: Observation) -> str:
     text += f" It executed {executed} of Triton's, and answered {answered} operators by reference."
     if only_launched := names_of(card.only_launched):
         text += f" It only launched {first_few(list(only_launched), 5)}."
-    if modules := sorted({name.partition("_with_kv")[0] for name in card.partly_compiled}):
+    if modules := sorted(set(map(short_module, card.partly_compiled))):
         text += f" Of FlashInfer's {first_few(modules, 5)}, only what it asked for was compiled."
     return text
 

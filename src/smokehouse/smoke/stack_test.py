@@ -1,6 +1,7 @@
 """Take one stack's cells as far up the rungs as this machine can."""
 
 import json
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,21 +22,24 @@ from smokehouse.image.source_records import last_built, wheel_in
 from smokehouse.lock.lockfile import Lock, current_lock
 from smokehouse.matrix.stack import Selection, Stack
 from smokehouse.oci.engine import Engine, NoEngine
+from smokehouse.oci.registry import Repository
 from smokehouse.progress import Progress
+from smokehouse.reference import parse_reference
 from smokehouse.results.audit_rung import expectations_checksum
 from smokehouse.results.cells import RUNGS, Cell, Check, ImageUnderTest, Outcome, Rung, Runner
 from smokehouse.run.install import identity_of, install
 from smokehouse.run.journal import Journal
 from smokehouse.run.judge_wheels import judge_wheels
 from smokehouse.run.plan import Conditions, plan_for
-from smokehouse.run.protocol import Known, Probe
-from smokehouse.run.runners import Probed, run_plan
+from smokehouse.run.protocol import Known, Plan, Probe
+from smokehouse.run.runners import Probed, compiled_key, run_plan
 from smokehouse.run.runners.container import MODELS_HINT, ContainerRunner, model_mounts
 from smokehouse.run.runners.host import HostRunner
 from smokehouse.run.serving import own_model_files
 from smokehouse.run.toolkit import own_toolkit
 from smokehouse.smoke.baking import bake_target
 from smokehouse.smoke.record import Recorder, image_under_test
+from smokehouse.smoke.shared_caches import Entry, SharedCaches
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import Sources
 from smokehouse.wheels.wheel import Wheel
@@ -71,6 +75,9 @@ class StackTest:
     rungs: Sequence[Rung] = RUNGS
     folder: Path | None = None  # for the environment, if it is not to be kept in the cache
     is_wanted: Callable[[Probe], bool] = lambda _: True
+    ends_at: float | None = None  # by the clock
+    registry: str | None = None  # that may have compiler caches, unless `image` names another
+    pushes_caches: bool = False
     _journals: list[Journal] = field(default_factory=list)
 
     def run_all(self, selection: Selection) -> Iterator[tuple[Stack, list[Cell]]]:
@@ -89,7 +96,10 @@ class StackTest:
 
     def _forget(self) -> None:
         """Only once every stack has its results is there nothing to go on from."""
-        while self._journals:
+        is_cut_short = self.ends_at and time.time() >= self.ends_at
+        if is_cut_short:
+            self.progress.note("The time is up. Another run goes on from here.")
+        while self._journals and not is_cut_short:
             self._journals.pop().forget()
 
     def _run(self, stack: Stack, lock: Lock, targets: Sequence[Target]) -> list[Cell]:
@@ -118,10 +128,16 @@ class StackTest:
                         built = built_wheel(job, self.progress)
                         report = audit()
                         image = self._build(replace(job, built=built), report)
-                    models = model_mounts(stack)
-                    runner = ContainerRunner(self.engine, image.id, gpus=self.gpus, models=models)
+                    runner = ContainerRunner(
+                        self.engine,
+                        image.id,
+                        gpus=self.gpus,
+                        models=model_mounts(stack),
+                        signer=repr(stack.sign),
+                    )
                     conditions = Conditions(report, models_hint=MODELS_HINT)
-                probed = self._probe(runner, stack, lock, targets, conditions)
+                plan = self._plan(runner, stack, lock, targets, conditions)
+                probed = self._probe(runner, plan, stack, lock, image)
         except (Broken, Unavailable) as error:
             probed = {target.name: Probed([_stopped(error)], Known()) for target in targets}
         if not (report and report.verified):  # The wheels may be in the store by now.
@@ -143,14 +159,14 @@ class StackTest:
             config_digest=build.config_digest,
         )
 
-    def _probe(
+    def _plan(
         self,
         runner: ContainerRunner | HostRunner,
         stack: Stack,
         lock: Lock,
         targets: Sequence[Target],
         conditions: Conditions,
-    ) -> dict[str, Probed]:
+    ) -> Plan:
         files, judges = own_model_files(stack, lock, self.progress), {}
         if stack.is_gpu and "launch" in self.rungs:
             catalog = Catalog(stack, self.sources)
@@ -165,11 +181,46 @@ class StackTest:
             rungs=self.rungs,
         )
         plan = plan_for(stack, lock, targets, conditions)
-        plan = replace(plan, probes=tuple(filter(self.is_wanted, plan.probes)))
-        asked = {each.name: expectations_checksum(stack, lock, each) for each in targets}
+        probes = tuple(filter(self.is_wanted, plan.probes))
+        return replace(plan, probes=probes, ends_at=self.ends_at)
+
+    def _probe(
+        self,
+        runner: ContainerRunner | HostRunner,
+        plan: Plan,
+        stack: Stack,
+        lock: Lock,
+        image: ImageUnderTest | None,
+    ) -> dict[str, Probed]:
+        asked = {name: expectations_checksum(stack, lock, Target(name)) for name in plan.targets}
         journal = Journal({name: (runner.key, asked[name], plan.targets[name]) for name in asked})
         self._journals.append(journal)
-        return run_plan(runner, plan, stack.name, self.progress, journal)
+        caches = image and plan.part("launch").probes and self._shared_caches(stack, image)
+        if not (image and caches and isinstance(runner, ContainerRunner)):
+            return run_plan(runner, plan, stack.name, self.progress, journal)
+        entries = []
+        for name, known in plan.targets.items():
+            if known.card:
+                key = compiled_key(image.config_digest, known.card)
+                entries.append(Entry(name, key, asked[name], runner.archive_for(known.card)))
+        caches.fetch(entries)
+        probed = run_plan(runner, plan, stack.name, self.progress, journal)
+        for entry in entries if self.pushes_caches else ():
+            checks = probed[entry.target].checks
+            ended = [each for each in checks if each.rung == "launch" and not each.unfinished]
+            if ended and entry.archive.exists():
+                caches.push(entry, len(ended))
+        return probed
+
+    def _shared_caches(self, stack: Stack, image: ImageUnderTest) -> SharedCaches | None:
+        named = parse_reference(image.reference)
+        if not named.host and self.registry:
+            named = parse_reference(self.registry)
+        elif not named.host:
+            return None
+        if not (image.digest and image.config_digest):
+            return None
+        return SharedCaches(Repository(named), image.digest, stack.sign, self.progress)
 
     def _install(
         self, stack: Stack, lock: Lock, catalog: Catalog, built: Wheel | None, work: Path

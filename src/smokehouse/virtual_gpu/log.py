@@ -46,6 +46,11 @@ class Log(NamedTuple):
     partly_compiled: Sequence[str] = ()  # FlashInfer's modules; see lazy/
 
 
+def short_module(name: str) -> str:
+    """The name of one of FlashInfer's, without the types and sizes that fill a line."""
+    return name.partition("_with_kv")[0]
+
+
 def start_log(folder: Path) -> None:
     folder.mkdir()
     (folder / "events").touch()

@@ -13,11 +13,14 @@ class _Place(Frozen):
     kinds: frozenset[str] = frozenset()
     raised: str = ""
     through: str = ""
+    reads: str = ""
 
     def fits(self, error: Raised) -> bool:
         places = [f"{frame.file}:{frame.function}" for frame in error.frames]
         innermost = next((place for place in reversed(places) if place.startswith(_OWN_CODE)), "")
         if self.kinds and self.kinds.isdisjoint(error.kinds):
+            return False
+        if self.reads not in error.code:
             return False
         is_on_the_way = not self.through or any(re.search(self.through, each) for each in places)
         return is_on_the_way and bool(re.search(self.raised, innermost))

@@ -55,10 +55,14 @@ class Probed:
     known: Known
 
 
+def compiled_key(stack_key: object, card: Card | None) -> str:
+    """The stack fixes the input of compilers, and the card their choices."""
+    return checksum_of(stack_key, card, card and code_version(*_CARD_CODE))
+
+
 def compiled_entry(stack_key: object, card: Card | None) -> Path:
-    """Where compilers' output is kept. The stack fixes their input, and the card their choices."""
-    key = checksum_of(stack_key, card, card and code_version(*_CARD_CODE))
-    return cache_folder() / "compiled" / key[:32]
+    """Where their output is kept."""
+    return cache_folder() / "compiled" / compiled_key(stack_key, card)[:32]
 
 
 def observations_in(lines: Iterable[str], plan: Plan) -> Iterator[Observation]:
@@ -130,7 +134,7 @@ def observe(
         if targets and seen.ending != "lost" and (targets[0], seen.name) not in plan.answered:
             probe = probes[targets[0], seen.name]
             outcome = judge(probe, known[targets[0]], seen).outcome
-            if journal and outcome == "pass":
+            if journal and outcome != "not-run":
                 journal.keep(probe, seen)
             watch.has_ended(seen, outcome)
         known |= {target: known[target].after(seen.account.learned) for target in targets}
@@ -148,7 +152,7 @@ def run_plan(
     """First what needs no card, then the machine's hardware, then a virtual card for each other."""
     seen: list[Observation] = []
     if journal and (answered := journal.answered(plan)):
-        progress.note(f"Going on from an interrupted run, which passed {len(answered)} checks.")
+        progress.note(f"Going on from an interrupted run, in which {len(answered)} checks ended.")
         plan = replace(plan, answered=answered)
 
     def learned() -> dict[str, Known]:

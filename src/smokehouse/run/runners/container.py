@@ -12,6 +12,7 @@ from smokehouse.run.protocol import Plan
 from smokehouse.run.runners import card_of, compiled_entry
 from smokehouse.run.runners.host import homes
 from smokehouse.run.shipping import ARGUMENTS, FOLDER, probe_files
+from smokehouse.virtual_gpu.description import Card
 
 MODELS_HINT = "A model is mounted from its `path`, which takes an engine on this machine."
 
@@ -24,6 +25,7 @@ class ContainerRunner:
     gpus: Sequence[str] = ()  # none means all
     models: Mapping[str, Path] = field(default_factory=dict)  # by their place inside
     cache: Path | None = None  # the archive that /cache is kept in, if not the usual one
+    signer: str = ""  # What came from a registry unsigned is not kept for a matrix that signs.
 
     @property
     def entrypoint(self) -> Sequence[str]:
@@ -36,6 +38,9 @@ class ContainerRunner:
     def end_runs(self) -> None:
         self.engine.end_runs()
 
+    def archive_for(self, card: Card) -> Path:
+        return self.cache or compiled_entry((self.key, self.signer), card).with_suffix(".tar")
+
     def output(self, plan: Plan) -> Iterator[str]:
         """The lower rungs run as the image's user, and the others as any user."""
         command = ["python3", *ARGUMENTS, f"{FOLDER}/scratch"]
@@ -45,8 +50,7 @@ class ContainerRunner:
         elif plan.part("launch", "forward").probes:
             container = replace(container, user=f"{ARBITRARY_UID}:{ARBITRARY_UID}")
         if card := card_of(plan):
-            archive = self.cache or compiled_entry(self.key, card).with_suffix(".tar")
-            container = replace(container, kept={CACHE: archive})
+            container = replace(container, kept={CACHE: self.archive_for(card)})
         if plan.part("forward").probes:
             container = replace(container, binds=self.models if self.engine.is_local else {})
             if any(known.capability for known in plan.targets.values()):

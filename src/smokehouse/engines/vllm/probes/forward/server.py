@@ -211,16 +211,15 @@ class Server:
 
     def end(self) -> None:
         """For a server of our own settings, whose way of stopping says nothing of the user's."""
-        self.process.terminate()
-        self._reader.join(GRACE_SECONDS)
-
-    def stop(self) -> None:
         doing("waiting for the server to stop")
         if self.process.poll() is not None:
             raise self.failure(f"the server {death(self.process.returncode)} unasked.")
         self.process.terminate()
         # Its output ends when the last of its workers has gone.
         self._reader.join(GRACE_SECONDS)
+
+    def stop(self) -> None:
+        self.end()
         if self._reader.is_alive():
             fix = "let the entrypoint `exec` the server, and read its output in the log."
             raise Mismatch(f"the server still runs {GRACE_SECONDS} s after SIGTERM.", fix)
