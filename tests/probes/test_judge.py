@@ -48,6 +48,14 @@ def test_heads_keep_their_size_and_ratio_and_still_divide_among_cards(
     assert changed <= {*sizes, "num_hidden_layers", "intermediate_size", "vocab_size"}
 
 
+def test_no_card_gets_a_part_of_a_quantized_block():
+    heads = dict.fromkeys(("num_attention_heads", "num_key_value_heads", "v_head_dim"), 128)
+    deepseek = QWEN | heads | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "hidden_size": 7168}
+    assert cut_down(deepseek, 8, kinds_in)["num_attention_heads"] == 8
+    in_blocks = {"quantization_config": {"weight_block_size": [128, 128]}}
+    assert cut_down(deepseek | in_blocks, 8, kinds_in)["num_attention_heads"] == 16
+
+
 def test_each_kind_of_layer_and_each_setting_stays():
     rope = {"rope_type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
     experts = {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}

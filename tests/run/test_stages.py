@@ -51,7 +51,7 @@ def test_a_probe_is_followed_through_its_log_its_compilers_and_its_own_steps(tmp
     monkeypatch.setattr(stages, "_LOOK_EVERY", 0.02)
     with told.open("a", buffering=1) as output, monkeypatch.context() as patch:
         patch.setattr("sys.stdout", output)
-        supervise.run_probe(
+        running = supervise.start_probe(
             replace(PROBE, deadline=20),
             Known(target="sm80"),
             lambda folder: subprocess.Popen(
@@ -59,6 +59,7 @@ def test_a_probe_is_followed_through_its_log_its_compilers_and_its_own_steps(tmp
             ),
             tmp_path,
         )
+        supervise.observation_of(running)
     said = [Stage(*json.loads(line.removeprefix(STAGE))) for line in told.read_text().splitlines()]
     assert list(dict.fromkeys(stage.words for stage in said)) == [
         "starting",

@@ -1,7 +1,6 @@
 """Any program on virtual cards, on this machine and with the user's own variables."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -10,10 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from filelock import FileLock
-
 from smokehouse.errors import BadInput, Unavailable, tail
-from smokehouse.files import PACKAGE, checksum_of, scratch_folder
+from smokehouse.files import scratch_folder
 from smokehouse.hardware import cuda
 from smokehouse.hardware.targets import Target
 from smokehouse.progress import Progress
@@ -21,9 +18,10 @@ from smokehouse.run.plan import driver_for
 from smokehouse.run.runners import compiled_entry
 from smokehouse.run.runners.host import kept, require_environment
 from smokehouse.virtual_gpu import log as card_log
-from smokehouse.virtual_gpu.build import CannotBuild, build_card, libraries_to_replace, with_card
+from smokehouse.virtual_gpu.build import CannotBuild, libraries_to_replace, with_card
 from smokehouse.virtual_gpu.cards import CARDS, describe
 from smokehouse.virtual_gpu.description import Card
+from smokehouse.virtual_gpu.kept import kept_card
 
 # NVIDIA's wheels lie beside torch.
 _FIND_PACKAGES = """
@@ -65,29 +63,21 @@ def _packages_for(program: str, variables: dict[str, str]) -> Path:
     return Path(done.stdout.splitlines()[-1])
 
 
-def _oldest_driver(libraries: dict[str, Path], product: str) -> str:
+def _oldest_driver(packages: Path, product: str) -> str:
+    libraries = libraries_to_replace(packages)
     majors = [int(name.split(".")[2]) for name in libraries if name.startswith("libcudart")]
     of_the_card = cuda.driver_for_capability(Target(CARDS[product]["target"]).capability)
     return str(driver_for(of_the_card, max(majors, default=12)))
 
 
-def _built(card: Card, packages: Path, libraries: dict[str, Path], progress: Progress) -> Path:
-    processor = re.findall(r"(?m)^flags.*", Path("/proc/cpuinfo").read_text(errors="replace"))[:1]
-    files = [(path, path.stat().st_size, path.stat().st_mtime) for path in libraries.values()]
-    has_triton = (packages / "triton").is_dir()
-    entry = kept(compiled_entry(checksum_of(PACKAGE, packages, files, has_triton, processor), card))
-    with FileLock(entry / "lock"):
-        if not (entry / "built").exists():
-            shutil.rmtree(entry / "card", ignore_errors=True)
-            try:
-                with progress.step(f"Building a virtual {card.name}"):
-                    build_card(card, packages, entry / "card")
-            except CannotBuild as error:
-                raise Unavailable(
-                    f"there is no virtual card here, since {error}.", "supply that."
-                ) from None
-            (entry / "built").touch()
-    return entry / "card"
+def _built(card: Card, packages: Path, progress: Progress) -> Path:
+    cache, title = kept(compiled_entry(packages, None)), f"Building a virtual {card.name}"
+    try:
+        return kept_card(card, packages, cache, lambda: progress.step(title))
+    except CannotBuild as error:
+        raise Unavailable(
+            f"there is no virtual card here, since {error}.", "supply that."
+        ) from None
 
 
 def _wait_for(process: subprocess.Popen[bytes]) -> int:
@@ -112,10 +102,9 @@ def run_on_card(
     if not (program := shutil.which(command[0], path=variables.get("PATH"))):
         raise BadInput(f"there is no program {command[0]}.", "correct it, or name its --env.")
     packages = _packages_for(os.path.abspath(program), variables)  # noqa: PTH100 - keeps links
-    libraries = libraries_to_replace(packages)
-    card = describe(product, driver or _oldest_driver(libraries, product), gpus)
+    card = describe(product, driver or _oldest_driver(packages, product), gpus)
     with scratch_folder() as scratch:
-        variables = with_card(variables, _built(card, packages, libraries, progress))
+        variables = with_card(variables, _built(card, packages, progress))
         card_log.start_log(scratch / "log")
         variables[card_log.VARIABLE] = str(scratch / "log")
         status = _wait_for(subprocess.Popen(command, env=variables, stdout=output))

@@ -43,7 +43,7 @@ from smokehouse.virtual_gpu.build import CannotBuild, build_driver_without_card
 
 from .isolation import isolate
 from .stages import announce
-from .supervise import fresh_process, run_probe
+from .supervise import fresh_process, observation_of, start_probe
 from .virtual_machine import VirtualMachine
 
 _ALWAYS = dict.fromkeys(("DO_NOT_TRACK", "HF_HUB_OFFLINE", "PYTHONFAULTHANDLER"), "1")
@@ -54,8 +54,8 @@ def _cannot_tell(probe: Probe, text: str) -> Observation:
 
 
 class Harness:
-    def __init__(self, scratch: Path, compiles_whole: bool = False) -> None:
-        self._scratch, self._compiles_whole = scratch, compiles_whole
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
         self._machines: dict[tuple[str, int], VirtualMachine] = {}  # by target and cards
 
     @functools.cached_property
@@ -106,14 +106,12 @@ class Harness:
             environment = as_started(environment, probe, known)
         if probe.rung != "launch":
             folder = Path(tempfile.mkdtemp(dir=self._scratch))
-            return run_probe(probe, known, fresh_process(environment), folder)
+            return observation_of(start_probe(probe, known, fresh_process(environment), folder))
         key = (known.target, probe.gpus)
         if key not in self._machines:
             self.close()
-            announce(probe, known, "building the card")
-            self._machines[key] = VirtualMachine(
-                known, probe.gpus, environment, self._scratch, self._compiles_whole
-            )
+            announce(probe, known, "preparing the card")
+            self._machines[key] = VirtualMachine(known, probe.gpus, environment, self._scratch)
         return self._machines[key].run(probe, known)
 
     def close(self) -> None:
@@ -153,7 +151,7 @@ def main(scratch: str) -> None:
     # Left alone, ninja starts more compilers than memory may hold.
     os.environ.setdefault("MAX_JOBS", str(plan.compile_jobs))
     os.environ.update(plan.variables)
-    with contextlib.closing(Harness(Path(scratch), plan.compiles_whole)) as harness:
+    with contextlib.closing(Harness(Path(scratch))) as harness:
         _run_all(plan, harness, why_not_isolated)
 
 

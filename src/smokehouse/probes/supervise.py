@@ -185,13 +185,27 @@ def _ending(process: Process, probe: Probe, folder: Path) -> tuple[Ending, Accou
     return "died", Account(exit_status=status)
 
 
-def run_probe(probe: Probe, known: Known, start: Starter, folder: Path) -> Observation:
+class Running(NamedTuple):
+    probe: Probe
+    known: Known
+    folder: Path
+    process: Process
+    started: float
+    oom_kills: int  # before it
+
+
+def start_probe(probe: Probe, known: Known, start: Starter, folder: Path) -> Running:
     (folder / "job").write_bytes(pickle.dumps((probe, known)))
     (folder / "doing").write_text("starting", encoding="utf-8")
     for name in ("stack", "answer", "log"):
         (folder / name).touch()
     started, kills = time.monotonic(), _oom_kills()
-    process = start(folder)
+    return Running(probe, known, folder, start(folder), started, kills)
+
+
+def observation_of(running: Running) -> Observation:
+    """Its deadline counts from now."""
+    probe, known, folder, process, started, kills = running
     with reporting(probe, known, folder, lambda: _folders_of(process.pid)):
         ending, account = _ending(process, probe, folder)
     log, stack = _tail(folder / "log", probe.log_bytes), _tail(folder / "stack")

@@ -9,17 +9,26 @@ import re
 import shutil
 import sysconfig
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
 from smokehouse.portable.machine import has_nvcc
 from smokehouse.portable.paths import in_wheel
 from smokehouse.probes.cards import as_started
-from smokehouse.probes.supervise import Starter, fresh_process, run_probe
+from smokehouse.probes.supervise import (
+    Running,
+    Starter,
+    end_session,
+    fresh_process,
+    observation_of,
+    start_probe,
+)
 from smokehouse.probes.warm import WarmParent
-from smokehouse.run.protocol import Known, Observation, Probe, Startup
+from smokehouse.run.protocol import USUAL_PAGE, Known, Observation, Probe, Startup
 from smokehouse.virtual_gpu import log as card_log
-from smokehouse.virtual_gpu.build import CannotBuild, build_card, libraries_to_replace, with_card
+from smokehouse.virtual_gpu.build import CannotBuild, libraries_to_replace, with_card
+from smokehouse.virtual_gpu.kept import kept_card
 from smokehouse.virtual_gpu.lazy import with_lazy_nvcc
 
 
@@ -38,20 +47,13 @@ def _nvcc_of_flashinfer(environment: dict[str, str]) -> str | None:
 
 def _may_be_of_a_cut_warm_up(seen: Observation) -> bool:
     """A kernel's fault proves nothing after work that the card left out."""
-    if not (seen.account.is_weightless and seen.card and seen.card.only_launched):
+    if not (seen.card and seen.card.was_cut):
         return False
     return any(refusal.rule == card_log.FAULT for refusal in seen.card.refusals)
 
 
 class VirtualMachine:
-    def __init__(
-        self,
-        known: Known,
-        gpus: int,
-        environment: dict[str, str],
-        scratch: Path,
-        compiles_whole: bool,
-    ) -> None:
+    def __init__(self, known: Known, gpus: int, environment: dict[str, str], scratch: Path) -> None:
         """Raises CannotBuild."""
         torch = importlib.util.find_spec("torch")  # NVIDIA's wheels lie beside it.
         packages = Path(sysconfig.get_path("platlib"))
@@ -64,27 +66,38 @@ class VirtualMachine:
         if known.on_host and not (known.has_toolkit or known.borrows_toolkit) and has_nvcc():
             raise CannotBuild("this machine's own nvcc cannot be hidden, and the stack has none")
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
-        self._card, self._compiles_whole = replace(known.card, count=gpus), compiles_whole
-        cache = _shared_cache(environment)
-        build_card(self._card, packages, self._folder / "card", cache=cache)
-        if not compiles_whole and (nvcc := _nvcc_of_flashinfer(environment)):
+        self._card, cache = replace(known.card, count=gpus), _shared_cache(environment)
+        if not known.compiles_whole and (nvcc := _nvcc_of_flashinfer(environment)):
             environment = with_lazy_nvcc(environment, nvcc, cache)
-        self._environment = with_card(environment, self._folder / "card")
+        self._environment = with_card(environment, kept_card(self._card, packages, cache))
         self._warm: WarmParent | None = None
 
     def run(self, probe: Probe, known: Known) -> Observation:
-        seen = self._run_alone(probe, known)
-        if _may_be_of_a_cut_warm_up(seen):
-            seen = self._run_alone(probe, replace(known, cuts_warm_up=False))
-        if not (probe.sequel and seen.ending == "finished"):
-            return seen
-        page_size = (seen.account.startup or Startup()).page_size
-        sequel = self._run_alone(probe.sequel, replace(known, page_size=page_size))
-        seconds = round((seen.seconds or 0) + (sequel.seconds or 0), 2)
+        started, early = time.monotonic(), None
+        if probe.sequel and known.has_a_spare_core and probe.gpus == 1:
+            # Its page size is the first server's to tell, and is mostly the usual one.
+            early = self._start(probe.sequel, known)
+        try:
+            seen = self._await(self._start(probe, known))
+            if _may_be_of_a_cut_warm_up(seen):
+                seen = self._await(self._start(probe, replace(known, cuts_warm_up=False)))
+            if not (probe.sequel and seen.ending == "finished"):
+                return seen
+            page_size = (seen.account.startup or Startup()).page_size or USUAL_PAGE
+            running, early = early, None
+            if running and page_size != USUAL_PAGE:
+                end_session(running.process)
+                running = None
+            known = replace(known, page_size=page_size)
+            sequel = self._await(running or self._start(probe.sequel, known))
+        finally:
+            if early:
+                end_session(early.process)
+        seconds = round(time.monotonic() - started, 2)
         log = f"{seen.log}\n--- {probe.sequel.name} ---\n{sequel.log}"
         return replace(seen, seconds=seconds, log=log, sequel=replace(sequel, log=None))
 
-    def _run_alone(self, probe: Probe, known: Known) -> Observation:
+    def _start(self, probe: Probe, known: Known) -> Running:
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         variables = {card_log.VARIABLE: str(folder / "card")}
         environment = as_started(self._environment, probe, known)
@@ -96,10 +109,11 @@ class VirtualMachine:
         else:
             card_log.start_log(folder / "card")
             start = fresh_process(environment | variables)
-        known = replace(
-            known, card=self._card, on_virtual_card=True, skips_rehearsals=not self._compiles_whole
-        )
-        seen, log = run_probe(probe, known, start, folder), card_log.read_log(folder / "card")
+        known = replace(known, card=self._card, on_virtual_card=True)
+        return start_probe(probe, known, start, folder)
+
+    def _await(self, running: Running) -> Observation:
+        seen, log = observation_of(running), card_log.read_log(running.folder / "card")
         wheels = {}
         for library in {each.library for each in (*log.kernels, *(r.kernel for r in log.refusals))}:
             if wheel := _wheels_by_library().get(in_wheel(str(Path(library).resolve()))):

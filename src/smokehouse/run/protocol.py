@@ -18,6 +18,7 @@ HEADER = "smokehouse-job: "  # before a Job's first line
 PLAN_FILE = "plan.pickle"
 SHIPPED_FILES = "@PROBES@"  # in a server's argument, the folder that the probes were copied to
 JUDGE_WHEELS = ".judge"  # after a model's folder, the one with a later Transformers for it
+USUAL_PAGE = 16  # tokens, in the smallest page that a server's cache takes by itself
 LONGEST = 8  # deadlines, after which even a probe that makes progress is given up
 Rung = Literal["audit", "import", "compile", "launch", "forward"]
 Ending = Literal["finished", "cannot-tell", "mismatch", "died", "hung", "too-long", "lost"]
@@ -69,9 +70,14 @@ class Known(Learned):
     borrows_toolkit: bool = False
     why_no_gpu: str | None = None
     on_virtual_card: bool = False
-    skips_rehearsals: bool = False  # See engines/vllm/references/rehearsals.py.
+    compiles_whole: bool = False  # Otherwise see virtual_gpu/lazy and references/rehearsals.py.
+    has_a_spare_core: bool = False  # and the memory for another server
     cuts_warm_up: bool = True  # See virtual_gpu/log.py.
-    page_size: int | None = None  # For a sequel: the tokens in a page of the model's cache.
+    page_size: int = USUAL_PAGE  # For a sequel: the tokens in a page of the model's cache.
+
+    @property
+    def skips_rehearsals(self) -> bool:
+        return self.on_virtual_card and not self.compiles_whole
 
     def after(self, learned: Learned) -> Known:
         return replace(self, **{name: value for name, value in vars(learned).items() if value})
@@ -187,7 +193,6 @@ class Plan:
     variables: Mapping[str, str] = field(default_factory=dict)
     isolation: Isolation | None = None
     compile_jobs: int = 2
-    compiles_whole: bool = False  # Otherwise a virtual card compiles what it is asked for.
     header: str | None = None  # a Job's
     ends_at: float | None = None  # by the clock. Probes that have not answered by then are lost.
     # By target and name, what an interrupted run has observed already.

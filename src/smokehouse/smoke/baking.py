@@ -31,7 +31,8 @@ def plan_of_starts(job: BuildJob, image_id: str, target: Target, progress: Progr
     plan = plan_for(stack, lock, [target], conditions)
     built_in, *own = (probe for probe in plan.probes if isinstance(probe.expect, Serving))
     starts = (replace(probe, sequel=None) for probe in own or [built_in])
-    return replace(plan, probes=(plan.probes[0], *starts), compiles_whole=True)
+    known = replace(plan.targets[target.name], compiles_whole=True)
+    return replace(plan, probes=(plan.probes[0], *starts), targets={target.name: known})
 
 
 def start_models(

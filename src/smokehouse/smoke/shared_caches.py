@@ -29,7 +29,7 @@ _TITLES = {_ARCHIVE: "cache.tar.gz", _STATEMENT: "cache.json", _SIGNATURE: "cach
 # In a probe's home. The rest of it has your models' own files, which stay on this machine.
 _OF_COMPILERS = (
     *(".cache", ".humming", ".tensorrt_llm", ".tilelang", ".triton", "inductor", "tvm-ffi", "vllm"),
-    *("executor-", "lazy-"),
+    *("card-", "executor-", "lazy-"),
 )
 
 

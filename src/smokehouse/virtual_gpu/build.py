@@ -7,12 +7,12 @@ missing. What c/ does not define is generated: it logs its name and fails, unles
 from __future__ import annotations
 
 import ctypes
-import hashlib
 import json
 import os
 import re
 import shutil
 import subprocess
+import tempfile
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -174,23 +174,26 @@ def _check_torch(packages: Path) -> None:
 
 
 def build_card(
-    card: Card, packages: Path, folder: Path, flags: Sequence[str] = (), cache: Path | None = None
+    card: Card,
+    packages: Path,
+    folder: Path,
+    flags: Sequence[str] = (),
+    executor: Path | None = None,
 ) -> None:
-    """`cache` keeps the executor, which takes longest and is the same for every card."""
+    """`executor` is where to keep that library, which takes longest and suits every card."""
     _check_torch(packages)
     folder.mkdir(parents=True)
     (folder / "description.h").write_text(header_for(card), encoding="utf-8")
     builder = _Builder(folder, flags)
     with ThreadPoolExecutor() as pool:
         needs_executor = (packages / "triton").is_dir()
-        executor = pool.submit(_place_executor, folder, flags, cache) if needs_executor else None
+        placing = pool.submit(_place_executor, folder, flags, executor) if needs_executor else None
         builder.as_one_unit(folder / CORE, "card", ["-Wl,-Bsymbolic", "-ldl"])
         _build_libraries(card, packages, builder)
-        if executor:
-            executor.result()
+        if placing:
+            placing.result()
     (folder / "python").mkdir()
     shutil.copy(SOURCE.with_name("compute") / "sitecustomize.py", folder / "python")
-    (folder / "python/package").write_text(str(SOURCE.parents[1]), encoding="utf-8")
 
 
 def build_executor(folder: Path, flags: Sequence[str] = ()) -> None:
@@ -198,22 +201,21 @@ def build_executor(folder: Path, flags: Sequence[str] = ()) -> None:
     _Builder(folder, (*_FOR_SPEED, *flags)).as_one_unit(folder / EXECUTOR, "ptx", ["-lm"])
 
 
-def _place_executor(folder: Path, flags: Sequence[str], cache: Path | None) -> None:
-    if not cache:
-        return build_executor(folder, flags)
-    # The compiler's own macros name its version and all that it may use of this processor.
-    _Builder(folder, (*_FOR_SPEED, "-E", "-dM", "-xc")).link(folder / "macros", [os.devnull])
-    inputs = [folder / "macros", Path(__file__), SOURCE / "executor.h", *SOURCE.glob("ptx/*")]
-    key = hashlib.sha256(
-        b"".join(path.read_bytes() for path in sorted(inputs, key=lambda p: p.name))
-    )
-    kept = cache / f"executor-{key.hexdigest()[:16]}.so"
-    if not kept.exists():
-        build_executor(folder, flags)
-        unfinished = shutil.copy(folder / EXECUTOR, cache / f"executor-{uuid.uuid4()}")
-        Path(unfinished).replace(kept)
-    shutil.copy(kept, folder / EXECUTOR)
-    return None
+def _place_executor(folder: Path, flags: Sequence[str], kept: Path | None) -> None:
+    if kept and kept.exists():
+        shutil.copy(kept, folder / EXECUTOR)
+        return
+    build_executor(folder, flags)
+    if kept:
+        Path(shutil.copy(folder / EXECUTOR, f"{kept}.{uuid.uuid4()}")).replace(kept)
+
+
+def compiler_macros(scratch: Path) -> bytes:
+    """They name the compiler's version, and all that it may use of this processor."""
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        macros = Path(folder, "macros")
+        _Builder(Path(folder), (*_FOR_SPEED, "-E", "-dM", "-xc")).link(macros, [os.devnull])
+        return macros.read_bytes()
 
 
 def _runtime_of_cute(packages: Path, runtime: Path) -> Path | None:
@@ -287,7 +289,7 @@ def with_card(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
         "LD_AUDIT": folder / "redirect.so",
         "PYTHONPATH": folder / "python",
     }
-    changed = dict(environment)
+    changed = {**environment, "SMOKEHOUSE_CARD_PACKAGE": str(SOURCE.parents[1])}
     changed.pop("CUDA_VISIBLE_DEVICES", None)
     for name, path in ours.items():
         changed[name] = os.pathsep.join(filter(None, (str(path), environment.get(name))))

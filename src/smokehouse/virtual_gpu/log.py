@@ -44,6 +44,7 @@ class Log(NamedTuple):
     by_reference: list[str]  # operators
     only_launched: list[str]  # operators and kernels whose results were not computed
     partly_compiled: Sequence[str] = ()  # FlashInfer's modules; see lazy/
+    was_cut: bool = False  # in a warm-up that did not end
 
 
 def short_module(name: str) -> str:
@@ -69,12 +70,14 @@ def read_log(folder: Path) -> Log:
     (launches,) = _COUNTER.unpack((folder / "launches").read_bytes())
     log = Log(launches, [], [], [], [], [], [], [])
     lines = (folder / "events").read_text(encoding="utf-8", errors="replace").splitlines()
+    is_warming_up = (folder / _WARMING_UP).exists()
     for line in dict.fromkeys(lines):
         event, *fields = line.split("\t")
         if event == "kernel":
             log.kernels.append(Kernel(*fields))
         elif event == "cut_in_warm_up":
-            log.only_launched.extend(fields if (folder / _WARMING_UP).exists() else ())
+            log.only_launched.extend(fields if is_warming_up else ())
+            log = log._replace(was_cut=is_warming_up)
         elif event == "unimplemented":
             log.gaps.append(Gap(*fields))
         elif event in ("executed", "by_reference", "only_launched", "partly_compiled"):

@@ -69,14 +69,21 @@ def has_experts(config: Config) -> bool:
     return _value(text_of(config), _EXPERTS) > 1
 
 
-def _fewer_heads(text: Config, cards: int) -> None:
+def _fewer_heads(text: Config, cards: int, block: int) -> None:
     """All that goes by the number of heads is divided alike, so every ratio stays."""
     hidden, heads = _value(text, _HIDDEN), _value(text, _HEADS, 1)
     counts = [key for key in _present(text, *_HEADS, *_KEY_HEADS, *_OTHER_HEADS) if text[key] > 1]
     head = _value(text, ("head_dim", "v_head_dim"))
     is_width_free = head and head * heads != hidden and not any("expand" in key for key in text)
 
+    query = _value(text, ("qk_nope_head_dim",)) + _value(text, ("qk_rope_head_dim",))
+    sizes = {heads: query or head or hidden // heads}
+    sizes.setdefault(_value(text, _KEY_HEADS, heads), head or hidden // heads)
+
     def fits(factor: int) -> bool:
+        widths = (max(1, count // factor // cards) * size for count, size in sizes.items())
+        if any(width % block for width in widths):  # No card may get a part of a block.
+            return False
         if any(text[key] % factor for key in counts) or heads % (factor * cards):
             return False
         if (
@@ -111,8 +118,8 @@ def _shorter_period(text: Config) -> None:
     _at_most(text, _PERIODS, 2)
 
 
-def _narrow(text: Config, cards: int) -> None:
-    _fewer_heads(text, cards)
+def _narrow(text: Config, cards: int, block: int) -> None:
+    _fewer_heads(text, cards, block)
     _shorter_period(text)
     _at_most(text, _INNER, max(_NARROWEST, _ALIGNMENT * cards))
     _at_most(text, _INNER_OF_EXPERTS, _ALIGNMENT * cards)
@@ -129,7 +136,8 @@ def _narrowed(config: Config, cards: int) -> Config:
     config = copy.deepcopy(config)
     text = text_of(config)
     hidden = _value(text, _HIDDEN)
-    _narrow(text, cards)
+    blocks = (config.get("quantization_config") or {}).get("weight_block_size")
+    _narrow(text, cards, max(blocks or [1]))
     towers = [config[key] for key in ("vision_config", "audio_config") if config.get(key)]
     for tower in towers:  # They are built, and never run.
         tower.setdefault("depth" if "depth" in tower else "num_hidden_layers", 2)

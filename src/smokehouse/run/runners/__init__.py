@@ -111,8 +111,13 @@ def observe(
     runner: Runner, plan: Plan, watch: Watch, journal: Journal | None = None, side_by_side: int = 1
 ) -> list[Observation]:
     """A runner that breaks down loses its own probes, and no others."""
-    compile_jobs = max(2, _jobs(runner) // side_by_side)
-    sent = replace(plan, probes=tuple(map(_watched, plan.probes)), compile_jobs=compile_jobs)
+    jobs = _jobs(runner) // side_by_side
+    sent = replace(
+        plan,
+        probes=tuple(map(_watched, plan.probes)),
+        targets={name: replace(k, has_a_spare_core=jobs > 1) for name, k in plan.targets.items()},
+        compile_jobs=max(2, jobs),
+    )
 
     def lines() -> Iterator[str]:
         try:

@@ -1,6 +1,6 @@
 """Joins the card's Python half to torch, once a program imports that.
 
-build.py copies this file to a folder on PYTHONPATH, and writes the package's path beside it.
+build.py copies this file to a folder on PYTHONPATH, and names the package in a variable.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -48,7 +49,7 @@ class AfterImport:
 def _join(torch: Any, finder: AfterImport) -> None:
     if not hasattr(torch._C, "_cuda_init"):  # a build for CPUs
         return
-    package = Path(Path(__file__).with_name("package").read_text(encoding="utf-8"))
+    package = Path(os.environ["SMOKEHOUSE_CARD_PACKAGE"])
     sys.modules[_ALIAS] = ModuleType(_ALIAS)
     sys.modules[_ALIAS].__path__ = [str(package)]
     for path in sorted(package.glob("engines/*/references/[!_]*.py")):

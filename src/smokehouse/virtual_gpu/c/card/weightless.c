@@ -30,12 +30,16 @@ static void clear_block(void *details) {
 }
 
 void report_block(void *start, int64_t size, size_t allocated, size_t reserved, Device device) {
-  enum { CUDA = 1 };
+  enum { CUDA = 1, WORTH_RELEASING = 4 << 20 };
   static Report *original;
   if (!original) original = dlsym(dlopen("libc10.so", RTLD_LAZY | RTLD_NOLOAD), REPORT);
   if (device.type == CUDA && size > 0 && vg_is_weightless()) {
     Span block = {(uintptr_t)start, size};
     if (!vg_captures(vg_capturing_stream(), clear_block, &block, sizeof block)) clear_block(&block);
   }
+  /* A freed block stays in torch's cache, where its bytes would keep the host's memory. */
+  if (device.type == CUDA && -size >= WORTH_RELEASING && vg_is_weightless() &&
+      !vg_capturing_stream() && !vg_is_shared(start))
+    clear_block(&(Span){(uintptr_t)start, -size});
   original(start, size, allocated, reserved, device);
 }

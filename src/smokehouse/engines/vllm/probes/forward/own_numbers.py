@@ -31,6 +31,7 @@ def _with_weights(source: Path | None, config: Config) -> Iterator[Path]:
     """A folder with the model's other files. Weights are too large to keep in the home folder."""
     described = write_model_folder(source, {CONFIG: json.dumps(config).encode()}).folder
     folder = Path(tempfile.gettempdir(), described.name)
+    shutil.rmtree(folder, ignore_errors=True)  # A probe that was ended early leaves it.
     shutil.copytree(described, folder)
     try:
         yield folder

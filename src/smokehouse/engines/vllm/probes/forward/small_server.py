@@ -19,7 +19,6 @@ from smokehouse.run.protocol import Known, Serving
 
 SEQUENCES = 4
 CONTEXT = 256
-_PAGE = 16  # tokens, in the smallest that a server takes by itself
 # A server warms up with its largest batches, and with real numbers those take many minutes.
 _OF_SIZES = (
     *("--max-model-len", "--max-num-seqs", "--max-num-batched-tokens", "--long-prefill-"),
@@ -103,9 +102,7 @@ class SmallModel(NamedTuple):
             arguments = _without(arguments, *_OF_OTHER_WEIGHTS)
         if not any("ngram" in word for word in arguments.words):  # which alone has no weights
             arguments = _without(arguments, "--speculative", "--num-speculative", "-sc")
-        ours = [
-            f"--{name}={value}" for name, value in self._sizes(known.page_size or _PAGE).items()
-        ]
+        ours = [f"--{name}={value}" for name, value in self._sizes(known.page_size).items()]
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")  # Workers then import less.
         # Its path is a part of torch.compile's key, so it must be the same in every run.
         words = [self.folder.name, *arguments.words, *ours, "--return-tokens-as-token-ids", *more]
