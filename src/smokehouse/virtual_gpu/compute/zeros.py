@@ -53,7 +53,7 @@ def _pointwise_keeps_zeros(
 
 def _picks_zeros(base: str, inputs: dict[str, Any]) -> bool:
     table = inputs["self"]
-    if base == "index_select":
+    if base != "index":
         require_within(inputs["index"], table.shape[inputs["dim"]], "the index", card.ASSERT)
         return is_zero(table)
     for size, indices in zip(table.shape, inputs["indices"]):
@@ -75,6 +75,9 @@ def _is_zero_without_weights(operator: Operator, arguments: dict[str, Any]) -> b
         return any(map(is_zero, smallest_first)) and _all_zero(added)
     if base in ("index", "index_select"):
         return _picks_zeros(base, inputs)
+    if base == "index_fill":  # as on the counts for penalties, which are half a gigabyte
+        is_plain = repr(inputs["value"]) == "0" and not (inputs["index"] < 0).any()
+        return is_plain and _picks_zeros(base, inputs)
     if base in _OF_A_SAMPLER:
         return inputs["self"].is_floating_point() and is_thrown_away(inputs["self"])
     if base == "_index_put_impl_":  # which changes nothing where its masks pick nothing
