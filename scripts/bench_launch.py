@@ -1,57 +1,85 @@
-"""The launch rung beside its plain form: a fresh process for each check, and nothing kept.
+"""The launch rung of a shipped stack, beside the last release.
 
-    python scripts/bench_launch.py [TARGET]
+    python scripts/bench_launch.py [TARGET]...
 
-It needs an engine that has the stack's image. Each variant runs once.
+It needs an engine and SMOKEHOUSE_REGISTRY. With all targets the last release takes two hours.
 """
 
+import json
+import os
+import re
+import shutil
+import subprocess
 import sys
-import time
-from dataclasses import replace
+import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
-from smokehouse.hardware.targets import Target
-from smokehouse.image.build import local_name
-from smokehouse.matrix.read import read_matrix
-from smokehouse.oci.engine import Engine
-from smokehouse.progress import Progress
-from smokehouse.run.runners import card_of, compiled_entry, run_plan
-from smokehouse.run.runners.container import ContainerRunner
-from smokehouse.smoke.calibrate import built_in_plan
-from smokehouse.wheels.index import Catalog
-from smokehouse.wheels.sources import read_sources
+from measuring import measure
+from releases import both_versions
 
 STACK = "vllm0.35-cu130"
+SCRIPT = Path(__file__).with_name("launch_only.py").absolute()
+
+
+class Rung(NamedTuple):
+    seconds: float  # with the fetching of caches
+    by_target: dict[str, float]  # the sum of its checks
+    memory: int
+
+
+def pushed_image(project):
+    """To a new repository, which has no compiler cache yet."""
+    os.environ["SMOKEHOUSE_REGISTRY"] += f"/bench-{os.urandom(4).hex()}"
+    shutil.copy("matrix.yaml", project)
+    shutil.copytree("images", project / "images")
+    command = [sys.executable, "-m", "smokehouse", "build", STACK, "--push", "--json"]
+    (build,) = json.loads(subprocess.check_output(command, cwd=project))["images"]
+    return f"{os.environ['SMOKEHOUSE_REGISTRY']}@{build['digest']}"
+
+
+def launch(version, project, image, *options):
+    command = [version.python, SCRIPT, "smoke", STACK, *sys.argv[1:], f"--image={image}", *options]
+    command += ["--require=audit", "--json", f"--matrix={project / 'matrix.yaml'}"]
+    answer, log = project / "answer.json", project / "log"
+    print(f"{version.name} is running. Its log is {log}", file=sys.stderr)
+    with answer.open("w") as output, log.open("w") as errors:
+        cost = measure(*command, output=output, errors=errors, SMOKEHOUSE_CACHE=str(version.cache))
+    by_target = {}
+    for cell in json.loads(answer.read_text())["cells"]:
+        assert cell["rungs"]["launch"] == "pass", cell
+        own = (check["seconds"] for check in cell["checks"] if check["rung"] == "launch")
+        by_target[cell["target"]] = sum(own)
+    steps = re.findall(r"(?m)^(?:Launching|Fetching compiler caches).*: (\d+) s$", log.read_text())
+    rung = Rung(sum(map(int, steps)), by_target, cost.memory)
+    print(rung, file=sys.stderr)
+    return rung
 
 
 def main():
-    target = Target(sys.argv[1] if sys.argv[1:] else "sm75")
-    stack = next(stack for stack in read_matrix(Path("matrix.yaml")).stacks if stack.name == STACK)
-    engine, quiet = Engine(), Progress()
-    image = engine.image_id(local_name(stack)) or sys.exit(f"Run `smokehouse build {STACK}` first.")
-    catalog = Catalog(stack, read_sources(Path()))
-    plan = built_in_plan(engine, image, stack, target, catalog, quiet)
-    ours = plan.part("launch")
-    plain = replace(ours, probes=tuple(replace(probe, preload=()) for probe in ours.probes))
-    kept = compiled_entry(image, card_of(ours)).with_suffix(".tar")
-
-    def seconds(plan, is_cold):
-        if is_cold:
-            kept.unlink(missing_ok=True)
-        started = time.monotonic()
-        probed = run_plan(ContainerRunner(engine, image), plan, STACK, quiet)
-        assert {c.outcome for c in probed[target.name].checks} == {"pass"}
-        return time.monotonic() - started
-
-    times = {
-        "fresh processes, nothing kept": seconds(plain, is_cold=True),
-        "a warm parent, nothing kept": seconds(ours, is_cold=True),
-        "fresh processes, caches kept": seconds(plain, is_cold=False),
-        "a warm parent, caches kept": seconds(ours, is_cold=False),
+    with tempfile.TemporaryDirectory() as folder, both_versions() as (earlier, current):
+        project = Path(folder)
+        image = pushed_image(project)
+        cold = launch(current, project, image, "--push-caches")
+        warm = launch(current, project, image)
+        current.forget("compiled")
+        second_night = launch(current, project, image)
+        peer = launch(earlier, project, image)
+    rows = {
+        f"{earlier.name}, nothing cached": (peer, ""),
+        "nothing cached": (cold, f"{peer.seconds / cold.seconds:.1f} times faster"),
+        "warm": (warm, ""),
+        "caches from the registry": (
+            second_night,
+            f"{second_night.seconds / warm.seconds:.2f} of warm",
+        ),
     }
-    peer = next(iter(times.values()))
-    for name, taken in times.items():
-        print(f"{name:32}{taken:6.0f} s {peer / taken:5.1f}x")
+    for name, (rung, ratio) in rows.items():
+        print(f"{name:26}{rung.seconds:6.0f} s {rung.memory / 1e9:5.1f} GB  {ratio}")
+    for target, seconds in cold.by_target.items():
+        before, when_warm = peer.by_target[target], warm.by_target[target]
+        times = f"{before:6.0f} s, now {seconds:4.0f} s, warm {when_warm:4.0f} s"
+        print(f"{target:6}{times}  {before / seconds:.1f} times faster")
 
 
 main()

@@ -1,41 +1,41 @@
-"""`check --model` for a dense 8B model on an A100, beside the same with nothing compiled.
+"""`check --model` for a dense 8B model on an A100, beside the last release."""
 
-The stack is installed first, in your own cache. What is compiled goes to a temporary one.
-"""
-
-import os
-import shutil
+import json
 import subprocess
 import tempfile
 
 from measuring import measure
 from model_table import command_for
+from releases import both_versions
 
-from smokehouse.files import cache_folder, scratch_folder
 
-SHARED = ("wheels", "unpacked", "environments", "facts", "uv")
+def costs_of(version, model):
+    def run(card, **options):
+        command = [version.python, *command_for("qwen3-8b", card, model)[1:]]
+        return measure(*command, SMOKEHOUSE_CACHE=str(version.cache), **options)
+
+    def cost():
+        version.forget("runs")
+        with tempfile.TemporaryFile() as answer:
+            spent = run("a100", output=answer)
+            answer.seek(0)
+            numbers = json.load(answer)["cells"][0]["run"].get("numbers")
+        return spent, numbers["outcome"] if numbers else "not compared"
+
+    # This installs the stack, and fails: the model does not fit a T4.
+    run("t4", errors=subprocess.DEVNULL, statuses=(1,))
+    version.forget("compiled")
+    return {"with nothing compiled": cost(), "with compilers warm": cost()}
 
 
 def main():
-    with tempfile.TemporaryDirectory() as model, scratch_folder() as cache:
-        command = command_for("qwen3-8b", "a100", model)
-        # This installs the stack, and fails before it compiles: the model does not fit a T4.
-        subprocess.run(command_for("qwen3-8b", "t4", model), stdout=subprocess.DEVNULL)
-        own = cache_folder()
-        os.environ["SMOKEHOUSE_CACHE"] = str(cache)
-        for part in SHARED:
-            (cache_folder() / part).symlink_to(own / part)
-
-        def cost():
-            return measure(*command, errors=subprocess.DEVNULL)
-
-        costs = {"installed, with nothing compiled": cost()}
-        shutil.rmtree(cache_folder() / "runs")
-        costs |= {"compiler caches warm": cost(), "the same question again": cost()}
-    peer = next(iter(costs.values())).seconds
-    for name, each in costs.items():
-        times = f"{each.seconds:6.1f} s {peer / each.seconds:6.1f}x"
-        print(f"{name:34}{times} {each.memory / 1e9:5.1f} GB")
+    with tempfile.TemporaryDirectory() as model, both_versions() as versions:
+        costs = {version.name: costs_of(version, model) for version in versions}
+    earlier = costs[versions[0].name]
+    for name, own in costs.items():
+        for work, (cost, numbers) in own.items():
+            times = f"{cost.seconds:6.1f} s {earlier[work][0].seconds / cost.seconds:5.1f}x"
+            print(f"{name:11}{work:23}{times} {cost.memory / 1e9:5.1f} GB, numbers {numbers}")
 
 
 main()

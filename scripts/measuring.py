@@ -31,21 +31,22 @@ def descends_from(process, ancestor):
     return process == ancestor
 
 
+def is_in_a_container(process):
+    return (process / "ns/pid").readlink() != Path("/proc/self/ns/pid").readlink()
+
+
 def memory_of(command):
-    """Of a command and its workers together, with shared pages counted once."""
+    """Of a command, its workers and all containers together, with shared pages counted once."""
     total = 0
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            compiles = (
-                b"marshal.loads(sys.stdin" in (process / "cmdline").read_bytes()
-            )  # in a container
-            if compiles or descends_from(int(process.name), command):
+            if is_in_a_container(process) or descends_from(int(process.name), command):
                 sizes = re.findall(r"^Pss: +(\d+)", (process / "smaps_rollup").read_text(), re.M)
                 total += 1024 * sum(map(int, sizes))
     return total
 
 
-def measure(*command, output=subprocess.DEVNULL, errors=None, **environment):
+def measure(*command, output=subprocess.DEVNULL, errors=None, statuses=(0,), **environment):
     os.sync()
     before, started = received(), time.monotonic()
     child = subprocess.Popen(
@@ -54,11 +55,11 @@ def measure(*command, output=subprocess.DEVNULL, errors=None, **environment):
     ended, peak = threading.Event(), [0]
 
     def watch():
-        while not ended.wait(0.25):
+        while not ended.wait(0.25 if time.monotonic() - started < 20 else 2):  # It has a cost.
             peak[0] = max(peak[0], memory_of(child.pid))
 
     threading.Thread(target=watch, daemon=True).start()
-    if child.wait():
+    if child.wait() not in statuses:
         sys.exit(f"failed: {command}")
     ended.set()
     return Cost(time.monotonic() - started, received() - before, peak[0])

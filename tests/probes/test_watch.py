@@ -7,6 +7,7 @@ import time
 import pytest
 
 from smokehouse.probes import supervise
+from smokehouse.virtual_gpu import log
 
 SPIN = "-c 'while :; do :; done'"
 
@@ -26,6 +27,15 @@ def wait_for(tmp_path):
 
 def test_a_compiler_at_work_is_progress_even_in_a_group_of_its_own(wait_for):
     assert wait_for(f"timeout 4 ./cicc {SPIN}; exit 7") == 7
+
+
+def test_launches_are_progress_only_until_a_server_has_warmed_up(wait_for, tmp_path):
+    launching = "for n in $(seq 20); do echo $n >card/launches; sleep 0.15; done; exit 7"
+    log.start_log(tmp_path / "card")
+    with log.warming_up(tmp_path / "card"):
+        assert wait_for(launching) == 7
+    with pytest.raises(supervise.Hung):
+        wait_for(launching)
 
 
 @pytest.mark.parametrize("script", [f"sh {SPIN}", "./cicc -c 'sleep 60; :'"])

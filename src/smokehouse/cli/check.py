@@ -39,6 +39,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     run.add_argument("--requests", type=Path, metavar="FILE", help="your own, as JSON lines")
     text = f"for trying fixes on each card; default: {FIX_SECONDS}"
     run.add_argument("--fix-time", type=seconds, default=FIX_SECONDS, metavar="SECONDS", help=text)
+    text = "for a server that makes no progress; default: 900"
+    run.add_argument("--deadline", type=seconds, metavar="SECONDS", help=text)
     run.add_argument("--no-fixes", action="store_true", help="try none")
 
 

@@ -19,9 +19,10 @@ def _question(
     if not options.run and all(each is None for each in implying):
         return None
     seconds = 0 if options.no_fixes else options.fix_time
-    return make_question(
+    question = make_question(
         request, options.model, arguments, options.gpus, seconds, terminal, options.requests
     )
+    return replace(question, deadline=options.deadline)
 
 
 def _installed(options: argparse.Namespace, request: Request, terminal: Terminal) -> Subject:

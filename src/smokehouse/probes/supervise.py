@@ -1,7 +1,7 @@
 """One probe's process: started, watched, and turned into an observation however it ends.
 
-A deadline is the time that may pass with no new step and no compiler at work. Time on the CPU is no
-sign of progress in itself, since a hang may spin.
+A deadline is the time that may pass with no new step, no compiler at work, and no launch in a
+warm-up. Time on the CPU is no sign of progress in itself, since a hang may spin.
 """
 
 from __future__ import annotations
@@ -36,6 +36,7 @@ from smokehouse.run.protocol import (
     Probe,
     Raised,
 )
+from smokehouse.virtual_gpu.log import launches_in_warm_up
 
 _COMPILERS = ("cc1", "cicc", "cudafe", "ptxas", "nvlink", "nvrtc", "tileiras")
 _LOOK_EVERY = 0.5
@@ -100,7 +101,8 @@ def _wait_while_it_progresses(
         with contextlib.suppress(subprocess.TimeoutExpired):
             return process.wait(_LOOK_EVERY)
         compilers = {m for m in _session_of(process.pid) if m.program.startswith(_COMPILERS)}
-        step, now = activity.read_bytes(), time.monotonic()
+        step = activity.read_bytes() + launches_in_warm_up(activity.with_name("card"))
+        now = time.monotonic()
         if step != before[0] or compilers - before[1]:
             progressed = now
         before = (step, compilers)

@@ -103,10 +103,12 @@ def plan_for_serving(
     files: Files,
     seconds: float | None,
     variables: Mapping[str, str],
+    deadline: float | None = None,
 ) -> Plan:
     """One model on virtual cards, and nothing else. `seconds` bounds each start."""
     model = Probe("launch", "model", _WEIGHTLESS, expect=serving, gpus=gpus, log_bytes=_WHOLE_LOG)
-    model = _on_virtual_card(replace(model, attached=attached_as("", files), longest=seconds))
+    model = replace(model, longest=seconds, deadline=deadline or model.deadline)
+    model = _on_virtual_card(replace(model, attached=attached_as("", files)))
     probes = (replace(CARD, gpus=gpus), _with_numbers(model))
     return Plan(probes, {known.target: known}, {**variables, **LAYOUT["variables"]["offline"]})
 

@@ -203,7 +203,8 @@ class StackTest:
             if known.card:
                 key = compiled_key(image.config_digest, known.card)
                 entries.append(Entry(name, key, asked[name], runner.archive_for(known.card)))
-        caches.fetch(entries)
+        with self.progress.step("Fetching compiler caches"):
+            caches.fetch(entries)
         probed = run_plan(runner, plan, stack.name, self.progress, journal)
         for entry in entries if self.pushes_caches else ():
             checks = probed[entry.target].checks

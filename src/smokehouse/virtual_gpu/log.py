@@ -66,6 +66,11 @@ def warming_up(folder: Path) -> Iterator[None]:
     (folder / _WARMING_UP).unlink()
 
 
+def launches_in_warm_up(folder: Path) -> bytes:
+    """It changes while a server that has not yet answered launches kernels."""
+    return (folder / "launches").read_bytes() if (folder / _WARMING_UP).exists() else b""
+
+
 def read_log(folder: Path) -> Log:
     (launches,) = _COUNTER.unpack((folder / "launches").read_bytes())
     log = Log(launches, [], [], [], [], [], [], [])

@@ -88,7 +88,9 @@ def try_serving(
     own = UserModel("model") if question.files else None
     serving = serving_with(arguments, runner.entrypoint, own, question.requests)
     serving = replace(serving, backend=setup.backend)
-    plan = plan_for_serving(known, serving, setup.gpus, attached, seconds, question.variables)
+    plan = plan_for_serving(
+        known, serving, setup.gpus, attached, seconds, question.variables, question.deadline
+    )
     card, model = plan.probes
     code = code_version(*SHIPPED, "engines/vllm/*.toml", "run/plan.py", "run/runners/*.py")
     asked = (serving, setup.gpus, plan.variables, checksum_of_files(attached))

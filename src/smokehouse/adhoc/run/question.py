@@ -30,6 +30,7 @@ class Question:
     remarks: list[str] = field(default_factory=list)  # what was changed of the user's arguments
     requests: tuple[OwnRequest, ...] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
+    deadline: float | None = None  # seconds without progress
     judge: Files = field(default_factory=dict)  # which depends on the stack; see judge_wheels.py
 
 
