@@ -5,7 +5,7 @@ import gc
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -148,14 +148,17 @@ def build_image(job: BuildJob, report: Report, baker: Baker, progress: Progress)
 def _loading(subject: str, image: Image, progress: Progress) -> Iterator[Callable[[int], None]]:
     """The engine unpacks the layers only once it has them all, which takes the longest."""
     sent = 0
-    with progress.step(f"Loading {subject}", image.size) as advance:
+    with ExitStack() as steps:
+        advance = steps.enter_context(progress.step(f"Loading {subject}", image.size))
 
         def count(size: int) -> None:
             nonlocal sent
-            advance(size)
-            before, sent = sent, sent + size
-            if before < image.size <= sent:
-                progress.stage("the engine", "unpacking the layers")
+            if sent < image.size:
+                advance(size)
+                sent += size
+                if sent >= image.size:
+                    steps.close()
+                    steps.enter_context(progress.step("Unpacking its layers in the engine"))
 
         yield count
 
