@@ -47,7 +47,8 @@ def check(
         report,
         target=target,
         backend=backend,
-        dtype=arguments.get("--dtype") or dtype,
+        dtype=dtype,
+        arguments=arguments,
         as_of=as_of,
         python=python,
         driver=driver,
@@ -59,5 +60,5 @@ def check(
     if not (run or model or text or requests or gpus is not None):
         return adhoc.check(request, Progress())
     named, file = str(model) if model else None, Path(requests) if requests else None
-    question = make_question(request, named, arguments, gpus, fix_time, Progress(), file)
+    question = make_question(request, named, gpus, fix_time, Progress(), file)
     return adhoc.check(replace(request, will_run=True), Progress(), question)

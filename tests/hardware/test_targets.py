@@ -1,7 +1,10 @@
+import re
+
 import pytest
 
 from smokehouse.engines.vllm.backends import BACKENDS, find_backend
-from smokehouse.hardware.targets import SPELLINGS, Target, find_target, nearest_target
+from smokehouse.hardware.targets import SPELLINGS, Target, find_product, find_target, nearest_target
+from smokehouse.virtual_gpu.cards import card_named
 
 
 @pytest.mark.parametrize(
@@ -42,3 +45,40 @@ def test_backends_by_our_names_and_vllms():
 )
 def test_a_near_miss_is_not_taken_but_named(typed, meant):
     assert (find_target(typed), nearest_target(typed)) == (None, f"did you mean `{meant}`?")
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "card"),
+    [
+        ("A100 80GB PCIe", "sm80", "a100-80gb"),
+        ("NVIDIA-A100-PCIE-40GB", "sm80", "a100"),
+        ("nvidia.com/gpu.product=NVIDIA-A100-SXM4-80GB-SHARED", "sm80", "a100-80gb"),
+        ("cloud.google.com/gke-accelerator: nvidia-h100-mega-80gb", "sm90", "h100"),
+        ("nvidia-tesla-t4", "sm75", "t4"),
+        ("ml.g5.xlarge", "sm86", "a10g"),
+        ("p4de.24xlarge", "sm80", "a100-80gb"),
+        ("a2-highgpu-1g", "sm80", "a100"),
+        ("Standard_NC24ads_A100_v4", "sm80", "a100-80gb"),
+        # These have another memory than any card that is described.
+        ("Standard_NC40ads_H100_v5", "sm90", None),
+        ("g6f.large", "sm89", None),
+        ("NVIDIA-A100-SXM4-40GB-MIG-1g.5gb", "sm80", None),
+        ("NVIDIA H100 80GB HBM3 MIG 3g.40gb", "sm90", None),
+        ("Tesla V100-SXM2-32GB", "sm70", None),
+        ("RTX 4090 Laptop GPU", "sm89", None),
+        ("RTX 6000D", "sm120", None),
+    ],
+)
+def test_a_card_is_known_as_clouds_and_clusters_name_it(name, target, card):
+    assert (str(find_target(name)), str(find_product(name)), card_named(name)) == (
+        target,
+        target,
+        card,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "suggested"), [("RTX 6000", None), ("a1000", None), ("sm76", None), ("h1000", "h100")]
+)
+def test_a_suggestion_never_crosses_architectures(name, suggested):
+    assert re.findall(r"mean `(.*)`", nearest_target(name)) == ([suggested] if suggested else [])

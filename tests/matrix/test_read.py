@@ -138,7 +138,7 @@ def test_anchors_and_merges(read):
     [
         ("xformer: 1.0", "unknown key `xformer`.\nFix: did you mean `xformers`?"),
         ("vllm: 0.19.1", "`vllm` is repeated; it is also on line 5"),
-        ("backends: {flash-attn: [sm8]}", "unknown target `sm8`.\nFix: did you mean `sm8"),
+        ("backends: {flash-attn: [sm8]}", "unknown target `sm8`.\nFix: name its architecture"),
         ("backends: {flashinfre: [sm80]}", "did you mean `flashinfer`?"),
         ("backends: {triton: [h100]}", "sm90, which is not among this stack's targets"),
         ("driver: {t4: 550, sm75: 560}", "`sm75` repeats `t4`"),

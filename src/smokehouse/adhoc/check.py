@@ -92,7 +92,7 @@ def _understood(request: Request, subject: Subject, question: Question | None) -
     installation, own = subject.installation, subject.understood
     of_conda = [each for each in request.of_conda if _has(installation, each.pin)]
     unused = [each for each in request.of_conda if each not in of_conda]
-    passed_over = [f"{m.pin} on line {m.line}" for m in (*request.passed_over, *unused)]
+    passed_over = [f"{each.pin} on {each.place}" for each in (*request.passed_over, *unused)]
     understood = {
         **{key: value for key, value in own.items() if key != "as-of"},
         "target": ", ".join(map(str, request.targets)),
@@ -103,11 +103,14 @@ def _understood(request: Request, subject: Subject, question: Question | None) -
         "glibc": request.glibc,
         "backend": ", ".join(request.backends),
         "dtype": request.dtype,
+        "constraints": first_few(request.constraints, 10),
+        "overrides": first_few(request.overrides, 10),
+        "serve-args": str(request.arguments),
         "set": ", ".join(request.variables),
         "as-of": own.get("as-of"),
         "model": question and (question.model or "built in"),
         "read from the index in place of conda's": first_few([m.name for m in of_conda], 10),
-        "passed over": first_few(passed_over, 10),
+        "passed over": first_few([*(subject.remarks or request.remarks), *passed_over], 10),
     }
     return {key: value for key, value in understood.items() if value}
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from functools import partial
@@ -95,10 +95,12 @@ def resolve_leniently(
     force: bool = True,
     versions: Sequence[Pin] = (),
     keep: Set[str] = frozenset(),
+    installed: Mapping[str, str] | None = None,
 ) -> Resolution:
     """Disputed pins are forced, what has no wheel is left out, and vLLM wins any other dispute.
 
-    `versions` hold for those of them that are needed, and `keep` is as for `resolve`.
+    `versions` hold for those of them that are needed, and `keep` is as for `resolve`. What is
+    `installed` stays, where the pins allow it. The stack's constraints hold as its pins do.
     """
     as_of, later = _dates([*pins, *versions], stack, catalog)
     named = {pin.name for pin in pins}
@@ -109,6 +111,8 @@ def resolve_leniently(
         tuple(pins),
         as_of,
         overrides=tuple(versions),
+        constraints=tuple(pin.requirement() for pin in stack.constraints),
+        preferred=installed or {},
         omit=tuple(name for name in unwanted if name not in named),
         later=later,
         arch=stack.arch,
@@ -122,6 +126,7 @@ def resolve_leniently(
             break
         except Unresolved as failure:
             repaired = _with_pins_forced(wanted, failure) if can_force else None
+            repaired = repaired or (_with_bounds_forced(wanted, failure, stack) if force else None)
             if not repaired and (repaired := _repaired(wanted, failure, catalog, force)):
                 suits_python &= not _OF_ANOTHER_PYTHON.search(failure.output)
             if not repaired and can_force and "No solution found" in failure.output:
@@ -151,6 +156,15 @@ def _with_pins_forced(wanted: ResolverInput, failure: Unresolved) -> ResolverInp
     if failure.timed_out or (disputed and len(forced) >= _MOST_FORCED_SINGLY):
         return _forcing(wanted, unforced)
     return _forcing(wanted, disputed) if disputed else None
+
+
+def _with_bounds_forced(
+    wanted: ResolverInput, failure: Unresolved, stack: Stack
+) -> ResolverInput | None:
+    demanded = {name for _, name, _ in _DEMAND.findall(failure.output)}
+    disputed = [pin for pin in stack.constraints if pin.name in demanded]
+    unforced = [pin for pin in disputed if all(pin.name != each.name for each in wanted.overrides)]
+    return _forcing(wanted, unforced) if unforced else None
 
 
 def _repaired(

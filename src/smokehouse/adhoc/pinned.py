@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from packaging.specifiers import SpecifierSet
 
 from smokehouse.adhoc.lenient import Resolution, has_wheel, offers_for, prefetch, resolve_leniently
 from smokehouse.adhoc.request import Request, Subject, one_for_each_package, stack_for
@@ -51,12 +53,31 @@ def fitting_pythons(request: Request, catalog: Catalog) -> list[str]:
 
 def _on(python: str, request: Request) -> Request:
     """With the pins whose markers hold."""
-    applying = (pin for pin in request.pins if marker_holds(pin.marker, python, request.arch))
-    pins = one_for_each_package(replace(pin, marker="") for pin in applying)
+
+    def applying(pins: Iterable[Pin]) -> tuple[Pin, ...]:
+        holding = (pin for pin in pins if marker_holds(pin.marker, python, request.arch))
+        return one_for_each_package(replace(pin, marker="") for pin in holding)
+
+    pins = applying(request.pins)
     unreadable = [m for m in request.unreadable if marker_holds(m.pin.marker, python, request.arch)]
     if not (pins or unreadable):
         raise BadInput("no pin applies to Linux with this Python.", "check their markers.")
-    return replace(request, python=python, pins=pins, unreadable=tuple(unreadable))
+    overrides, constraints = applying(request.overrides), applying(request.constraints)
+    forced = {pin.name: pin for pin in overrides}
+    pins = tuple(replace(forced.get(pin.name, pin), extras=pin.extras) for pin in pins)
+    installs = [
+        replace(each, pins=applying(each.pins), constraints=applying(each.constraints))
+        for each in request.installs
+    ]
+    return replace(
+        request,
+        python=python,
+        pins=pins,
+        unreadable=tuple(unreadable),
+        overrides=overrides,
+        constraints=() if installs else constraints,
+        installs=tuple(installs),
+    )
 
 
 def _stack(request: Request) -> Stack:
@@ -91,13 +112,15 @@ def from_pins(request: Request, progress: Progress) -> Subject:
     try:
         prefetch([*request.pins, *(mention.pin for mention in request.of_conda)], catalog)
         request, resolution = _first_that_resolves(request, catalog, progress)
+        request = _as_left_by_its_installs(request, resolution)
         read = _read(request, resolution, catalog, progress)
     except (Broken, Unavailable) as error:
         request = _on(_stack(request).python, request)
         read = _all_unread(_stack(request), error)
     for mention in request.unreadable:
         read.packages[mention.name] = Package(mention.name, mention.pin.version or "", None)
-        read.unread[mention.name] = Unread(f"{mention.name} {mention.unread}.", _NAME_ITS_WHEEL)
+        why, fix = f"{mention.name} {mention.unread}.", mention.fix or _NAME_ITS_WHEEL
+        read.unread[mention.name] = Unread(why, fix)
     stack = _stack(request)
     installation = Installation(
         stack,
@@ -107,7 +130,7 @@ def from_pins(request: Request, progress: Progress) -> Subject:
         dtype=request.dtype,
         unread=read.unread,
         listed=request.listed,
-        is_whole=request.is_whole,
+        is_whole=request.is_whole or bool(request.installs or request.excluded),
     )
 
     def runner() -> Runner:
@@ -125,7 +148,7 @@ def from_pins(request: Request, progress: Progress) -> Subject:
     names = [*map(str, request.pins), *(mention.name for mention in request.unreadable)]
     understood = {"packages": ", ".join(names), "as-of": read.as_of}
     doubted = _unconfigured(request.indexes, sources)
-    return Subject(installation, runner, understood, doubted, read.wheels)
+    return Subject(installation, runner, understood, doubted, read.wheels, request.remarks)
 
 
 def _findable(pin: Pin, python: str, catalog: Catalog) -> Pin | None:
@@ -148,27 +171,69 @@ def _with_wanted_extras(pin: Pin, packages: Mapping[str, Package]) -> Pin:
     return pin if wanted == set(pin.extras) else replace(pin, extras=tuple(sorted(wanted)))
 
 
-def _resolve(request: Request, catalog: Catalog, progress: Progress) -> Resolution:
+def _resolve_in_turn(request: Request, catalog: Catalog, progress: Progress) -> Resolution:
+    """As pip does, each command meets its own pins, whatever that breaks of the earlier ones'."""
+    wheels: dict[str, Wheel] = {}
+    last = Resolution((), None, ())
+    for install in request.installs:
+        named = {pin.name for pin in install.pins}
+        wheels = {name: wheel for name, wheel in wheels.items() if name not in install.removes}
+        if not named:
+            continue
+        staying = wheels.keys() - named if install.upgrades else wheels.keys()
+        own = replace(request, pins=install.pins, constraints=install.constraints, installs=())
+        last = _resolve(own, catalog, progress, {name: wheels[name].version for name in staying})
+        wheels |= {w.name: w for w in last.wheels if install.has_dependencies or w.name in named}
+    return replace(last, wheels=tuple(wheels[name] for name in sorted(wheels)))
+
+
+def _as_left_by_its_installs(request: Request, resolution: Resolution) -> Request:
+    """A later command may have replaced what an earlier one pinned."""
+    versions = {wheel.name: wheel.version for wheel in resolution.wheels}
+    pins, remarks = [], list(request.remarks)
+    for pin in request.pins:
+        allowed = SpecifierSet(
+            f"=={pin.version}".partition("+")[0] if pin.version else pin.specifier
+        )
+        version = versions.get(pin.name)
+        if request.installs and version and not allowed.contains(version, prereleases=True):
+            remarks.append(f"{pin}, which a later install replaces with {version}")
+            pin = Pin(pin.name, f"=={version}")
+        pins.append(pin)
+    return replace(request, pins=tuple(pins), remarks=tuple(remarks))
+
+
+def _resolve(
+    request: Request,
+    catalog: Catalog,
+    progress: Progress,
+    installed: Mapping[str, str] | None = None,
+) -> Resolution:
+    if request.installs:
+        return _resolve_in_turn(request, catalog, progress)
     stack = _stack(request)
     found = {pin: _findable(pin, stack.python, catalog) for pin in request.pins}
     pins = [pin for pin in found.values() if pin]
-    absent = [mention.name for mention in request.unreadable]
+    absent = [*request.excluded, *(mention.name for mention in request.unreadable)]
     absent += [pin.name for pin, findable in found.items() if not findable]
     glibc = request.glibc or NEWEST_GLIBC
     if not all(pin.file or offers_for(pin, stack.python, catalog, glibc) for pin in pins):
         glibc = NEWEST_GLIBC  # The glibc rule will say what that costs.
     of_conda = {each.name: each.pin for each in request.of_conda if not stack.pin(each.name)}
     versions = [p for p in of_conda.values() if p.specifier and has_wheel(p, stack.python, catalog)]
+    versions += request.overrides
     keep = frozenset[str]().union(*request.hashes.values())
     with progress.step("Resolving"):
-        return resolve_leniently(pins, absent, glibc, stack, catalog, versions=versions, keep=keep)
+        return resolve_leniently(
+            pins, absent, glibc, stack, catalog, versions=versions, keep=keep, installed=installed
+        )
 
 
 def _read(request: Request, resolution: Resolution, catalog: Catalog, progress: Progress) -> _Read:
     stack = _stack(request)
     wheels = tuple(w for w in resolution.wheels if stack.pin(w.name) or not request.is_whole)
     packages, unread = read_packages(wheels, catalog, progress)
-    if not request.is_whole:
+    if not (request.is_whole or request.installs):
         pins = tuple(_with_wanted_extras(pin, packages) for pin in request.pins)
         if pins != request.pins:
             request = replace(request, pins=pins)

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from smokehouse.adhoc.pasted.environment import read_pasted
-from smokehouse.adhoc.pasted.mention import Mention, Pasted, joined
+from smokehouse.adhoc.pasted.mention import Install, Mention, Pasted, Server, joined
+from smokehouse.adhoc.pasted.source import Source
 from smokehouse.audit.installation import Installation
-from smokehouse.engines.vllm.serve_arguments import parse_variables
+from smokehouse.engines.vllm.serve_arguments import ServeArguments, parse_variables
 from smokehouse.errors import BadInput, suggest
 from smokehouse.hardware.targets import (
     ARM,
@@ -57,6 +58,14 @@ class Request:
     compat: bool = False
     will_run: bool = False
     variables: Mapping[str, str] = field(default_factory=dict)  # of the server
+    model: str | None = None  # that a pasted command serves
+    arguments: ServeArguments = field(default_factory=ServeArguments)
+    constraints: tuple[Pin, ...] = ()
+    overrides: tuple[Pin, ...] = ()
+    excluded: tuple[str, ...] = ()
+    installs: tuple[Install, ...] = ()  # Where there are any, `pins` is the last word on each.
+    remarks: tuple[str, ...] = ()  # on what else was passed over
+    other_files: tuple[Path, ...] = ()  # that the report led to
 
     def with_pins(self, pins: Sequence[Pin], python: str) -> Request:
         """As if they were more arguments, in the place of those for the same packages."""
@@ -67,7 +76,21 @@ class Request:
             pins=(*(pin for pin in self.pins if pin.name not in changed), *pins),
             hashes={name: own for name, own in self.hashes.items() if name not in changed},
             is_whole=False,
+            constraints=tuple(pin for pin in self.constraints if pin.name not in changed),
+            overrides=tuple(pin for pin in self.overrides if pin.name not in changed),
+            installs=_with_pins(self.installs, pins),
         )
+
+
+def _with_pins(installs: Sequence[Install], pins: Sequence[Pin]) -> tuple[Install, ...]:
+    """Each takes the place of those for its package. Any other is installed last."""
+    by_name, changed = {pin.name: pin for pin in pins}, []
+    for install in installs:
+        own = tuple(by_name.get(pin.name, pin) for pin in install.pins)
+        bounds = tuple(pin for pin in install.constraints if pin.name not in by_name)
+        changed.append(replace(install, pins=own, constraints=bounds))
+    others = tuple(pin for pin in pins if not any(pin in install.pins for install in changed))
+    return (*changed, Install(others)) if changed and others else tuple(changed)
 
 
 def shaped(key: str, value: object) -> str | None:
@@ -152,7 +175,7 @@ def _hashes(mentions: Iterable[Mention]) -> dict[str, frozenset[str]]:
 def make_request(
     pins: Iterable[str],
     report: str | None = None,
-    source: str = "the report",
+    source: str | None = None,
     *,
     target: str | Iterable[str] = (),
     backend: str | Iterable[str] = (),
@@ -163,18 +186,25 @@ def make_request(
     default_target: Sequence[str] = (),
     compat: bool = False,
     variables: Iterable[str] = (),
+    arguments: ServeArguments | None = None,
     **versions: object,
 ) -> Request:
     """Arguments win over the report. `versions` are python, driver and glibc."""
-    pasted = Pasted() if report is None else read_pasted(report, source)
+    text = Source(source or "the report", Path(source).parent if source and source != "-" else None)
+    pasted = Pasted() if report is None else read_pasted(report, text)
+    server = pasted.server or Server()
+    arguments = ServeArguments((*server.arguments.words, *(arguments.words if arguments else ())))
     given = list(map(_pin, pins))
     given_names = {pin.name for pin in given}
     kept = [mention for mention in pasted.packages if mention.name not in given_names]
-    unreadable = {mention.name: mention for mention in kept if mention.unread}
-    if is_installed and (given or report or as_of):
+    named = (*kept, *pasted.constraints, *pasted.overrides)
+    unreadable = {each.name: each for each in named if each.unread and each.name not in given_names}
+    if is_installed and pasted.server:  # Its image stands for the packages that it names.
+        kept, unreadable = [], {}
+    if is_installed and (given or kept or as_of):
         fix = "leave out the pins, --from and --as-of."
         raise BadInput("an environment or an image is judged as it is.", fix)
-    if not (given or report or is_installed):
+    if not (given or kept or is_installed):
         fix = "give pins such as vllm==0.11.2, or --from FILE."
         raise BadInput("there is nothing to check.", fix)
     target = _words(target) or ([] if pasted.gpus else default_target)
@@ -192,14 +222,22 @@ def make_request(
         hashes=_hashes(kept),
         of_conda=tuple(of_conda),
         compat=compat,
-        variables=parse_variables(variables),
+        variables={**server.variables, **parse_variables(variables)},
+        model=server.model,
+        arguments=arguments,
+        constraints=tuple(each.pin for each in pasted.constraints if each.name not in given_names),
+        overrides=tuple(each.pin for each in pasted.overrides if each.name not in given_names),
+        excluded=tuple(name for name in pasted.excluded if name not in given_names),
+        installs=_with_pins(pasted.installs, given),
+        remarks=tuple(pasted.remarks),
+        other_files=tuple(text.opened),
         pins=(*(mention.pin for mention in kept if mention.name not in unreadable), *given),
         targets=targets,
         target_names=tuple(target or pasted.gpus),
         backends=tuple(map(backend_named, _words(backend))),
-        dtype=_dtype(dtype),
+        dtype=_dtype(arguments.get("--dtype") or dtype),
         # A report tells of an installation that was made earlier. Pins would be installed today.
-        as_of=_as_of(as_of or ("release" if pasted.is_listing else "today")),
+        as_of=_as_of(as_of or pasted.as_of or ("release" if pasted.is_listing else "today")),
         unreadable=tuple(unreadable.values()),
         passed_over=tuple(pasted.passed_over),
         indexes=tuple(pasted.indexes),
@@ -220,6 +258,7 @@ class Subject:
     understood: Mapping[str, str]  # how it was come by
     doubted_indexes: Sequence[str] = ()
     wheels: Sequence[Wheel] = ()  # if it was resolved from pins
+    remarks: Sequence[str] = ()  # the request's, and those that resolving it added
 
 
 def stack_for(request: Request, name: str, python: str, base: str = "") -> Stack:
@@ -233,6 +272,8 @@ def stack_for(request: Request, name: str, python: str, base: str = "") -> Stack
         arch=request.arch,
         as_of=request.as_of,
         env=dict(request.variables),
+        overrides=request.overrides,
+        constraints=request.constraints,
         target_names=request.target_names,
         compat=request.compat and request.targets[0].is_gpu,
         promises=dict.fromkeys(request.backends, request.targets),

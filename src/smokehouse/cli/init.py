@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_fleet(parser)
 
 
-def _adopted(options: argparse.Namespace, terminal: Terminal) -> str:
+def _adopted(options: argparse.Namespace, folder: Path, terminal: Terminal) -> str:
     # These bring the audit, which the plain starter does not need.
     from smokehouse.adhoc.adopt import matrix_for
     from smokehouse.adhoc.request import make_request
@@ -32,14 +32,14 @@ def _adopted(options: argparse.Namespace, terminal: Terminal) -> str:
     )
     if request.target_names == _USUAL_FLEET and not options.target:
         terminal.note(f"It names no GPU, so `targets` is {', '.join(_USUAL_FLEET)}. Edit it.")
-    return matrix_for(request, terminal)
+    return matrix_for(request, folder, terminal)
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
     if not options.source and any(getattr(options, key) for key in _FLEET):
         raise BadInput("those flags describe what --from names.", "add --from, or edit the matrix.")
-    make_matrix = partial(_adopted, options, terminal) if options.source else None
     folder = options.folder or options.matrix.parent
+    make_matrix = partial(_adopted, options, folder, terminal) if options.source else None
     if not options.update:
         written = write_starter(folder, options.matrix.name, terminal, make_matrix)
         then = "Next: edit the matrix, then run `smokehouse lock` and `smokehouse smoke`."

@@ -1,7 +1,6 @@
 """Arguments that several subcommands share."""
 
 import argparse
-import json
 import math
 import re
 import sys
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from smokehouse.adhoc.pasted import MAX_BYTES
+from smokehouse.adhoc.pasted.source import decoded, text_in
 from smokehouse.errors import BadInput
 from smokehouse.reference import parse_reference
 
@@ -52,14 +52,7 @@ def add_model(group: argparse._ArgumentGroup) -> None:
 def read_source(source: str) -> str:
     """The text of --from."""
     if source == "-":
-        data = sys.stdin.buffer.read(MAX_BYTES + 1)
-    elif Path(source).exists() and not Path(source).is_dir():
-        with Path(source).open("rb") as stream:
-            data = stream.read(MAX_BYTES + 1)
-    else:
+        return decoded(sys.stdin.buffer.read(MAX_BYTES + 1), source)
+    if not Path(source).exists() or Path(source).is_dir():
         raise BadInput(f"there is no file {source}.", "correct the path, or give - to paste.")
-    text = data.decode(json.detect_encoding(data), "replace")  # PowerShell's `>` writes UTF-16.
-    if len(data) > MAX_BYTES or "\0" in text:
-        fix = f"give a text file of at most {MAX_BYTES >> 20} MiB."
-        raise BadInput("too large, or not text.", fix, source)
-    return text
+    return text_in(Path(source))

@@ -31,8 +31,9 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     question = None
     if options.model or options.serve_args or options.gpus:
         arguments = parse_serve_arguments(options.serve_args or "")
-        fleet_only = replace(request, backends=())  # A promised backend is not forced.
-        question = make_question(fleet_only, options.model, arguments, options.gpus, 0, terminal)
+        # A promised backend is not forced.
+        fleet_only = replace(request, backends=(), arguments=arguments)
+        question = make_question(fleet_only, options.model, options.gpus, 0, terminal)
     tried = list(candidates(request, question, terminal))
     passed_over = [candidate for candidate in tried if not candidate.entry]
     terminal.answer["passed_over"] = [

@@ -1,5 +1,6 @@
 """Targets and the ways people spell them."""
 
+import difflib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -45,13 +46,22 @@ _BY_SPELLING = {
 }
 
 
+def card_name(written: str) -> str:
+    """From a cloud's instance type, or from a node's label with or without its key."""
+    name = re.sub(r"^[\w./-]+(=|: +)", "", written.strip()).strip("\"'")
+    instances = _TABLE["instances"].items()
+    return next((card for pattern, card in instances if re.fullmatch(pattern, name, re.I)), name)
+
+
 def _without_variants(name: str) -> str:
-    words = (word for word in re.split(r"[\s_-]+", name) if not _VARIANT.fullmatch(word))
+    whole = re.sub(r"(?i)[\s_-]+mig[\s_-]+(\dc\.)?\dg\.\d+gb\S*", "", name)  # of a slice
+    words = (word for word in re.split(r"[\s_-]+", whole) if not _VARIANT.fullmatch(word))
     return fold_spelling("".join(words))
 
 
 def _product_in(name: str) -> str | None:
     """Words such as SXM4 and 80GB may stand around it. Any other may name another product."""
+    name = card_name(name)
     if (folded := fold_spelling(name)) in _BY_SPELLING:
         return folded
     folded = _without_variants(name)
@@ -74,14 +84,19 @@ def usual_product(target: Target) -> str:
 
 def find_product(name: str) -> Target | None:
     """From a report, where a name is never mistyped, and may have any words around it."""
-    words = re.split(r"[\s-]+", name.strip())
+    words = re.split(r"[\s-]+", card_name(name))
     runs = (words[start : start + n] for n in (len(words), 3, 2, 1) for start in range(len(words)))
     return next(filter(None, (find_target(" ".join(run)) for run in runs)), None)
 
 
 def nearest_target(spelling: str) -> str:
-    """A fix for a name that is not known."""
-    return suggest(_without_variants(spelling) or spelling, SPELLINGS)
+    """A fix for a name that is not known. A card of another architecture would mislead."""
+    word = _without_variants(card_name(spelling))[:100]
+    near = difflib.get_close_matches(word, _BY_SPELLING, n=10, cutoff=0.7)
+    near = [each for each in near if sorted(each) == sorted(word)] or near  # two keys swapped
+    if len({_BY_SPELLING[each] for each in near}) == 1:
+        return suggest(near[0], SPELLINGS)
+    return "name its architecture, as in sm86. `nvidia-smi --query-gpu=compute_cap` prints it."
 
 
 def find_arch(spelling: str) -> str | None:

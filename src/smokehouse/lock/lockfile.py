@@ -178,6 +178,7 @@ def inputs_of(stack: Stack) -> dict[str, str]:
         "as-of": "" if stack.as_of == "auto" else str(stack.as_of),
         "pins": sorted(_identity(stack, pin) for pin in stack.pins),
         "overrides": sorted(_identity(stack, pin) for pin in stack.overrides),
+        "constraints": sorted(pin.requirement() for pin in stack.constraints),
         "omit": sorted(stack.omit),
         "indexes": sorted((n, sorted(index.packages)) for n, index in stack.indexes.items()),
         "device": "" if stack.is_gpu else "cpu",

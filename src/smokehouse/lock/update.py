@@ -142,7 +142,8 @@ def _packages(
     later = {name: day for name, day in later.items() if wanted.as_of and day > wanted.as_of}
     versions = {wheel.name: wheel.version for wheel in held}
     exact = tuple(f"{name}=={version}" for name, version in versions.items() if not changed)
-    wanted = replace(wanted, preferred=versions, constraints=exact, later=later)
+    bounds = (pin.requirement() for pin in stack.constraints)
+    wanted = replace(wanted, preferred=versions, constraints=(*bounds, *exact), later=later)
     try:
         is_same_compiler = changed.isdisjoint({"compiler", "python"})
         packages = _resolve(wanted, builder, held, is_same_compiler)

@@ -28,7 +28,7 @@ from smokehouse.reference import parse_reference
 MAX_STACKS = 1000
 AXES = ("python", "cuda", *PIN_KEYS)
 DEFAULT_BASE = "python:{python}-slim-trixie"
-_ADDITIVE = ("packages", "overrides", "apt", "exclude", "waive", "waive_failures")
+_ADDITIVE = ("packages", "constraints", "overrides", "apt", "exclude", "waive", "waive_failures")
 
 
 def with_defaults(defaults: Settings, own: Settings) -> Settings:
@@ -141,6 +141,7 @@ class Entry:
             promises=self.promises(targets),
             drivers=self.by_target("driver", targets),
             overrides=overrides,
+            constraints=self.constraints(),
             omit=settings.omit,
             apt=tuple(dict.fromkeys(settings.apt)),
             env=settings.env,
@@ -221,6 +222,16 @@ class Entry:
             else:
                 values |= {t: written[t.name] for t in targets if t.name in written}
         return values
+
+    def constraints(self) -> tuple[Pin, ...]:
+        with self.reading("constraints"):
+            written = self.settings.constraints
+            pins = tuple(parse_requirement(text, self.file.parent) for text in written)
+            for pin in pins:
+                if pin.extras or not pin.specifier:
+                    fix = "write it like `numpy<2`. A wheel or an extra belongs in `packages`."
+                    raise Invalid(f"`{pin}` is no bound on a version.", fix)
+        return pins
 
     def overrides(self, pins: tuple[Pin, ...]) -> tuple[Pin, ...]:
         forced: dict[str, Pin] = {}

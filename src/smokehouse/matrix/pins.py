@@ -96,9 +96,9 @@ def linux_with(python: str, arch: str) -> dict[str, str]:
 
 
 @lru_cache(maxsize=4096)
-def marker_holds(marker: str, python: str, arch: str = X86) -> bool:
+def marker_holds(marker: str, python: str, arch: str = X86, extra: str = "") -> bool:
     try:
-        return not marker or Marker(marker).evaluate(linux_with(python, arch))
+        return not marker or Marker(marker).evaluate(linux_with(python, arch) | {"extra": extra})
     except (UndefinedComparison, UndefinedEnvironmentName):
         return False
 

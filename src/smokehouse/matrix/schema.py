@@ -114,6 +114,7 @@ class Settings(_Section):
         {}, description="The fleet's oldest driver, for all targets or for each."
     )
     packages: Requirements = Field([], description="More requirements, wheels or git commits.")
+    constraints: Requirements = Field([], description="Bounds on versions, which install nothing.")
     overrides: Requirements = Field([], description="Pins forced against a declared requirement.")
     omit: Annotated[dict[f.PackageName, f.Reason], _BY_PACKAGE] = Field(
         {}, description="Dependencies that are left out, each with its reason."

@@ -32,6 +32,7 @@ class Stack:
     promises: Mapping[str, tuple[Target, ...]] = field(default_factory=dict)
     drivers: Mapping[Target, str] = field(default_factory=dict)
     overrides: tuple[Pin, ...] = ()
+    constraints: tuple[Pin, ...] = ()
     omit: Mapping[str, str] = field(default_factory=dict)
     apt: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)

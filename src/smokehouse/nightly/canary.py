@@ -88,6 +88,7 @@ def _unpinned(stack: Stack, sources: Sources) -> Stack:
         stack,
         pins=(newest, *own_packages),
         overrides=tuple(pin for pin in stack.overrides if pin.name not in named),
+        constraints=tuple(pin for pin in stack.constraints if pin.name not in named),
         indexes={n: index for n, index in stack.indexes.items() if "vllm" not in index.packages},
         cuda=None,
     )

@@ -1,26 +1,34 @@
 """The virtual cards, each described for build.py."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from smokehouse.files import own_table
 from smokehouse.hardware import cuda
-from smokehouse.hardware.targets import Target, find_product, fold_spelling
+from smokehouse.hardware.targets import Target, card_name, find_product, fold_spelling
 from smokehouse.portable import compat
 from smokehouse.virtual_gpu.description import Card, Driver
 
 _TABLE = own_table("virtual_gpu/cards.toml")
 CARDS: dict[str, dict[str, Any]] = _TABLE["cards"]
 MOST_CARDS = 16
+_OF_A_BOARD = re.compile(r"sxm\d?|pcie|hbm\d?e?|gpu|mega|shared|blackwell|server|edition")
 
 
 def card_named(name: str) -> str | None:
-    """By its short name, or by the one that nvidia-smi prints."""
+    """By any name of it, or of a card that differs from it in nothing but its board."""
+    name = card_name(name)
     for product, card in CARDS.items():
-        if fold_spelling(name) in map(
-            fold_spelling, (product, card["name"], card.get("also", "?"))
-        ):
+        if fold_spelling(name) in map(fold_spelling, (product, card["name"])):
+            return product
+    words = [word for word in re.split(r"[\s_-]+", name.lower()) if not _OF_A_BOARD.fullmatch(word)]
+    sizes = [int(word[:-2]) for word in words if re.fullmatch(r"\d+gb", word)]
+    family = fold_spelling("".join(word for word in words if not re.fullmatch(r"\d+gb", word)))
+    for product, card in CARDS.items():
+        has_the_memory = all(0.9 * size <= card["memory"] <= size for size in sizes)
+        if product.partition("-")[0] == family and has_the_memory:
             return product
     return None
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from smokehouse.adhoc.pasted.lines import Kind, read_line
+from smokehouse.adhoc.pasted.entries import Kind
+from smokehouse.adhoc.pasted.lines import read_line
 from smokehouse.adhoc.pasted.mention import COMPILED, Mention, exactly, package_name
+from smokehouse.adhoc.pasted.source import Source
 from smokehouse.document import Node, parse_document
 from smokehouse.errors import BadInput
 from smokehouse.hardware.targets import ARM
@@ -47,6 +49,7 @@ class Conda:
     others: list[Mention] = field(default_factory=list)  # Any other list overrules these.
     builds: list[Mention] = field(default_factory=list)  # An index's wheel may stand for these.
     passed_over: list[Mention] = field(default_factory=list)
+    constraints: list[Mention] = field(default_factory=list)
     indexes: list[str] = field(default_factory=list)
     settings: dict[str, str] = field(default_factory=dict)
     is_listing: bool = False
@@ -66,14 +69,14 @@ class Conda:
             self.builds.append(mention)
 
 
-def read_conda(text: str, source: str) -> tuple[Conda, str]:
+def read_conda(text: str, source: Source) -> tuple[Conda, str]:
     """With the text that is left for others to read, in which each line keeps its number."""
     conda = Conda()
     if re.search(r"(?m)(^# platform: |\"(platform|subdir)\": \"|://\S+/)linux-aarch64", text):
         conda.settings["arch"] = ARM
     if _OF_AN_ENVIRONMENT.search(text) and (found := _DEPENDENCIES.search(text)):
         padding = "\n" * text.count("\n", 0, found.start())
-        document = parse_document((padding + found[0]).encode(errors="replace"), source)
+        document = parse_document((padding + found[0]).encode(errors="replace"), source.name)
         _add_dependencies(conda, document.nearest("dependencies"), source)
         text = text[: found.start()] + _blank(found[0]) + text[found.end() :]
     line_starts = [0, *(each.end() for each in re.finditer("\n", text))]
@@ -108,7 +111,7 @@ def _rows(text: str) -> list[tuple[int, str, str, str]]:
     return rows
 
 
-def _add_dependencies(conda: Conda, dependencies: Node, source: str) -> None:
+def _add_dependencies(conda: Conda, dependencies: Node, source: Source) -> None:
     for item in dependencies.value if isinstance(dependencies.value, list) else []:
         of_pip = item.child("pip")
         if of_pip and isinstance(of_pip.value, list):
@@ -125,13 +128,14 @@ def _tight(spec: str) -> str:
     return re.sub(r"(?<=[<>=,]) +", "", spec)
 
 
-def _add_of_pip(conda: Conda, entry: Node, source: str) -> None:
+def _add_of_pip(conda: Conda, entry: Node, source: Source) -> None:
     line = read_line(entry.value if isinstance(entry.value, str) else "", entry.line, "", source)
     if line.kind in (Kind.TALK, Kind.BLANK):
         fix = "write it as `- name==1.2`."
         raise BadInput("this is not a requirement of pip.", fix, f"{source}:{entry.line}")
     conda.of_pip += line.mentions
     conda.indexes += line.indexes
+    conda.constraints += line.constraints
 
 
 def _of_spec(line: int, name: str, version: str) -> Mention:

@@ -1,4 +1,4 @@
-"""Lock files: uv.lock, pylock.toml and our own. Each names all that is installed, with hashes."""
+"""Files with a parser of their own: pyproject.toml, and the locks of uv, pip, Poetry and ours."""
 
 import json
 import re
@@ -16,14 +16,18 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 from pydantic import ValidationError
 
-from smokehouse.adhoc.pasted.lines import at_address
-from smokehouse.adhoc.pasted.mention import COMPILED, MAX_PINS, Mention, Pasted, exactly
+from smokehouse.adhoc.pasted import poetry
+from smokehouse.adhoc.pasted.entries import at_address
+from smokehouse.adhoc.pasted.mention import COMPILED, MAX_PINS, Mention, Pasted, exactly, pythons_in
+from smokehouse.adhoc.pasted.pyproject import IS_A_PROJECT, Project
+from smokehouse.adhoc.pasted.source import Source
 from smokehouse.credentials import redact
 from smokehouse.errors import BadInput
 from smokehouse.hardware.targets import ARM, X86
 from smokehouse.lock.lockfile import Lock
 from smokehouse.lock.resolve import rank_of, tag_ranks
-from smokehouse.matrix.pins import PYTHONS, linux_with, marker_holds
+from smokehouse.matrix.pins import PYTHONS, Pin, linux_with, marker_holds
+from smokehouse.matrix.read import read_matrix
 
 Machine = tuple[str, str]  # a Python and a processor
 _MACHINES = tuple(product(PYTHONS, (X86, ARM)))
@@ -41,22 +45,26 @@ class _Locked:
     machines: set[Machine] = field(default_factory=set)  # those that install it
 
 
-def read_locked(text: str, source: str) -> Pasted | None:
-    """None for text that is no lock."""
+def read_structured(text: str, source: Source) -> Pasted | None:
+    """None for text that is no such file."""
     try:
         if '"apt_snapshot"' in text:
-            return _ours(text)
+            return _ours(text, source)
+        if re.search(r"(?m)^\[metadata\]\n(.+\n)*?(python-versions|content-hash) *=", text):
+            return _poetry_lock(_toml(text), _lines_of_names(text), source)
         if re.search(r"(?m)^lock-version *=", text):
-            return _pylock(_toml(text), _lines_of_names(text))
+            return _pylock(_toml(text), _lines_of_names(text), source)
         if re.search(r"(?m)^\[\[package\]\]", text):
             return _uv_lock(_toml(text), _lines_of_names(text), source)
+        if IS_A_PROJECT.search(text):
+            return Project(_toml(text), text, source).as_pasted()
     except ValidationError as error:
         first = error.errors()[0]
         raise BadInput(f"{first['loc']}: {first['msg']}.", _AGAIN, source) from None
     except (ValueError, PylockValidationError, RecursionError) as error:
-        raise BadInput(f"the lock cannot be read: {error}.", _AGAIN, source) from None
+        raise BadInput(f"the file cannot be read: {error}.", _AGAIN, source) from None
     except (LookupError, TypeError, AttributeError) as error:
-        message = f"the lock lacks a part, or has a wrong one: {error}."
+        message = f"the file lacks a part, or has a wrong one: {error}."
         raise BadInput(message, _AGAIN, source) from None
     return None
 
@@ -64,7 +72,9 @@ def read_locked(text: str, source: str) -> Pasted | None:
 def _toml(text: str) -> dict[str, Any]:
     """Without a fence or talk around it. Each line keeps its number."""
     lines = list(_TOML_LINE.finditer(text))
-    start, end = lines[0].start(), lines[-1].end()
+    start = lines[0].start()
+    fence = text.find("\n```", lines[-1].start())
+    end = fence if fence >= 0 else max(lines[-1].end(), text.rfind("]") + 1)
     return tomllib.loads("\n" * text.count("\n", 0, start) + text[start:end])
 
 
@@ -73,22 +83,46 @@ def _lines_of_names(text: str) -> dict[str, int]:
     return defaultdict(int, {row[1]: number for number, row in enumerate(rows, start=1) if row})
 
 
-def _ours(text: str) -> Pasted:
+def _own_wheels(lock: Lock, source: Source) -> dict[str, Pin]:
+    """By file name. A lock has no paths, but it lies in images/STACK beside its matrix."""
+    if not (source.folder and (file := source.folder / "../../matrix.yaml").is_file()):
+        return {}
+    source.opened.append(file)
+    stacks = (stack for stack in read_matrix(file).stacks if stack.name == lock.stack)
+    pins = (pin for stack in stacks for pin in (*stack.pins, *stack.overrides))
+    return {pin.file: pin for pin in pins if pin.file and (not pin.path or pin.path.is_file())}
+
+
+def _ours(text: str, source: Source) -> Pasted:
     start = re.search(r'\{\s*"', text)
     fields, _ = json.JSONDecoder().raw_decode(text, start.start() if start else 0)
     lock = Lock.model_validate(fields)
-    packages = []
+    packages, own_wheels = [], _own_wheels(lock, source)
     for entry in lock.packages:
         unread = "is built from source, so its bytes are unknown" if entry.kind == "source" else ""
         if entry.kind == "wheel" and entry.patched:
             unread = "is patched, which only `smokehouse audit` reads"
         mention = exactly(0, entry.name, entry.version, unread)
-        packages.append(replace(mention, hashes=frozenset({entry.sha256})))
+        pin = own_wheels.get(entry.file, mention.pin)
+        packages.append(replace(mention, pin=pin, hashes=frozenset({entry.sha256})))
     settings = {"python": lock.python, "arch": lock.arch or X86}
     return Pasted(packages, settings=settings, is_listing=True, is_whole=True)
 
 
-def _pylock(data: dict[str, Any], lines: dict[str, int]) -> Pasted:
+def _poetry_lock(lock: dict[str, Any], lines: dict[str, int], source: Source) -> Pasted:
+    entries = []
+    for package in lock["package"]:
+        mention = poetry.locked_package(package, lines[package["name"]], source)
+        wheels = (each for each in package.get("files", ()) if each["file"].endswith(".whl"))
+        entry = _Locked(
+            mention, {each["file"]: each["hash"].partition("sha256:")[2] for each in wheels}
+        )
+        entry.machines = {m for m in _MACHINES if poetry.is_installed(package, lock, *m)}
+        entries.append(entry)
+    return _as_pasted(entries, poetry.pythons_of(lock["metadata"].get("python-versions", "*")))
+
+
+def _pylock(data: dict[str, Any], lines: dict[str, int], source: Source) -> Pasted:
     # uv also lists a package of which no file fits, though the standard does not allow that.
     fileless = [each for each in data["packages"] if each.keys().isdisjoint(_KINDS_OF_FILE)]
     lock = Pylock.from_dict(data | {"packages": [p for p in data["packages"] if p not in fileless]})
@@ -96,13 +130,13 @@ def _pylock(data: dict[str, Any], lines: dict[str, int]) -> Pasted:
     chosen = {"extras": set(lock.extras or ()), "dependency_groups": set(lock.default_groups or ())}
     entries = []
     for package in packages:
-        entry = _of_pylock(package, lines[package.name])
+        entry = _of_pylock(package, lines[package.name], source)
         for machine in _MACHINES:
             environment: dict[str, Any] = linux_with(*machine) | chosen
             if not package.marker or package.marker.evaluate(environment, "lock_file"):
                 entry.machines.add(machine)
         entries.append(entry)
-    return _as_pasted(entries, lock.requires_python or SpecifierSet())
+    return _as_pasted(entries, pythons_in(lock.requires_python or SpecifierSet()))
 
 
 def _without_files(package: dict[str, Any]) -> Package:
@@ -110,10 +144,11 @@ def _without_files(package: dict[str, Any]) -> Package:
     return Package(name=package["name"], version=Version(package["version"]), marker=marker)
 
 
-def _of_pylock(package: Package, line: int) -> _Locked:
+def _of_pylock(package: Package, line: int, source: Source) -> _Locked:
     if place := package.vcs or package.directory or package.archive:
         address = getattr(place, "url", None) or place.path or ""
-        return _Locked(at_address(package.name, address, line), is_the_project=address in ("", "."))
+        mention = at_address(package.name, address, line, source)
+        return _Locked(mention, is_the_project=address in ("", "."))
     wheels = {}
     for wheel in package.wheels or ():
         file = wheel.name or _file_of(wheel.url or wheel.path or "")
@@ -126,17 +161,17 @@ def _file_of(address: str) -> str:
     return unquote(re.split(r"[?#]", address)[0].rpartition("/")[2])
 
 
-def _uv_lock(lock: dict[str, Any], lines: dict[str, int], source: str) -> Pasted:
+def _uv_lock(lock: dict[str, Any], lines: dict[str, int], source: Source) -> Pasted:
     """uv has no reader for a lock without its project."""
     export = "export it: `uv export --format pylock.toml`, with the --extra that you install."
     if lock.get("version") != 1:
-        fix = "if it is Poetry's or PDM's, export it as requirements.txt or pylock.toml."
+        fix = "if it is PDM's, export it as requirements.txt or pylock.toml."
         raise BadInput("this lock is not in uv's format 1.", fix, source)
     if lock.get("conflicts"):
         raise BadInput("the lock holds several environments that conflict.", export, source)
     packages = lock["package"]
     members = lock.get("manifest", {}).get("members", [])
-    entries = [_of_uv(package, lines[package["name"]], members) for package in packages]
+    entries = [_of_uv(package, lines[package["name"]], members, source) for package in packages]
     by_name = defaultdict(list)
     for package, entry in zip(packages, entries, strict=True):
         by_name[package["name"]].append((package, entry))
@@ -150,15 +185,15 @@ def _uv_lock(lock: dict[str, Any], lines: dict[str, int], source: str) -> Pasted
     for machine in _MACHINES:
         for entry in _installed_on(machine, roots, by_name):
             entry.machines.add(machine)
-    return _as_pasted(entries, SpecifierSet(lock.get("requires-python", "")))
+    return _as_pasted(entries, pythons_in(SpecifierSet(lock.get("requires-python", ""))))
 
 
-def _of_uv(package: dict[str, Any], line: int, members: list[str]) -> _Locked:
+def _of_uv(package: dict[str, Any], line: int, members: list[str], source: Source) -> _Locked:
     name = package["name"]
     kind, address = next(iter(package["source"].items()))
     if kind != "registry":
         is_the_project = name in members or address == "."
-        return _Locked(at_address(name, address, line), is_the_project=is_the_project)
+        return _Locked(at_address(name, address, line, source), is_the_project=is_the_project)
     wheels = {}
     for wheel in package.get("wheels", []):
         file = _file_of(wheel.get("url") or wheel.get("path") or wheel["filename"])
@@ -187,7 +222,7 @@ def _installed_on(
                     waiting += needs.get(extra, [])
 
 
-def _as_pasted(entries: list[_Locked], requires_python: SpecifierSet) -> Pasted:
+def _as_pasted(entries: list[_Locked], pythons: list[str]) -> Pasted:
     packages, passed_over, indexes = [], [], []
     for entry in entries:
         if not entry.machines or (entry.is_the_project and entry.mention.name not in COMPILED):
@@ -200,7 +235,7 @@ def _as_pasted(entries: list[_Locked], requires_python: SpecifierSet) -> Pasted:
             indexes.append(redact(entry.index))
     if not 0 < len(packages) <= MAX_PINS:
         raise ValueError(f"it installs {len(packages)} packages on Linux, and not 1 to {MAX_PINS}")
-    allowed = [m for m in _MACHINES if any(f"{m[0]}.{n}" in requires_python for n in range(30))]
+    allowed = [m for m in _MACHINES if m[0] in pythons]
     fitting = _best_served(allowed or _MACHINES, entries)
     return Pasted(
         packages,

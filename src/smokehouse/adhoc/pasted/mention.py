@@ -1,12 +1,13 @@
 """What pasted text says, and each place where it names a package."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from smokehouse.engines.vllm.serve_arguments import ServeArguments
 from smokehouse.matrix.pins import PYTHONS, Pin
 
 # Their compiled code is what an audit is about, so another build of one is another package.
@@ -32,13 +33,39 @@ class Mention:
     pin: Pin
     unread: str = ""  # why its bytes cannot be read, as the end of a sentence about it
     hashes: frozenset[str] = frozenset()  # the sha256 of each wheel that a lock allows
+    file: str = ""  # if it is another than the one that was given
+    fix: str = ""  # for one that is unread, if the usual one does not fit
 
     @property
     def name(self) -> str:
         return self.pin.name
 
+    @property
+    def place(self) -> str:
+        return f"line {self.line} of {self.file}" if self.file else f"line {self.line}"
+
     def __str__(self) -> str:
         return self.pin.version or self.pin.specifier or "any version"
+
+
+@dataclass(frozen=True)
+class Install:
+    """One command of several. Each replaces what it needs to of the earlier ones' packages."""
+
+    pins: tuple[Pin, ...] = ()
+    constraints: tuple[Pin, ...] = ()
+    has_dependencies: bool = True
+    upgrades: bool = False
+    removes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Server:
+    """What a command that starts one gives it."""
+
+    model: str | None = None
+    arguments: ServeArguments = field(default_factory=ServeArguments)
+    variables: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -52,6 +79,17 @@ class Pasted:
     pythons: Sequence[str] = PYTHONS  # those that it allows
     is_listing: bool = False  # of what is installed or locked, as against what is wanted
     is_whole: bool = False  # Nothing else is installed.
+    constraints: Sequence[Mention] = ()  # They install nothing.
+    overrides: Sequence[Mention] = ()  # Nor do these, which replace what packages declare.
+    excluded: Sequence[str] = ()
+    installs: Sequence[Install] = ()  # if one resolution of `packages` would not give the same
+    as_of: str | None = None
+    server: Server | None = None
+    remarks: Sequence[str] = ()  # on what was passed over, and is no package
+
+
+def pythons_in(allowed: SpecifierSet) -> list[str]:
+    return [python for python in PYTHONS if any(f"{python}.{n}" in allowed for n in range(30))]
 
 
 def exactly(line: int, name: str, version: str, unread: str = "") -> Mention:

@@ -48,7 +48,6 @@ def _files_of(model: str, arguments: ServeArguments, progress: Progress) -> File
 def make_question(
     request: Request,
     model: str | None,
-    arguments: ServeArguments,
     gpus: int | None,
     fix_seconds: float,
     progress: Progress,
@@ -58,8 +57,8 @@ def make_question(
         raise BadInput("a run has one backend.", "give --backend once, and check again for each.")
     backend, dtype = next(iter(request.backends), None), request.dtype
     own_requests = read_requests(requests.expanduser()) if requests else ()
-    model = model or arguments.get("--model")  # which a --config file may name
-    arguments, remarks = arguments.without("--model"), []
+    model = model or request.arguments.get("--model") or request.model  # --config may name one.
+    arguments, remarks = request.arguments.without("--model"), []
     if dropped := [f for f in (*OF_THE_ADDRESS, *OF_THE_WEIGHTS) if arguments.get(f) is not None]:
         remarks.append(f"It ran without {', '.join(dropped)}, for which a run has no use.")
     if dtype and arguments.get("--dtype") is None:

@@ -31,7 +31,8 @@ def requirement(deployment: Deployment) -> Iterator[Finding]:
 def _other_version(
     deployment: Deployment, installed: Package, demands: list[tuple[Package, str]]
 ) -> Finding:
-    name, is_override = installed.name, deployment.installation.is_image
+    name, installation = installed.name, deployment.installation
+    is_override = installation.is_image or any(name == p.name for p in installation.stack.overrides)
     demands.sort(key=lambda demand: demand[0] is not deployment.server)
     wants = [f"{declarer} requires {name}{specifier}" for declarer, specifier in demands]
     involved = {name, *(declarer.name for declarer, _ in demands)}

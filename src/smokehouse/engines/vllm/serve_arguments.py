@@ -4,7 +4,7 @@ import json
 import math
 import re
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +24,8 @@ OF_THE_ADDRESS = (
 )
 OF_THE_WEIGHTS = ("--load-format", "--model-loader-extra-config", "--download-dir")
 REVISIONS = ("--revision", "--tokenizer-revision", "--code-revision")
+OFFICIAL_IMAGE = re.compile(r"(?:\S+/)?vllm/vllm-openai:v(\d[\d.]*(?:\.post\d+)?)(?:@\S+)?")
+_SERVER = re.compile(r"(\S*/)?(vllm serve|python\S* -m vllm\.entrypoints\.openai\.api_server)")
 _MASK = re.compile(r"SECRET__(\w+?)__")
 _VARIABLES = {"API_KEY": "VLLM_API_KEY"}
 Change = Callable[[str, str], str]  # It takes a value's dotted name, and the value.
@@ -89,6 +91,11 @@ class ServeArguments(Flags):
         """A stand-in takes the place of each secret, so no run, log or result ever has one."""
         return self.changed(_mask)
 
+    def without_secrets(self) -> "ServeArguments":
+        """Of masked ones."""
+        kept = (option for option in self._options() if not any(map(_MASK.search, option)))
+        return ServeArguments(tuple(word for option in kept for word in option))
+
     def size(self, flag: str) -> int:
         written = self.get(flag)
         if written is not None and not (written.isdecimal() and int(written)):
@@ -114,6 +121,10 @@ def parse_variables(settings: Iterable[str]) -> dict[str, str]:
     return variables
 
 
+def without_secrets(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if not _MASK.search(value)}
+
+
 def parse_serve_arguments(text: str) -> ServeArguments:
     """As a shell would, with lines that a backslash continues."""
     try:
@@ -125,6 +136,27 @@ def parse_serve_arguments(text: str) -> ServeArguments:
         fix = "give only the flags that follow the model, and name the model with --model."
         raise BadInput(f"--serve-args begins with `{words[0]}`, or names a model.", fix)
     return with_config_file(arguments).masked()
+
+
+def after_the_server(words: list[str]) -> list[str] | None:
+    """The arguments of a command, if it starts vLLM's server."""
+    for start in (0, 2) if words[:2] == ["uv", "run"] else (0,):
+        for end in (start + 2, start + 3):
+            if _SERVER.fullmatch(" ".join(words[start:end])):
+                return words[end:]
+    return None
+
+
+def from_a_command(
+    words: list[str], path_of: Callable[[str], Path]
+) -> tuple[str | None, ServeArguments]:
+    """The model, and the other arguments."""
+    model = words[0] if words and not is_flag(words[0]) else None
+    arguments = ServeArguments(tuple(words[1:] if model else words))
+    if config := arguments.get("--config"):
+        arguments = arguments.setting("--config", path_of(config))
+    arguments = with_config_file(arguments).masked()
+    return model or arguments.get("--model"), arguments.without("--model")
 
 
 def _settings_of(arguments: ServeArguments) -> dict[str, object]:
