@@ -41,11 +41,16 @@ class Unavailable(SmokehouseError):
     exit_code = 3
 
 
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.7) -> str | None:
+    by_folded = {choice.lower(): choice for choice in choices}
+    found = difflib.get_close_matches(word[:100].lower(), by_folded, n=1, cutoff=cutoff)
+    return by_folded[found[0]] if found else None
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A fix that names the valid word nearest to a mistyped one."""
-    by_folded = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(word[:100].lower(), by_folded, n=1, cutoff=0)
-    return f"did you mean `{by_folded[nearest[0]]}`?" if nearest else "remove it."
+    found = nearest(word, choices, cutoff=0)
+    return f"did you mean `{found}`?" if found else "remove it."
 
 
 def tail(output: str, lines: int = 30) -> str:

@@ -24,6 +24,7 @@ from smokehouse.hardware.targets import (
 )
 from smokehouse.matrix.fields import arch_named, backend_named, target_named
 from smokehouse.matrix.pins import PYTHONS, Pin, parse_requirement
+from smokehouse.matrix.schema import Model
 from smokehouse.matrix.stack import Stack
 from smokehouse.wheels.wheel import Wheel
 
@@ -272,6 +273,7 @@ def stack_for(request: Request, name: str, python: str, base: str = "") -> Stack
         arch=request.arch,
         as_of=request.as_of,
         env=dict(request.variables),
+        models={"": Model.model_construct(args=list(request.arguments.words))},
         overrides=request.overrides,
         constraints=request.constraints,
         target_names=request.target_names,

@@ -24,6 +24,8 @@ RULE_NAMES = (
     "ptx-driver",
     "op",
     "python-api",
+    "flag",
+    "variable",
     "companion",
     "file-clash",
     "toolchain",

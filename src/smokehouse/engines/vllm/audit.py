@@ -9,7 +9,7 @@ from smokehouse.audit.installation import Installation
 from smokehouse.audit.package import Package, Unread
 from smokehouse.audit.rules import base, dispatch, imports, kernels, linking, versions
 from smokehouse.audit.run import apply_rules
-from smokehouse.engines.vllm.rules import backends, calls, toolchain
+from smokehouse.engines.vllm.rules import backends, calls, settings, toolchain
 from smokehouse.engines.vllm.rules.deployment import VllmDeployment
 from smokehouse.engines.vllm.rules.wheel import VllmWheel, reading_of
 from smokehouse.errors import SmokehouseError
@@ -50,6 +50,9 @@ RULES = (
     imports.absent_packages,
     imports.names,
     calls.other_imports,
+    calls.registered_lazily,
+    settings.flag,
+    settings.variable,
     versions.companion,
     linking.file_clash,
     calls.layout,

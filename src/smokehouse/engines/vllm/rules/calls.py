@@ -152,3 +152,14 @@ def _unfound_kernels(wheel: VllmWheel, deployment: VllmDeployment) -> Iterator[s
         yield f"a call to the ops {', '.join(unfound)}"
     if deployment.target.is_gpu and not wheel.libraries_of("core"):
         yield f"the core library ({' or '.join(LIBRARIES['core'][:2])})"
+
+
+def registered_lazily(deployment: VllmDeployment) -> Iterator[Finding]:
+    """What those modules import is judged with all else that is loaded."""
+    imports = deployment.installation.imports
+    for plugin, name, class_name in deployment.lazy_classes:
+        module = imports.modules.find(name)
+        if module and not imports.names.lacks_name(module, class_name, plugin):
+            continue
+        message = f"{plugin} registers {name}:{class_name}, which is not in its wheel."
+        yield Finding("python-api", "error", plugin.name, message, "build the plugin again.")

@@ -13,6 +13,7 @@ from smokehouse.engines.vllm.rules.wheel import VllmWheel
 from smokehouse.hardware.targets import Target
 from smokehouse.portable.paths import module_name
 
+_LAZY_CLASS = re.compile(r"""(?m)^[^#\n]*?["']([A-Za-z_][\w.]*):([A-Z]\w*)["']""")
 HOPPER = 90  # where vLLM takes FlashAttention 3
 
 
@@ -60,6 +61,7 @@ class VllmDeployment(Deployment):
             modules = self.wheel.modules_of(role)
             roots += [f"{module}:{function}" for module in modules for function in functions]
         roots += [entry for entries in self._plugins.values() for entry in entries]
+        roots += [module for _, module, _ in self.lazy_classes]
         others = (self._surely_used | self.installation.meant) - {"vllm"}
         return [*roots, *self.main_modules_of(others)]
 
@@ -69,6 +71,21 @@ class VllmDeployment(Deployment):
         if "VLLM_PLUGINS" in self.installation.stack.env:
             return {}
         return {n: p.facts.plugins for n, p in self.packages.items() if p.facts and p.facts.plugins}
+
+    @cached_property
+    def lazy_classes(self) -> list[tuple[Package, str, str]]:
+        """What plugins register of their own as "package.module:Class", to be imported later."""
+        found: list[tuple[Package, str, str]] = []
+        for plugin in map(self.packages.__getitem__, self._plugins):
+            tops = {path.partition("/")[0].removesuffix(".py") for path in plugin.python}
+            texts = (
+                text for text in map(plugin.text_of, plugin.python) if "register_model" in text
+            )
+            named = (each for text in texts for each in _LAZY_CLASS.findall(text))
+            found += [
+                (plugin, module, name) for module, name in named if module.split(".")[0] in tops
+            ]
+        return list(dict.fromkeys(found))
 
     @cached_property
     def _meant_whole(self) -> set[str]:

@@ -10,6 +10,7 @@ from smokehouse.audit.python.loading import Unmet
 from smokehouse.audit.python.source import Import
 from smokehouse.audit.python.steps import IMPORT_ERROR
 from smokehouse.engines.vllm import backends, layout
+from smokehouse.engines.vllm.rules.options import Options
 from smokehouse.facts.model import BuildInfoPattern, Facts, Reading
 from smokehouse.hardware.targets import X86
 from smokehouse.portable.paths import module_name
@@ -64,6 +65,14 @@ class VllmWheel:
 
     def modules_of(self, role: str) -> list[str]:
         return [name for name in layout.MODULES[role] if name in self.importable]
+
+    def text_of(self, module: str) -> str:
+        found = self._imports.modules.find(module)
+        return self.package.text_of(found.path) if found else ""
+
+    @cached_property
+    def options(self) -> Options:
+        return Options(self.package)
 
     def libraries_of(self, role: str) -> list[Binary]:
         return [b for b in self.binaries if module_name(b.library.path) in layout.LIBRARIES[role]]

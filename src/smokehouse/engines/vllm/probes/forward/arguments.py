@@ -34,7 +34,10 @@ def _force_backend(backend: str | None) -> list[str]:
 
 def prepare(known: Known, serving: Serving) -> Flags:
     """Sets the server's variables, and gives its arguments."""
-    os.environ.update(layout()["variables"]["patient"])
+    # A server may be told to refuse any variable that it does not know.
+    settings = "".join(path.read_text("utf-8") for path in sources_of("settings").values())
+    patient = layout()["variables"]["patient"]
+    os.environ.update({name: value for name, value in patient.items() if name in settings})
     if known.skips_rehearsals:
         os.environ.update(layout()["variables"]["without-rehearsals"] | os.environ)
     if known.on_virtual_card and known.card and known.card.count > 1:
