@@ -53,7 +53,7 @@ def _pointwise_keeps_zeros(
 
 def _picks_zeros(base: str, inputs: dict[str, Any]) -> bool:
     table = inputs["self"]
-    if base != "index":
+    if base == "index_select":
         require_within(inputs["index"], table.shape[inputs["dim"]], "the index", card.ASSERT)
         return is_zero(table)
     for size, indices in zip(table.shape, inputs["indices"]):
@@ -75,9 +75,6 @@ def _is_zero_without_weights(operator: Operator, arguments: dict[str, Any]) -> b
         return any(map(is_zero, smallest_first)) and _all_zero(added)
     if base in ("index", "index_select"):
         return _picks_zeros(base, inputs)
-    if base == "index_fill":  # as on the counts for penalties, which are half a gigabyte
-        is_plain = repr(inputs["value"]) == "0" and not (inputs["index"] < 0).any()
-        return is_plain and _picks_zeros(base, inputs)
     if base in _OF_A_SAMPLER:
         return inputs["self"].is_floating_point() and is_thrown_away(inputs["self"])
     if base == "_index_put_impl_":  # which changes nothing where its masks pick nothing
@@ -118,8 +115,23 @@ def _gives_zeros(operator: Operator, arguments: dict[str, Any], results: Any) ->
     return False
 
 
+def _clears_rows(operator: Operator, arguments: dict[str, Any]) -> bool:
+    """As of the counts for penalties, which have a row of the vocabulary for each sequence."""
+    if operator.base != "index_fill_" or (arguments["dim"], repr(arguments["value"])) != (0, "0"):
+        return False
+    table, rows = arguments["self"], arguments["index"]
+    if not table.dim() or table.nbytes < LARGE * len(table) or (rows < 0).any():
+        return False
+    require_within(rows, len(table), "the index", card.ASSERT)
+    for row in rows.flatten().tolist():
+        clear(table[row])
+    return True
+
+
 def clears(operator: Operator, arguments: dict[str, Any], results: Any) -> bool:
     """Whether the results are zero, and have now been cleared."""
+    if _clears_rows(operator, arguments):
+        return True
     if not _gives_zeros(operator, arguments, results):
         return False
     for view in tensors_in(results):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ....virtual_gpu.compute.answering import Unanswered, reference, require_within
+from ....virtual_gpu.compute.views import stays_zero
 
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
@@ -24,7 +25,9 @@ def _store(cache: Tensor, values: Tensor, slots: Tensor, kind: str, scale: Tenso
         )
     elif values.dtype != cache.dtype:
         raise Unanswered(f"no reference writes a cache in {kind}")
-    cache[slots // cache.shape[1], slots % cache.shape[1]] = values
+    places = slots // cache.shape[1], slots % cache.shape[1]
+    if not (stays_zero(values) and stays_zero(cache[places])):  # Written zeros would take memory.
+        cache[places] = values
 
 
 @reference("_C_cache_ops::reshape_and_cache_flash")

@@ -120,4 +120,6 @@ def embed_own_tokens(
     rows = is_original * (input_ids - org_vocab_start_index)
     rows += is_added * (input_ids - added_vocab_start_index + first_added)
     require_within(rows, len(weight), "the token")
-    write(out, weight[rows].masked_fill_(~(is_original | is_added)[:, None], 0))
+    if stays_zero(weight):
+        return clear(out)
+    return write(out, weight[rows].masked_fill_(~(is_original | is_added)[:, None], 0))
