@@ -28,7 +28,7 @@ LAYERS = [
     "facts",
     "lock",
     "audit",
-    "engines.vllm.rules engines.vllm.audit engines.vllm.start",
+    "engines.vllm.rules engines.vllm.audit engines.vllm.start engines.vllm.defaults",
     "results",
     "image",
     "run",

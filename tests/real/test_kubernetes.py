@@ -1,4 +1,4 @@
-"""A real API server admits our Jobs, under the strictest standard of pod security."""
+"""A real API server admits our Jobs and Deployments, under the strictest standard of pod security."""
 
 import socket
 import subprocess
@@ -8,6 +8,9 @@ from contextlib import ExitStack, suppress
 import pytest
 import requests
 import trustme
+
+from smokehouse.hardware.targets import find_target
+from smokehouse.release.deploy import Service, for_kubernetes
 
 from fixtures.project import eventually
 from fixtures.shipped import ROOT
@@ -66,9 +69,29 @@ def post(tmp_path):
         )
 
 
-def test_each_job_and_its_pod_are_admitted(post, small):
+def make_strict_namespace(post):
     labels = {"pod-security.kubernetes.io/enforce": "restricted"}
     assert post("api/v1/namespaces", {"metadata": {"name": "smoke", "labels": labels}}).ok
+
+
+def test_what_deploy_writes_is_admitted(post, tmp_path):
+    make_strict_namespace(post)
+    for name, source in (("7B.chat", {"path": "chat"}), ("hub", {"hub": f"team/chat@{'1' * 40}"})):
+        proof = {"args": ["--port", "9000"], "gpus": 2, **source}
+        served = Service(name, find_target("a100"), IMAGE, proof, tmp_path)
+        deployment, service = for_kubernetes(served)
+        pod = {"metadata": deployment["metadata"], "spec": deployment["spec"]["template"]["spec"]}
+        for path, body in (
+            ("apis/apps/v1/namespaces/smoke/deployments", deployment),
+            ("api/v1/namespaces/smoke/services", service),
+            ("api/v1/namespaces/smoke/pods", pod),
+        ):
+            answer = post(path, body)
+            assert answer.status_code == 201, answer.text[:1000]
+
+
+def test_each_job_and_its_pod_are_admitted(post, small):
+    make_strict_namespace(post)
     assert post(
         "apis/node.k8s.io/v1/runtimeclasses", {"metadata": {"name": "nvidia"}, "handler": "nvidia"}
     ).ok

@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
 import shutil
+from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 from cyclonedx.schema import SchemaVersion
@@ -193,6 +196,50 @@ def test_a_crash_that_may_be_ours_earns_no_candidate(gate):
     gate.prove(virtual=True, outcomes=outcomes, fields={"launch-serving": {"unfinished": True}})
     gate.prove(virtual=True, outcomes=outcomes)
     assert gate.release()[1]["candidate"] is None
+
+
+def test_production_is_visible_before_and_after_a_rollback(gate, monkeypatch):
+    def status():
+        return gate.project.ok("status", "--json").json["stacks"][0]
+
+    def reported():
+        (row,) = gate.project.run("report", "--json").json["stacks"]
+        return row["standing"], re.search(r":(small[\w-]+)@", row["live"])[1]
+
+    tags, long_ago = [], datetime(2020, 1, 1, tzinfo=UTC)
+    for hour in range(3):
+        gate.build(env={f"NEW_{hour}": "1"})
+        gate.prove()
+        monkeypatch.setattr(
+            "smokehouse.release.statements.now", partial(long_ago.replace, hour=hour)
+        )
+        gate.release()
+        tags.append(gate.tag)
+    live = status()["live"]
+    assert (live["tag"], live["since"][:13], live["versions"]["vllm"]) == (
+        tags[2],
+        "2020-01-01T02",
+        "1.0",
+    )
+    assert (live["targets"]["sm80"]["proven"], reported()) == ("forward", ("released", tags[2]))
+
+    assert gate.release("--to", "previous")[1]["tag"] == tags[1]
+    assert status()["live"]["since"] > "2020-01-02"
+    assert [(each["tag"], each["withdrawn"]) for each in status()["releases"]] == [
+        (tags[2], True), (tags[1], False), (tags[0], False)
+    ]  # fmt: skip
+    assert reported() == ("withdrawn", tags[1])
+    gate.refuses("was rolled back")
+    assert reported() == ("withdrawn", tags[1])
+    gate.project.write(packages=["another"])  # which makes the lock stale
+    assert reported() == ("unknown", tags[1])
+
+    assert gate.release("--to", "previous")[1]["tag"] == tags[0]
+    assert "no earlier release" in gate.project.run("release", "--to", "previous").err
+    foreign = gate.registry.manifest(tags[0])
+    gate.registry.put_manifest("small", foreign._replace(data=foreign.data + b" "))
+    run = gate.project.run("status")
+    assert (run.code, "which is no release" in run.out) == (1, True)
 
 
 def test_a_rolled_back_image_does_not_return_under_another_digest(gate):

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from smokehouse.virtual_gpu import lazy
+from smokehouse.virtual_gpu.lazy import commands, units
 
 from fixtures.cuda import TOOLS
 
@@ -88,6 +89,15 @@ def test_what_is_asked_for_and_does_not_compile_is_refused(cards, module, number
     (refusal,) = ran.log.refusals
     assert (refusal.rule, refusal.is_launch, ran.log.launches) == ("compile", True, 0)
     assert error in refusal.reason
+
+
+def test_the_file_that_is_named_for_the_wanted_mask_is_tried_first(tmp_path):
+    likeness = []
+    for mask in range(3):
+        (source := tmp_path / f"mask_{mask}.cu").write_text("template int run<>();  // namespace")
+        commands.save_command(tmp_path / f"{mask}/put-off", [str(source)])
+        likeness.append(units._likeness(tmp_path / str(mask), "int run<(MaskMode)1>()"))
+    assert likeness[0] == likeness[2] < likeness[1]
 
 
 def test_a_changed_header_is_compiled_again(cards, module):

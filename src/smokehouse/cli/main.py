@@ -29,6 +29,9 @@ COMMANDS = {
     "smoke": ("prove each cell as far as this machine can", "vllm0.35-cu130 t4 --require compile"),
     "calibrate": ("compare the virtual card with this machine's real one", "vllm0.35-cu130 h100"),
     "release": ("publish what the evidence allows", "vllm0.35-cu130 --dry-run"),
+    "status": ("what the registry serves, since when and on what evidence", "vllm0.35-cu130"),
+    "deploy": ("print manifests that serve a model as it was proven", "vllm0.35-cu130 chat h100"),
+    "upgrade": ("compare a stack with itself on another vLLM", "vllm0.35-cu130 --to 0.36.0"),
     "verify": (
         "check a released image's signature and evidence, with no matrix",
         "registry.example.com/team/vllm:vllm0.35-cu130 --key cosign.pub",

@@ -2,7 +2,7 @@ import argparse
 
 from smokehouse.cli.selection import add_selection, selected_images
 from smokehouse.cli.terminal import MARKS, Terminal, worst
-from smokehouse.errors import Broken, SmokehouseError, Unavailable
+from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable
 from smokehouse.lock.lockfile import current_lock
 from smokehouse.release.publish import Publisher, stack_of_release
 from smokehouse.results.releases import Release, save_release
@@ -13,7 +13,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="judge, and move no tag")
     text = "exit 0 for a stack that got only its candidate tag"
     parser.add_argument("--allow-candidates", action="store_true", help=text)
-    parser.add_argument("--to", metavar="TAG", help="move a stack's tag back to an earlier release")
+    text = "move a stack's tag back to an earlier release, or to `previous`"
+    parser.add_argument("--to", metavar="TAG", help=text)
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
@@ -21,6 +22,10 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     publisher = Publisher(matrix.repository(), options.dry_run, matrix.vulnerabilities)
     stacks = [stack for stack, _ in selection]  # One image serves all targets, so all are judged.
     tag = options.to and options.to.rpartition(":")[2]
+    if tag and tag.lower() == "previous":
+        if len(stacks) > 1:
+            raise BadInput("--to previous is for one stack, and several are selected.", "name it.")
+        tag = publisher.history(stacks[0].name).previous()
     if tag is not None:
         stacks = [stack_of_release(tag, stacks)]
     exit_codes = []

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from smokehouse.errors import Unavailable
+from smokehouse.errors import BadInput, Unavailable, suggest
 from smokehouse.matrix.read import read_matrix
-from smokehouse.matrix.stack import Matrix, Selection, select
+from smokehouse.matrix.stack import Matrix, Selection, Stack, select
 from smokehouse.progress import Progress
 
 
@@ -29,3 +29,12 @@ def selected_images(options: argparse.Namespace, progress: Progress) -> tuple[Ma
             raise Unavailable(message, "use `lock` and `audit`, which do judge it.", stack.where())
         progress.note(f"{message} It is left out.")
     return matrix, buildable
+
+
+def one_stack(options: argparse.Namespace) -> tuple[Matrix, Stack]:
+    matrix = read_matrix(Path(options.matrix))
+    for stack in matrix.stacks:
+        if stack.name.lower() == options.stack.lower():
+            return matrix, stack
+    fix = suggest(options.stack, (stack.name for stack in matrix.stacks))
+    raise BadInput(f"there is no stack `{options.stack}`.", fix)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.text import Text
 
 from smokehouse.errors import Broken, SmokehouseError, Unavailable
@@ -45,6 +45,10 @@ class Terminal(Progress):
         """A line of the result. With --json, `answer` is printed in its place."""
         if not self._as_json:
             self._print(self._out, Text.assemble(*parts))
+
+    def show(self, table: RenderableType) -> None:
+        if not self._as_json:
+            self._out.print(table, width=self.width, soft_wrap=False)
 
     def write(self, text: str) -> None:
         """A result that a program reads, as it is."""

@@ -1,5 +1,6 @@
 import argparse
 from dataclasses import asdict
+from typing import Any
 
 from smokehouse.cli.options import image_name
 from smokehouse.cli.terminal import MARKS, Terminal
@@ -16,6 +17,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     signer.add_argument("--identity", metavar="URL", help="or the workflow that must have signed")
     parser.add_argument("--issuer", default=GITHUB_ISSUER, metavar="URL", help="default: GitHub's")
     parser.add_argument("--no-layers", action="store_true", help="do not download the layers")
+
+
+def proof_in_words(proof: dict[str, Any]) -> str:
+    places = [
+        f"on a {kind} {proof[kind]['name']}"
+        + (f" with driver {proof[kind]['driver']}" if "driver" in proof[kind] else "")
+        for kind in ("real", "virtual")
+        if kind in proof
+    ]
+    return f"proven to {proof['proven']}, {' and '.join(places) or 'on no card'}"
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
@@ -35,13 +46,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         "layers": "all intact" if found.layers_checked else "not read",
     }
     for target, proof in found.targets.items():
-        places = [
-            f"on a {kind} {proof[kind]['name']}"
-            + (f" with driver {proof[kind]['driver']}" if "driver" in proof[kind] else "")
-            for kind in ("real", "virtual")
-            if kind in proof
-        ]
-        lines[target] = f"proven to {proof['proven']}, {' and '.join(places) or 'on no card'}"
+        lines[target] = proof_in_words(proof)
     for label, text in lines.items():
         terminal.paragraph(text, 14, first=(f"  {label}", "dim"))
     for note in found.notes:

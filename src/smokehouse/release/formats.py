@@ -38,7 +38,7 @@ def facts_of(grid_cell: GridCell) -> list[str]:
 
 
 def remarks_of(row: Row) -> list[str]:
-    """All that stands against a release, and what else its cells show, each said once."""
+    """What is live, all that stands against a release, and what else its cells show, each once."""
     said = (
         (grid_cell.target, text)
         for grid_cell in row.cells.values()
@@ -46,7 +46,8 @@ def remarks_of(row: Row) -> list[str]:
         if grid_cell.outcome == "pass" or text == grid_cell.aside or not row.digest
         if text is not NO_IMAGE
     )
-    return [*row.reasons, *by_targets(said)]
+    live = [f"The live image is `{row.live}`."] if row.live else []
+    return [*live, *row.reasons, *by_targets(said)]
 
 
 def status_of(row: Row) -> str:
@@ -71,6 +72,7 @@ def as_json(grid: Grid) -> list[dict[str, Any]]:
             "stack": row.stack,
             "digest": row.digest,
             "release": status_of(row) or None,
+            "live": row.live,
             "alarms": row.alarms,
             "standing": row.standing,
             "reasons": row.reasons,

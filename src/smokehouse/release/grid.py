@@ -14,7 +14,7 @@ from smokehouse.release.statements import sbom_of, versions_in
 from smokehouse.results.cells import ON_VIRTUAL_CARD, Cell, Outcome, Rung, rungs_needed, rungs_of
 from smokehouse.results.releases import Release, last_release
 
-Standing = Literal["released", "ready", "candidate", "unproven", "blocked", "unknown"]
+Standing = Literal["released", "ready", "candidate", "unproven", "blocked", "withdrawn", "unknown"]
 NO_IMAGE = "no image is built from today's matrix."
 _HEADLINES: dict[Standing, str] = {
     "released": "is released",
@@ -22,6 +22,7 @@ _HEADLINES: dict[Standing, str] = {
     "candidate": "is a candidate: it passed all that could run, and lacks a required step",
     "unproven": "is not proven yet",
     "blocked": "is blocked by a fault",
+    "withdrawn": "was rolled back, and its newest image is withdrawn",
     "unknown": "could not be judged",
 }
 
@@ -78,6 +79,14 @@ class Row:
     def headline(self) -> str:
         return _HEADLINES[self.standing]
 
+    @property
+    def live(self) -> str | None:
+        """What its tag served at its last turn at the gate, whatever the matrix says now."""
+        if not (self.release and self.release.serving):
+            return None
+        tag = f":{self.release.live}" if self.release.live else ""
+        return f"{self.release.repository}{tag}@{self.release.serving}"
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -106,10 +115,12 @@ def grid_of(selection: Sequence[tuple[Stack, Sequence[Target]]]) -> Grid:
 
 
 def _row(stack: Stack, targets: Sequence[Target]) -> Row:
+    release = None
     try:
-        candidate, release = gate.candidate_of(stack, current_lock(stack)), last_release(stack)
+        release = last_release(stack)
+        candidate = gate.candidate_of(stack, current_lock(stack))
     except BadInput as error:  # One stack's stale lock should not cost the others their report.
-        return Row(stack.name, alarms=[f"{error.message} Fix: {error.fix}"])
+        return Row(stack.name, release=release, alarms=[f"{error.message} Fix: {error.fix}"])
     digest = candidate.build.digest if candidate.build else None
     alarms = list(_alarms(candidate, release)) if release else []
     selected = [evidence for evidence in candidate.targets if evidence.target in targets]
@@ -127,6 +138,8 @@ def _standing(candidate: gate.Candidate, release: Release | None) -> tuple[Stand
     judged = release if release and digest and release.digest == digest else None
     if judged and judged.status == "refused":
         reasons += judged.other_reasons
+    if digest and release and release.withdrawn == digest:
+        return "withdrawn", reasons
     if candidate.is_broken or (judged and judged.other_reasons and judged.is_broken):
         return "blocked", reasons
     if reasons:

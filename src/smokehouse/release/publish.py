@@ -5,7 +5,6 @@ So whatever the stack's tag names has all of the others.
 """
 
 import json
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -20,6 +19,14 @@ from smokehouse.oci.registry import EXEMPT_THE_TAGS, Manifest, Repository
 from smokehouse.reference import parse_reference, short_digest
 from smokehouse.release import artifact, statements
 from smokehouse.release.gate import Candidate, candidate_of
+from smokehouse.release.history import (
+    CANDIDATE,
+    EVIDENCE,
+    RELEASE_TAG,
+    RESTORED,
+    WITHDRAWN,
+    History,
+)
 from smokehouse.release.scan import Scan, scan
 from smokehouse.release.statements import (
     evidence_of,
@@ -28,13 +35,10 @@ from smokehouse.release.statements import (
     sign_release,
     versions_in,
 )
+from smokehouse.results import now
 from smokehouse.results.builds import Build
 from smokehouse.results.releases import Release, Status
 from smokehouse.tools.cosign import Cosign
-
-RELEASE_TAG = re.compile(r"(?P<stack>.+)-\d{8}-(?P<digest>[0-9a-f]{12})")
-EVIDENCE, WITHDRAWN = ".evidence", ".withdrawn"  # after a release's tag
-CANDIDATE = "-candidate"  # after a stack's
 
 Writes = Mapping[str, Callable[[], Manifest]]  # by tag, in order
 
@@ -43,12 +47,17 @@ def _with(release: Release, **changes: object) -> Release:
     return release.model_copy(update=changes)
 
 
+def _mark_of_return(tag: str) -> str:
+    """A registry does not tell when a tag was moved."""
+    return f"{tag}{RESTORED}{now().timestamp():.0f}"
+
+
 def stack_of_release(tag: str, stacks: Sequence[Stack]) -> Stack:
     found = RELEASE_TAG.fullmatch(tag)
     for stack in stacks:
         if found and stack.name == found["stack"]:
             return stack
-    fix = "name a release's own tag, which is STACK-YYYYMMDD-DIGEST."
+    fix = "name a release's own tag, which is STACK-YYYYMMDD-DIGEST, or `previous`."
     raise BadInput(f"`{tag}` is no release of a selected stack.", fix)
 
 
@@ -81,6 +90,9 @@ class Publisher:
         tag = self._releases.get((stack, short_digest(digest or "")))
         data = tag and file_of(self._registry, tag + EVIDENCE, artifact.SBOM_TYPE)
         return json.loads(data) if data else None
+
+    def history(self, stack: str) -> History:
+        return History(self._registry, stack, self._tags)
 
     def serving(self, stack: Stack) -> str | None:
         return self._digest_at(stack.name)
@@ -127,7 +139,13 @@ class Publisher:
         sbom = self.sbom_at(release.stack, release.serving)
         contents = sbom and versions_in(sbom)
         previous = None if release.serving == release.digest else contents
-        return _with(release, contents=contents, previous=previous)
+        live, judged = (
+            self._releases.get((release.stack, short_digest(digest or "")))
+            for digest in (release.serving, release.digest)
+        )
+        is_withdrawn = judged != live and f"{judged}{WITHDRAWN}" in self._tags
+        withdrawn = release.digest if is_withdrawn else release.withdrawn
+        return _with(release, contents=contents, previous=previous, live=live, withdrawn=withdrawn)
 
     def _tag_of(self, stack: str, digest: str) -> str:
         short = short_digest(digest)
@@ -171,6 +189,8 @@ class Publisher:
         if not tagged:
             writes[tag] = lambda: image
         if release.serving != image.digest:
+            if tagged and release.live and self.history(stack).releases[0].tag != tag:
+                writes[_mark_of_return(tag)] = lambda: image
             writes[stack] = lambda: image
         release = self._write(_with(release, tag=tag), writes, "released")
         is_released = release.status == "released"
@@ -218,7 +238,7 @@ class Publisher:
                 leaving := self._releases.get((stack.name, short_digest(serving.digest)))
             ):
                 writes[leaving + WITHDRAWN] = lambda: serving
-            writes[stack.name] = lambda: image
+            writes[_mark_of_return(tag)] = writes[stack.name] = lambda: image
         release = Release(
             stack=stack.name,
             repository=self.name,
@@ -227,7 +247,10 @@ class Publisher:
             tag=tag,
             serving=serving.digest if serving else None,
         )
-        return self._with_history(self._write(release, writes, "rolled-back"))
+        written = self._write(release, writes, "rolled-back")
+        if written.status == "rolled-back":
+            written = _with(written, withdrawn=release.serving)
+        return self._with_history(written)
 
     def _write(self, release: Release, writes: Writes, status: Status) -> Release:
         if self.dry_run or not writes:
@@ -241,7 +264,7 @@ class Publisher:
             except Unavailable as error:
                 return _cut_off(release, error, tag, done)
             done.append(tag)
-        return _with(release, status=status, serving=release.digest)
+        return _with(release, status=status, serving=release.digest, live=release.tag)
 
 
 def _cut_off(release: Release, error: Unavailable, writing: str | None, done: list[str]) -> Release:

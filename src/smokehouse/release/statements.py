@@ -12,6 +12,7 @@ from smokehouse.release.evidence import TargetEvidence
 from smokehouse.release.gate import Candidate
 from smokehouse.results import now
 from smokehouse.results.builds import Baked, Build
+from smokehouse.results.cells import ON_VIRTUAL_CARD
 from smokehouse.tools.cosign import Cosign
 from smokehouse.wheels.wheel import CondaPackage
 
@@ -136,6 +137,23 @@ def _proof(evidence: TargetEvidence) -> dict[str, Any]:
     return proof
 
 
+def proven_models(candidate: Candidate, evidence: TargetEvidence) -> dict[str, dict[str, Any]]:
+    """Those that have served on this target, each as it was started."""
+    passed = {run.check.name for run in evidence.checks if run.check.outcome == "pass"}
+    failed = {failure.check.name for failure in evidence.blocking}
+    proven = {}
+    for name, model in candidate.stack.models.items():
+        real, virtual = f"model-{name}", f"{ON_VIRTUAL_CARD}model-{name}"
+        if passed & {real, virtual} and not failed & {real, virtual}:
+            proven[name] = {
+                "hub" if model.hub else "path": candidate.lock.source_of(model),
+                "args": list(model.args),
+                "gpus": model.gpus,
+                "rung": "forward" if real in passed else "launch",
+            }
+    return proven
+
+
 def evidence_of(
     candidate: Candidate, build: Build, tag: str, notes: Sequence[str], with_logs: bool
 ) -> dict[str, Any]:
@@ -149,6 +167,7 @@ def evidence_of(
         "time": now().isoformat(),
         "notes": list(notes),
         "targets": {each.target.name: _proof(each) for each in candidate.targets},
+        "models": {each.target.name: proven_models(candidate, each) for each in candidate.targets},
         "build": build.model_dump(mode="json", exclude_none=True),
         "cells": [
             cell.model_dump(mode="json", exclude_none=True, exclude=left_out) for cell in own

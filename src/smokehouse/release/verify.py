@@ -10,7 +10,7 @@ from smokehouse.parallel import for_each
 from smokehouse.progress import Progress
 from smokehouse.reference import parse_reference
 from smokehouse.release import statements
-from smokehouse.release.publish import RELEASE_TAG, WITHDRAWN
+from smokehouse.release.history import RELEASE_TAG, WITHDRAWN
 from smokehouse.tools.cosign import Cosign
 
 _DO_NOT_RUN = "do not run it, and find out who put it there."

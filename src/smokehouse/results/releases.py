@@ -19,6 +19,8 @@ class Release(Stored):
     digest: str | None = None  # what was judged
     tag: str | None = None  # the one that never moves
     serving: str | None = None  # where the stack's own tag points now, as far as is known
+    live: str | None = None  # the tag of that release
+    withdrawn: str | None = None  # the digest of an image that was rolled back
     reasons: tuple[str, ...] = ()  # why not
     other_reasons: tuple[str, ...] = ()  # those of them that the results do not show
     is_broken: bool = False  # whether a reason is a failure, and not just a want of evidence

@@ -1,6 +1,5 @@
 """Take one stack's cells as far up the rungs as this machine can."""
 
-import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,15 +7,12 @@ from pathlib import Path
 
 from smokehouse.audit.findings import Report
 from smokehouse.engines.vllm.audit import audit_image
-from smokehouse.engines.vllm.start import entrypoint_texts, start_settings
 from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable
-from smokehouse.files import scratch_folder, write_text
-from smokehouse.hardware import compat
+from smokehouse.files import scratch_folder
 from smokehouse.hardware.targets import Target
-from smokehouse.image import contents
 from smokehouse.image.build import build_image, local_name, verified_audit
 from smokehouse.image.context import current_context
-from smokehouse.image.request import BuildJob, Options, unpacked_parts
+from smokehouse.image.request import BuildJob, Options
 from smokehouse.image.source import built_wheel
 from smokehouse.image.source_records import last_built, wheel_in
 from smokehouse.lock.lockfile import Lock, current_lock
@@ -27,7 +23,6 @@ from smokehouse.progress import Progress
 from smokehouse.reference import parse_reference
 from smokehouse.results.audit_rung import expectations_checksum
 from smokehouse.results.cells import RUNGS, Cell, Check, ImageUnderTest, Outcome, Rung, Runner
-from smokehouse.run.install import identity_of, install
 from smokehouse.run.journal import Journal
 from smokehouse.run.judge_wheels import judge_wheels
 from smokehouse.run.plan import Conditions, plan_for
@@ -36,13 +31,12 @@ from smokehouse.run.runners import Probed, compiled_key, run_plan
 from smokehouse.run.runners.container import MODELS_HINT, ContainerRunner, model_mounts
 from smokehouse.run.runners.host import HostRunner
 from smokehouse.run.serving import own_model_files
-from smokehouse.run.toolkit import own_toolkit
 from smokehouse.smoke.baking import bake_target
+from smokehouse.smoke.environment import installed_as_its_image
 from smokehouse.smoke.record import Recorder, image_under_test
 from smokehouse.smoke.shared_caches import Entry, SharedCaches
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import Sources
-from smokehouse.wheels.wheel import Wheel
 
 
 def choose_engine(runner: Runner | None, flag: str | None, progress: Progress) -> Engine | None:
@@ -115,7 +109,16 @@ class StackTest:
                 if not self.engine:
                     built = last_built(stack, lock)
                     report = audit()
-                    runner, compat_folder = self._install(stack, lock, catalog, built, work)
+                    runner, compat_folder = installed_as_its_image(
+                        stack,
+                        lock,
+                        built,
+                        catalog,
+                        work,
+                        self.progress,
+                        self.folder,
+                        self.options.check_disk,
+                    )
                     conditions = Conditions(report, in_image=False, compat_folder=compat_folder)
                 else:
                     if self.image:
@@ -222,29 +225,6 @@ class StackTest:
         if not (image.digest and image.config_digest):
             return None
         return SharedCaches(Repository(named), image.digest, stack.sign, self.progress)
-
-    def _install(
-        self, stack: Stack, lock: Lock, catalog: Catalog, built: Wheel | None, work: Path
-    ) -> tuple[HostRunner, str]:
-        """With an image's wheels, entrypoint and toolkit. The text is the folder of `compat`."""
-        if lock.source and not built:
-            message = f"{lock.source.name} is built from source, which takes an engine."
-            raise Unavailable(message, "start a Docker engine, or set DOCKER_HOST to one.")
-        wheels = [wheel for layer in contents.built_layers(lock, built) for wheel in layer]
-        checks_disk = self.options.check_disk
-        venv = install(wheels, lock.python, catalog, self.progress, self.folder, checks_disk)
-        toolkit = own_toolkit(venv, lock.versions, lock.python, lock.conda_part("toolkit"), catalog)
-        compat_folder = Path(compat.FOLDER)
-        if packages := lock.conda_part("compat"):
-            within = compat_folder.relative_to(contents.CONDA)
-            compat_folder = unpacked_parts(packages, catalog) / within
-        settings = {"start.json": json.dumps(start_settings(stack, lock, str(compat_folder)))}
-        for name, text in (entrypoint_texts(lock) | settings).items():
-            write_text(work / name, text)
-        _, *options, script = contents.ENTRYPOINT
-        entrypoint = [f"{venv}/bin/python", *options, str(work / Path(script).name)]
-        identity = identity_of(wheels, lock.python)
-        return HostRunner(venv, identity, toolkit, True, entrypoint, stack.env), str(compat_folder)
 
 
 def _stopped(error: SmokehouseError) -> Check:

@@ -77,7 +77,7 @@ def _longest_run(plan: Plan, hardware: Target | None) -> int:
     return math.ceil(sum(deadlines) + LONGEST * max(deadlines, default=0))
 
 
-def _placement(target: Target | None, nodes: Nodes) -> dict[str, Any]:
+def placement_of(target: Target | None, nodes: Nodes) -> dict[str, Any]:
     """By the labels of NVIDIA's GPU Feature Discovery, or of Node Feature Discovery."""
     placement: dict[str, Any] = {"nodeSelector": {"kubernetes.io/arch": "amd64", **nodes.selector}}
     taints = [*nodes.tolerated, *(["nvidia.com/gpu"] if target and target.is_gpu else [])]
@@ -105,6 +105,18 @@ def _placement(target: Target | None, nodes: Nodes) -> dict[str, Any]:
     return placement
 
 
+def hardened_context() -> dict[str, Any]:
+    return {
+        "runAsUser": ARBITRARY_UID,
+        "runAsGroup": ARBITRARY_UID,
+        "runAsNonRoot": True,
+        "readOnlyRootFilesystem": True,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+
+
 def job_for(
     header: Header, stack: Stack, plan: Plan, nodes: Nodes, models_claim: str | None
 ) -> dict[str, Any]:
@@ -127,15 +139,7 @@ def job_for(
         "image": header.image,
         "workingDir": FOLDER,
         "resources": resources,
-        "securityContext": {
-            "runAsUser": ARBITRARY_UID,
-            "runAsGroup": ARBITRARY_UID,
-            "runAsNonRoot": True,
-            "readOnlyRootFilesystem": True,
-            "allowPrivilegeEscalation": False,
-            "capabilities": {"drop": ["ALL"]},
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        "securityContext": hardened_context(),
         "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in volumes.items()],
         "command": ["python3", "-c", _UNPACK],
         "args": _packed(replace(plan, header=header.model_dump_json(), compile_jobs=_CORES)),
@@ -147,7 +151,7 @@ def job_for(
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # A Service named vllm would set VLLM_PORT, which vLLM reads.
-        **_placement(hardware, nodes),
+        **placement_of(hardware, nodes),
         "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
         "containers": [container],
     }

@@ -124,7 +124,7 @@ def _likeness(unit: Path, plain: str) -> tuple[int, int]:
         source = _source_of(saved["command"])
         text = source.read_text("latin-1")
     masks = re.findall(r"MaskMode\)(\d)", plain)
-    text += " ".join(f"mask{number}" for number in re.findall(r"mask_(\d)", source.name))
+    text += "".join(f" mask{number}" for number in re.findall(r"mask_(\d)", source.name))
     wanted = {*re.findall(r"[A-Za-z_]\w*|\d+", plain), *(f"mask{number}" for number in masks)}
     numbers = re.findall(r"\b\d+", plain)
     in_text = " ".join(["", *re.findall(r"\b\d+", text), ""])

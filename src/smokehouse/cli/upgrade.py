@@ -1,0 +1,112 @@
+import argparse
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from smokehouse.adhoc.upgrade import compare, propose, tables
+from smokehouse.cli.build import add_system_options
+from smokehouse.cli.findings import EXIT_CODES
+from smokehouse.cli.selection import one_stack
+from smokehouse.cli.terminal import Terminal
+from smokehouse.errors import BadInput, Unavailable
+from smokehouse.files import write_bytes, write_text
+from smokehouse.image.context import context_of
+from smokehouse.image.request import Options
+from smokehouse.image.sdist_builder import ContainerSdistBuilder
+from smokehouse.lock.lockfile import current_lock
+from smokehouse.matrix.edit import with_settings
+from smokehouse.nightly.github import add_to_summary
+from smokehouse.wheels.index import Catalog
+from smokehouse.wheels.sources import read_sources
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("stack", metavar="STACK")
+    add("--to", metavar="VERSION", help="of vLLM, or its wheel; default: the newest")
+    add("--write", action="store_true", help="edit the matrix, and lock")
+    add("--no-run", action="store_true", help="audit, and serve no model")
+    add("--markdown", type=Path, metavar="FILE", help="write the comparison there too")
+    add_system_options(parser.add_argument_group("for a dependency that must be built"))
+
+
+def run(options: argparse.Namespace, terminal: Terminal) -> int:
+    matrix, stack = one_stack(options)
+    lock, sources = current_lock(stack), read_sources(matrix.file.parent)
+    if lock.source:
+        message = f"{stack.name} is built from source, so there is no wheel to compare."
+        raise Unavailable(message, f"run `smokehouse canary {stack.name} --only newest`.")
+    catalog = Catalog(stack, sources)
+    builder = ContainerSdistBuilder(
+        Options(options.base, options.apt_mirror, options.network), terminal
+    )
+    vllm = propose.wanted_vllm(stack, options.to, catalog)
+    if not (vllm.file or options.to) and vllm.version == lock.vllm_version:
+        terminal.note(f"{stack.name} has the newest vLLM already.")
+    with terminal.step(f"Locking {stack.name} with {vllm}"):
+        moved, new_lock = propose.proposed(stack, lock, vllm, catalog, builder)
+    new_catalog = Catalog(moved, sources)
+    before = compare.side_of(stack, lock, catalog, terminal)
+    after = compare.with_the_cuda_of_its_torch(
+        compare.side_of(moved, new_lock, new_catalog, terminal)
+    )
+    settings = propose.settings_that_move(stack, after.stack, options.to)
+    original = matrix.file.read_bytes()
+    edited = with_settings(stack, settings) if options.write else None  # It may be refused.
+    if stack.is_gpu and stack.can_be_built and not options.no_run:
+        compare.serve_models(before, catalog, terminal)
+        compare.serve_models(after, new_catalog, terminal)
+
+    terminal.answer |= (answer := _answer(before, after) | {"settings": settings})
+    _show(answer, terminal)
+    if options.markdown:
+        write_text(options.markdown, tables.as_markdown(answer))
+    add_to_summary(lambda: tables.as_markdown(answer))
+    moves = ", ".join(f"`{key}: {value}`" for key, value in settings.items())
+    if edited and matrix.file.read_bytes() != original:
+        raise BadInput(
+            "it was changed meanwhile, so nothing was written.", "try again.", matrix.file
+        )
+    if edited and settings:
+        write_bytes(matrix.file, edited)
+        context_of(one_stack(options)[1], new_lock).write()
+        terminal.say(f"Wrote {moves} into {matrix.file}, and locked.")
+    elif settings:
+        terminal.say(f"Nothing was changed. --write sets {moves}, and locks.")
+    return EXIT_CODES[after.verdict]
+
+
+def _answer(before: compare.Side, after: compare.Side) -> dict[str, Any]:
+    models = []
+    for (model, target), served in after.served.items():
+        sides = {"before": asdict(before.served[model, target]), "after": asdict(served)}
+        models.append({"model": model, "target": target, **sides})
+    return {
+        "stack": after.stack.name,
+        "verdict": after.verdict,
+        "before": before.summary(),
+        "after": after.summary(),
+        "packages": list(compare.moved_packages(before, after)),
+        "download_bytes": compare.bytes_to_pull(before, after),
+        "defaults": list(compare.changed_defaults(before, after)),
+        "findings": list(compare.findings_of(before, after)),
+        "models": models,
+    }
+
+
+def _show(answer: dict[str, Any], terminal: Terminal) -> None:
+    for title, (headings, *rows) in tables.tables_of(answer):
+        table = Table(box=None, padding=(0, 1, 0, 2))
+        for heading in headings:
+            table.add_column(Text(heading), overflow="fold")
+        for row in rows:
+            table.add_row(*map(Text, row))
+        terminal.say((title, "bold"))
+        terminal.show(table)
+        terminal.say()
+    for remark in tables.remarks_of(answer):
+        terminal.paragraph(remark, 2, first=("-", "dim"))
+    terminal.say((tables.headline_of(answer), "bold"))
