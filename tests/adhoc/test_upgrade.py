@@ -1,5 +1,8 @@
 """`upgrade`, from a small vLLM to a later one."""
 
+import json
+import shutil
+
 import pytest
 
 from smokehouse.errors import BadInput
@@ -123,3 +126,37 @@ def test_each_model_is_served_before_and_after(launchable, index, tmp_path):
     ((before, after),) = ((each["before"], each["after"]) for each in run.json["models"])
     assert (run.code, before["verdict"], after["verdict"]) == (1, "clear", "broken")
     assert (before["run"]["backend"], "ZeroDivisionError" in after["cause"]) == ("flashinfer", True)
+
+
+def test_suggest_tells_which_releases_know_a_model(small, index, tmp_path):
+    table = "vllm/model_executor/models/registry.py"
+    known = '{"OwnModel": (\n  "own", "OwnModel"), "OwnModelForOthers": ("own", "Other")}'
+    dropped = '{"OwnModel": "4.0", "OwnModelForOthers": ("own", "Other")}'
+    for version, text in (("2.0", known), ("3.0", known), ("4.0", known), ("10.0", dropped)):
+        index.add(small_stack.vllm_wheel(tmp_path, {table: text}, version))
+
+    def asked(architectures):
+        config = {"model_type": "own", "architectures": architectures}
+        (small.folder / "config.json").write_text(json.dumps(config))
+        return small.run("suggest", "--model", small.folder / "config.json")
+
+    assert "from 2.0 to 4.0" in asked(["OwnModel"]).out
+    assert (asked(["Own"]).code, asked("OwnModel").code) == (1, 2)
+
+
+def test_a_pull_request_is_compared_with_its_base(two_releases, tmp_path):
+    project, base = two_releases, tmp_path / "base"
+    assert project.run("compare", base).code == 2
+    base.mkdir()
+    assert "There is nothing to compare" in project.ok("compare", base).err
+    shutil.copytree(project.folder, base, dirs_exist_ok=True)
+    assert project.ok("compare", base, "--json").json["stacks"] == []
+
+    edited = MATRIX.replace("small:", "renamed:").replace("[sm80]", "[sm75, sm80]")
+    (project.folder / "matrix.yaml").write_text(edited)
+    project.ok("lock")
+    project.run("upgrade", "renamed", "--no-run", "--write")
+    run = project.run("compare", base, "--no-run", "--json", "--markdown", tmp_path / "page.md")
+    (answer,) = run.json["stacks"]
+    assert (run.code, answer["before"]["vllm"], answer["after"]["vllm"]) == (1, "1.0", "2.0")
+    assert "| sm75 |  | " in (tmp_path / "page.md").read_text()

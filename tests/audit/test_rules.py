@@ -81,6 +81,7 @@ FAULTS = [
     ("error file-clash", "libcudart.so.12", [package("b", "1", files={"nvidia/lib/libcudart.so.12": 7})], {}),
     ("error toolchain", "no wheel gives nvcc", [flashinfer()], {"promise": "flashinfer"}),
     ("warning toolchain", "nvcc", [flashinfer(), vllm(build_info={"flashinfer-from": "7, 5"})], {"on": "sm75", "system": System()}),
+    ("error toolchain", "nvcc of CUDA 13.0, whose code needs driver 580", [flashinfer()], {"promise": "flashinfer", "driver": "570", "system": System(nvcc="13.0", compilers=frozenset({"nvcc", "g++", "gcc", "Python.h"}))}),
     ("error toolchain", "headers", [flashinfer(), package("nvidia-cuda-nvcc", "12.9.1")], {"promise": "flashinfer", "image": True}),
     ("error device", "links no CUDA", [torch(cuda=None)], {}),
     ("error backend", "needs a CPU", [], {"on": "sm75", "promise": "cpu"}),
@@ -100,6 +101,18 @@ def test_each_fault_is_found_and_nothing_else(kind, words, changed, options):
     findings = found(*changed, **options)
     assert [finding.partition(":")[0] for finding in findings] == [kind]
     assert words in findings[0]
+
+
+def test_a_forced_backend_is_traced_to_its_variable_if_vllm_reads_that():
+    def with_settings(text):
+        forced = {"VLLM_ATTENTION_BACKEND": "FLASH_ATTN"}
+        return audit(vllm(modules={"vllm.envs": text}), on="sm75", env=forced)
+
+    finding, *_ = with_settings("{'VLLM_ATTENTION_BACKEND': None}").findings
+    assert "flash-attn, which VLLM_ATTENTION_BACKEND forces, cannot run" in finding.message
+    assert finding.fix.startswith("remove VLLM_ATTENTION_BACKEND")
+    later = with_settings("{'VLLM_PORT': None}")
+    assert (later.verdict, later.cells[0].backend) == ("clear", "triton")
 
 
 def test_xformers_takes_a_paged_mask_only_from_ampere_on():

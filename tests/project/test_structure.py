@@ -28,7 +28,8 @@ LAYERS = [
     "facts",
     "lock",
     "audit",
-    "engines.vllm.rules engines.vllm.audit engines.vllm.start engines.vllm.defaults",
+    "engines.vllm.rules engines.vllm.audit engines.vllm.start engines.vllm.defaults "
+    "engines.vllm.architectures",
     "results",
     "image",
     "run",

@@ -83,6 +83,18 @@ def test_the_image_itself_must_agree_with_its_record(gate):
     gate.refuses("is never moved")
 
 
+def test_a_refusal_names_the_step_that_is_next(gate):
+    def reasons():
+        return " ".join(gate.release()[1]["reasons"])
+
+    gate.build()
+    assert ("smokehouse smoke small" in reasons(), "lower it" in reasons()) == (True, False)
+    gate.prove(outcomes={"forward": "not-run"}, virtual=True)
+    assert ("smokehouse smoke" in reasons(), "lower it" in reasons()) == (False, True)
+    edit(gate, gate.digest, OTHER)
+    assert reasons().partition(". ")[2].startswith("Run `smokehouse build small --push`")
+
+
 def test_a_base_that_is_named_by_a_tag_is_refused(buildable, gate):
     by_tag = os.environ["SMOKEHOUSE_BASE"].partition("@")[0]
     gate.really_build(f"--base={by_tag}")
@@ -231,6 +243,8 @@ def test_production_is_visible_before_and_after_a_rollback(gate, monkeypatch):
     assert reported() == ("withdrawn", tags[1])
     gate.refuses("was rolled back")
     assert reported() == ("withdrawn", tags[1])
+    (night,) = gate.project.run("report", "--json").json["stacks"][0]["nights"]
+    assert night["ending"] == "refused"
     gate.project.write(packages=["another"])  # which makes the lock stale
     assert reported() == ("unknown", tags[1])
 

@@ -6,6 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from smokehouse.results.cells import Memory, Numbers
+
 from fixtures.evidence import add_build, add_result, stack_of
 
 DIGEST = "sha256:" + "ab" * 32
@@ -34,7 +36,7 @@ def test_every_form_gives_the_rung_the_backend_the_driver_and_the_cause(
     assert run.code == 1
     said = " ".join(run.out.split())
     assert said.startswith(
-        "0 of 1 stacks can be released. small is blocked by a fault. sm80: serving"
+        "Live: 0 of 1 stacks. Waiting: 0 ready to release, 1 held back. small is blocked by a fault."
     )
     assert "T4 sm75 A100 sm80 A10 sm86 H100 sm90 small ✓✓✓·✓ to forward ✓✓✓·✗ failed" in said
     assert "✓✓✓·· to compile ✓✓✓·○ to compile abababababab xformers" in said
@@ -73,10 +75,10 @@ def test_a_cell_opens_to_its_checks_and_logs_in_a_browser(mixed, browser, tmp_pa
     page.on("request", lambda request: fetched.append(request.url))
     page.goto(alone.as_uri())
     assert page.locator("section:visible").count() == 0
-    assert page.locator("h1").inner_text() == "0 of 1 stacks can be released."
-    steps = page.get_by_role("link", name="H100").get_by_role("listitem").all_inner_texts()
+    assert page.locator("h1").inner_text().startswith("Live: 0 of 1 stacks.")
+    steps = page.locator(".cell", has_text="H100").get_by_role("listitem").all_inner_texts()
     assert steps == ["✓ audit", "✓ import", "✓ compile", "· launch", "○ forward\nneeded, not run"]
-    page.get_by_role("link", name="failed").click()
+    page.locator(".cell", has_text="failed").click()
     opened = page.locator("section:visible")
     assert opened.get_by_role("heading").inner_text() == "small on A100 (sm80)"
     log = opened.locator("pre").first
@@ -100,6 +102,25 @@ def test_virtual_evidence_is_told_from_real_and_a_reason_is_said_once(small):
     assert places[:2] == [["", "real Card"], ["virtual NVIDIA A100-SXM4-40GB", ""]]
     assert small.ok("report").out.count("needs a GPU") == 1
     assert list(row["models"]) == ["ours (absent)"]
+
+
+def test_a_model_shows_its_memory_and_its_numbers_on_each_card(small, browser, tmp_path):
+    small.locked(targets=["t4", "a100"], models={"ours": {"path": "absent"}})
+    add_build(stack := stack_of(small), DIGEST)
+    memory = Memory(weights=10 * 2**30, cache=20 * 2**30, card=40 * 2**30)
+    numbers = Numbers(outcome="right", error=0.054, allowed=0.3)
+    fields = {"launch-model-ours": {"memory": memory, "numbers": numbers}}
+    add_result(stack, "sm80", DIGEST, {"forward": "not-run"}, fields=fields, virtual=True)
+    add_result(stack, "sm75", DIGEST)
+    small.ok("report", "--html", tmp_path / "page.html", "--markdown", tmp_path / "summary")
+    page = browser.new_page()
+    page.goto((tmp_path / "page.html").as_uri())
+    whole, weights, cache = (e.bounding_box()["width"] for e in page.locator(".bar, .bar i").all())
+    assert (round(weights / whole, 2), round(cache / whole, 2)) == (0.25, 0.5)
+    for said in (page.inner_text("body"), (tmp_path / "summary").read_text()):
+        assert "weights 10.0, cache 20.0 of 40 GiB" in said
+        assert "off by 0.054, of 0.3 allowed" in said
+        assert "never run on a real A100." in said
 
 
 def test_a_report_goes_through_a_link_and_into_a_pipe(small, tmp_path):

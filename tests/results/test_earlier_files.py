@@ -10,7 +10,7 @@ from smokehouse.lock.lockfile import current_lock
 from smokehouse.matrix.read import read_matrix
 from smokehouse.results.builds import builds_of
 from smokehouse.results.cells import cells_of
-from smokehouse.results.releases import last_release
+from smokehouse.results.releases import releases_of
 
 from fixtures.evidence import stack_of
 
@@ -79,7 +79,7 @@ def test_each_released_format_opens_whole(released):
         "images/*cpu/lock.json": current_lock(from_source),
         "results/*/build-*": builds_of(stack)[0],
         "results/*/sm75-*": cells_of(stack)[0],
-        "results/*/release-*": last_release(stack),
+        "results/*/release-*": releases_of(stack)[-1],
     }
     for pattern, record in opened.items():
         (path,) = released.folder.glob(pattern)

@@ -101,6 +101,7 @@ def _understood(request: Request, subject: Subject, question: Question | None) -
         "driver": request.driver,
         "compat": installation.offered_compat["version"] if request.compat else None,
         "glibc": request.glibc,
+        "nvcc": request.nvcc,
         "backend": ", ".join(request.backends),
         "dtype": request.dtype,
         "constraints": first_few(request.constraints, 10),

@@ -112,6 +112,7 @@ def in_image(request: Request, reference: str, progress: Progress) -> Subject:
         libraries=frozenset(inventory.libraries),
         is_complete=True,
         compilers=frozenset(inventory.compilers),
+        nvcc=inventory.compilers.get("nvcc"),
     )
     installation = _installation(request, reference, inventory, found, system)
     variables = {**engine.variables_of(image_id), **request.variables}

@@ -125,7 +125,7 @@ def from_pins(request: Request, progress: Progress) -> Subject:
     installation = Installation(
         stack,
         read.packages,
-        System(glibc=request.glibc, libraries=COMMON_LIBRARIES),
+        System(glibc=request.glibc, libraries=COMMON_LIBRARIES, nvcc=request.nvcc),
         is_image=False,
         dtype=request.dtype,
         unread=read.unread,

@@ -43,6 +43,7 @@ class Request:
     python: str | None = None
     driver: str | None = None
     glibc: str | None = None
+    nvcc: str | None = None  # its CUDA release, where a report gives it
     backends: tuple[str, ...] = ()
     dtype: str | None = None
     as_of: date | Literal["auto", "none"] = "auto"
@@ -245,6 +246,7 @@ def make_request(
         python=settings["python"],
         driver=settings["driver"],
         glibc=settings["glibc"],
+        nvcc=pasted.settings.get("nvcc"),
     )
 
 

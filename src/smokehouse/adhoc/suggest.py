@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from smokehouse.adhoc.adopt import entry_of
 from smokehouse.adhoc.check import check
@@ -18,6 +19,7 @@ from smokehouse.adhoc.request import Request, stack_for
 from smokehouse.adhoc.run.question import Question
 from smokehouse.audit.findings import UNREAD, Finding, Report, Verdict, verdict_after
 from smokehouse.audit.package import Package, Unread, requirements_in
+from smokehouse.engines.vllm.architectures import architectures_in, span_that_knows
 from smokehouse.engines.vllm.audit import judge_image, read_packages
 from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable
 from smokehouse.facts.archive import members_in
@@ -93,17 +95,46 @@ def candidates(
             return
 
 
+def _wheels_of_vllm(catalog: Catalog) -> list[Offer]:
+    return [offer for python in PYTHONS for offer in offers_for(Pin("vllm"), python, catalog)]
+
+
+def _usable(offers: Sequence[Offer]) -> list[Offer]:
+    return [offer for offer in offers if not (offer.yanked or offer.version.is_prerelease)]
+
+
 def _releases(request: Request, catalog: Catalog) -> list[tuple[str, bool]]:
     """Each with whether it is an sdist. The default index has no wheels for CPUs."""
-    offers = [offer for python in PYTHONS for offer in offers_for(Pin("vllm"), python, catalog)]
+    offers = _wheels_of_vllm(catalog)
     if not request.targets[0].is_gpu:
         offers = [offer for offer in offers if offer.version.local == "cpu"]
         offers += catalog.anywhere("vllm", SDIST_SUFFIX)
-    usable = (offer for offer in offers if not (offer.yanked or offer.version.is_prerelease))
-    releases = {(offer.version, offer.file.endswith(SDIST_SUFFIX)) for offer in usable}
+    releases = {(offer.version, offer.file.endswith(SDIST_SUFFIX)) for offer in _usable(offers)}
     if not releases:
         raise Unavailable("the index has no vLLM for these targets.", "check the index's address.")
     return [(str(version), is_source) for version, is_source in sorted(releases, reverse=True)]
+
+
+def releases_that_know(
+    request: Request, architectures: Sequence[str], progress: Progress
+) -> tuple[str, str]:
+    """The oldest and the newest."""
+    catalog = Catalog(stack_for(request, "vllm", PYTHONS[0]), read_sources(Path()))
+    offers = {str(offer.version): offer for offer in _usable(_wheels_of_vllm(catalog))}
+
+    def known_to(version: str) -> set[str]:
+        offer = offers[version]
+        with progress.step(f"Reading vllm {version}"):
+            wheel = wheel_at(offer.url, offer.file, offer.sha256, offer.size, catalog)
+            try:
+                return architectures_in(wheel, catalog)
+            except Damaged as error:
+                raise Unavailable(f"{offer.file} cannot be read: {error}.", "try again.") from None
+
+    if span := span_that_knows(architectures, sorted(offers, key=Version), known_to):
+        return span
+    fix = "run `smokehouse check --model`: vLLM may serve it through Transformers, or a plugin."
+    raise Broken(f"no release of vLLM has {' or '.join(architectures)} in its table.", fix)
 
 
 def none_is_clear(tried: list[Candidate]) -> SmokehouseError:

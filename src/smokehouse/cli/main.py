@@ -32,6 +32,7 @@ COMMANDS = {
     "status": ("what the registry serves, since when and on what evidence", "vllm0.35-cu130"),
     "deploy": ("print manifests that serve a model as it was proven", "vllm0.35-cu130 chat h100"),
     "upgrade": ("compare a stack with itself on another vLLM", "vllm0.35-cu130 --to 0.36.0"),
+    "compare": ("compare each stack with itself in an earlier checkout", "../main --no-run"),
     "verify": (
         "check a released image's signature and evidence, with no matrix",
         "registry.example.com/team/vllm:vllm0.35-cu130 --key cosign.pub",

@@ -39,7 +39,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         except SmokehouseError as error:
             exit_codes.append(terminal.error(error))
             continue
-        hidden = {"format", "contents", "previous", "other_reasons"}
+        hidden = {"format", "contents", "previous", "earlier", "other_reasons"}
         terminal.answer["releases"].append(release.model_dump(mode="json", exclude=hidden))
         _show(release, terminal)
         if not options.dry_run:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from smokehouse.cli.selection import add_selection, selected_images
 from smokehouse.cli.terminal import MARKS, Terminal
-from smokehouse.errors import Broken, first_few
+from smokehouse.errors import Broken
 from smokehouse.files import write_text
 from smokehouse.nightly.github import add_to_summary
 from smokehouse.release import formats
@@ -67,9 +67,5 @@ def _show_standing(row: Row, terminal: Terminal) -> None:
     terminal.say((f"  {row.stack}", "bold"), f" {row.headline}.")
     for alarm in row.alarms:
         terminal.paragraph(formats.plain(alarm), 4, first=("  !", "bold red"))
-    for remark in formats.remarks_of(row):
+    for remark in formats.essentials_of(row):
         terminal.paragraph(formats.plain(remark), 4)
-    for name, how in row.models.items():
-        terminal.paragraph(f"The model {name}: {how}.", 4)
-    if row.changes:
-        terminal.paragraph(f"Since the last release: {first_few(row.changes, 8)}.", 4)

@@ -7,9 +7,8 @@ from smokehouse.cli.verify import proof_in_words
 from smokehouse.errors import Broken, SmokehouseError
 from smokehouse.release.history import CANDIDATE, History
 from smokehouse.release.publish import Publisher
-from smokehouse.release.statements import versions_in
+from smokehouse.release.statements import MAIN_PACKAGES, versions_in
 
-_MAIN_PACKAGES = ("vllm", "torch", "flashinfer-python", "xformers", "transformers")
 _MOST_SHOWN = 10
 
 
@@ -44,7 +43,7 @@ def _status(publisher: Publisher, history: History) -> dict[str, Any]:
             "tag": entry.tag,
             "reference": f"{publisher.name}@{history.serving}",
             "since": history.live_since(entry.tag).isoformat(),
-            "versions": {name: versions[name] for name in _MAIN_PACKAGES if name in versions},
+            "versions": {name: versions[name] for name in MAIN_PACKAGES if name in versions},
             "targets": evidence.get("targets", {}),
             "notes": evidence.get("notes", []),
         }

@@ -6,12 +6,15 @@ import yaml
 
 from smokehouse.adhoc.request import make_request
 from smokehouse.adhoc.run.question import make_question
-from smokehouse.adhoc.suggest import candidates, none_is_clear
+from smokehouse.adhoc.suggest import candidates, none_is_clear, releases_that_know
 from smokehouse.cli.findings import EXIT_CODES
 from smokehouse.cli.options import add_fleet, add_model
 from smokehouse.cli.terminal import Terminal
 from smokehouse.engines.vllm.serve_arguments import parse_serve_arguments
+from smokehouse.errors import BadInput
 from smokehouse.hardware.targets import X86
+from smokehouse.models import read_config
+from smokehouse.portable.model_files import CONFIG
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,10 +24,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_model(parser.add_argument_group("confirm the winner by a run, which executes its code"))
 
 
+def _tell_releases(model: str, terminal: Terminal) -> int:
+    request = make_request(["vllm"], target="a100")  # Any card will do: it only picks the wheels.
+    config = make_question(request, model, None, 0, terminal).files[CONFIG]
+    names = read_config(config).get("architectures")
+    if not (names and isinstance(names, list) and all(isinstance(each, str) for each in names)):
+        raise BadInput("it has no list of `architectures`.", "add the model's class there.", model)
+    oldest, newest = releases_that_know(request, names, terminal)
+    terminal.answer |= {"architectures": names, "oldest": oldest, "newest": newest}
+    terminal.say(f"# vLLM knows {' or '.join(names)} from {oldest} to {newest}.")
+    terminal.say("# Add --target for a stack that is run with the model on that card.")
+    return 0
+
+
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
     """The output is YAML, with the reasons as comments."""
     keys = ("target", "backend", "python", "driver", "arch")
     fleet = {key: getattr(options, key) for key in keys}
+    if options.model and not any((*fleet.values(), options.serve_args, options.gpus)):
+        return _tell_releases(options.model, terminal)
     request = make_request(["vllm"], as_of="release", **fleet)
     may_need_compat = bool(request.driver) and request.arch == X86
     request = replace(request, compat=may_need_compat and not options.no_compat)

@@ -1,5 +1,4 @@
 import argparse
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +22,23 @@ from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import read_sources
 
 
+def add_comparison(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--no-run", action="store_true", help="audit, and serve no model")
+    parser.add_argument("--markdown", type=Path, metavar="FILE", help="write it there too")
+
+
+def write_markdown(page: str, options: argparse.Namespace) -> None:
+    if options.markdown:
+        write_text(options.markdown, page)
+    add_to_summary(lambda: page)
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("stack", metavar="STACK")
     add("--to", metavar="VERSION", help="of vLLM, or its wheel; default: the newest")
     add("--write", action="store_true", help="edit the matrix, and lock")
-    add("--no-run", action="store_true", help="audit, and serve no model")
-    add("--markdown", type=Path, metavar="FILE", help="write the comparison there too")
+    add_comparison(parser)
     add_system_options(parser.add_argument_group("for a dependency that must be built"))
 
 
@@ -56,15 +65,13 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     settings = propose.settings_that_move(stack, after.stack, options.to)
     original = matrix.file.read_bytes()
     edited = with_settings(stack, settings) if options.write else None  # It may be refused.
-    if stack.is_gpu and stack.can_be_built and not options.no_run:
+    if not options.no_run:
         compare.serve_models(before, catalog, terminal)
         compare.serve_models(after, new_catalog, terminal)
 
-    terminal.answer |= (answer := _answer(before, after) | {"settings": settings})
-    _show(answer, terminal)
-    if options.markdown:
-        write_text(options.markdown, tables.as_markdown(answer))
-    add_to_summary(lambda: tables.as_markdown(answer))
+    terminal.answer |= (answer := compare.comparison(before, after) | {"settings": settings})
+    show_comparison(answer, terminal)
+    write_markdown(tables.as_markdown(answer), options)
     moves = ", ".join(f"`{key}: {value}`" for key, value in settings.items())
     if edited and matrix.file.read_bytes() != original:
         raise BadInput(
@@ -79,25 +86,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     return EXIT_CODES[after.verdict]
 
 
-def _answer(before: compare.Side, after: compare.Side) -> dict[str, Any]:
-    models = []
-    for (model, target), served in after.served.items():
-        sides = {"before": asdict(before.served[model, target]), "after": asdict(served)}
-        models.append({"model": model, "target": target, **sides})
-    return {
-        "stack": after.stack.name,
-        "verdict": after.verdict,
-        "before": before.summary(),
-        "after": after.summary(),
-        "packages": list(compare.moved_packages(before, after)),
-        "download_bytes": compare.bytes_to_pull(before, after),
-        "defaults": list(compare.changed_defaults(before, after)),
-        "findings": list(compare.findings_of(before, after)),
-        "models": models,
-    }
-
-
-def _show(answer: dict[str, Any], terminal: Terminal) -> None:
+def show_comparison(answer: dict[str, Any], terminal: Terminal) -> None:
     for title, (headings, *rows) in tables.tables_of(answer):
         table = Table(box=None, padding=(0, 1, 0, 2))
         for heading in headings:

@@ -56,6 +56,7 @@ class System:
     base: Base | None = None
     compat: str | None = None  # the version of the forward-compatible libraries that it ships
     toolkit: str | None = None  # the CUDA release of the nvcc that it ships beside the wheels
+    nvcc: str | None = None  # the CUDA release of one that was found on its path
 
 
 @cache

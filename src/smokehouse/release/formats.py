@@ -1,6 +1,7 @@
 """The grid as JSON, Markdown, JUnit and one HTML page."""
 
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 from xml.etree import ElementTree
@@ -8,6 +9,7 @@ from xml.etree import ElementTree
 import jinja2
 from markupsafe import Markup, escape
 
+from smokehouse.errors import first_few
 from smokehouse.files import PACKAGE
 from smokehouse.progress import SYMBOLS
 from smokehouse.release.gate import by_targets
@@ -17,7 +19,8 @@ from smokehouse.results import now
 SUMMARY_BYTES = 1_000_000  # GitHub drops a job's summary that is over 1 MiB.
 LEGEND = (
     "The steps are audit, import, compile, launch on a virtual card, and forward on real hardware. "
-    "A CPU has the first two and the last. ✓ passed, ✗ failed, ○ needed and not run, · not needed."
+    "A CPU needs neither compile nor launch. "
+    "✓ passed, ✗ failed, ○ needed and not run, · not needed."
 )
 _UNPRINTABLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f\ufffe\uffff]")
 
@@ -38,7 +41,7 @@ def facts_of(grid_cell: GridCell) -> list[str]:
 
 
 def remarks_of(row: Row) -> list[str]:
-    """What is live, all that stands against a release, and what else its cells show, each once."""
+    """All that stands against a release, and what else its cells show, each once."""
     said = (
         (grid_cell.target, text)
         for grid_cell in row.cells.values()
@@ -46,8 +49,29 @@ def remarks_of(row: Row) -> list[str]:
         if grid_cell.outcome == "pass" or text == grid_cell.aside or not row.digest
         if text is not NO_IMAGE
     )
-    live = [f"The live image is `{row.live}`."] if row.live else []
-    return [*live, *row.reasons, *by_targets(said)]
+    return [*row.reasons, *by_targets(said)]
+
+
+def versions_in_words(versions: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
+
+
+def essentials_of(row: Row) -> Iterator[str]:
+    """What the page shows of a stack, as sentences."""
+    if row.live:
+        has = f", with {versions_in_words(row.live_versions)}" if row.live_versions else ""
+        yield f"The live image is `{row.live}`{has}."
+    if row.is_waiting and row.digest:
+        yield f"The newest image has {versions_in_words(row.versions)}."
+    yield from remarks_of(row)
+    for name, how in row.models.items():
+        yield f"The model {name}: {how}."
+    if row.digest and row.never_on_hardware:
+        yield f"It has never run on a real {', '.join(row.never_on_hardware)}."
+    if row.changes:
+        yield f"Since the last release: {first_few(row.changes, 8)}."
+    if len(row.nights) > 1:
+        yield f"Lately: {', '.join(f'{day} {ending}' for day, ending in row.nights[-5:])}."
 
 
 def status_of(row: Row) -> str:
@@ -61,7 +85,8 @@ def status_of(row: Row) -> str:
 
 
 def as_json(grid: Grid) -> list[dict[str, Any]]:
-    names = [each.name for each in fields(GridCell) if each.name not in ("checks", "steps")]
+    of_the_page = ("checks", "steps", "servings")
+    names = [each.name for each in fields(GridCell) if each.name not in of_the_page]
 
     def cell(grid_cell: GridCell) -> dict[str, Any]:
         steps = [step._asdict() for step in grid_cell.steps]
@@ -78,6 +103,8 @@ def as_json(grid: Grid) -> list[dict[str, Any]]:
             "reasons": row.reasons,
             "models": row.models,
             "changes": row.changes,
+            "versions": row.versions,
+            "nights": [night._asdict() for night in row.nights],
             "cells": list(map(cell, row.cells.values())),
         }
         for row in grid.rows
@@ -87,6 +114,18 @@ def as_json(grid: Grid) -> list[dict[str, Any]]:
 def markdown_text(text: str) -> str:
     line = " ".join(plain(text).split())
     return re.sub(r"[\\`*_\[\]<>|&~@#$:!]", lambda found: f"&#{ord(found[0])};", line)
+
+
+def _table_of_models(grid: Grid) -> list[str]:
+    rows = [
+        (row.stack, model, cell.card, ", ".join((serving.how, *serving.facts)))
+        for row in grid.rows
+        for cell in row.cells.values()
+        for model, serving in cell.servings.items()
+        if model and serving.facts
+    ]
+    table = [("stack", "model", "card", "result"), ("---",) * 4, *rows] if rows else []
+    return ["", *(f"| {' | '.join(map(markdown_text, each))} |" for each in table)]
 
 
 def as_markdown(grid: Grid) -> str:
@@ -106,13 +145,13 @@ def as_markdown(grid: Grid) -> str:
         ]
     for row in grid.rows:
         lines.append(f"- **{markdown_text(row.stack)}** {row.headline}.")
-        lines += [f"  - {markdown_text(remark[:600])}" for remark in remarks_of(row)]
+        lines += [f"  - {markdown_text(remark[:600])}" for remark in essentials_of(row)]
     columns = (f"{markdown_text(grid.card_of(target))}<br>{target}" for target in grid.targets)
     lines += ["", f"| stack | {' | '.join(columns)} |", "| --- " * (len(grid.targets) + 1) + "|"]
     for row in grid.rows:
         title = "<br>".join(filter(None, (f"**{markdown_text(row.stack)}**", status_of(row))))
         lines.append(f"| {title} | {' | '.join(cell(row.cells.get(t)) for t in grid.targets)} |")
-    lines += ["", LEGEND]
+    lines += ["", LEGEND, *_table_of_models(grid)]
     data = "\n".join(lines).encode()
     if len(data) > SUMMARY_BYTES:
         data = data[:SUMMARY_BYTES].rpartition(b"\n")[0] + b"\n\nThe HTML report has the rest."

@@ -52,7 +52,8 @@ class Candidate:
         if not parse_reference(self.build.base).digest:
             yield f"its base, {self.build.base}, is not named by digest. Build it on one that is."
         digest = self.build.digest
-        yield from by_targets((e.target.name, r) for e in self.targets for r in _against(e, digest))
+        own = ((e.target.name, r) for e in self.targets for r in _against(self.stack, e, digest))
+        yield from by_targets(own)
 
     def notes(self) -> Iterator[str]:
         """All that makes this release less than the default."""
@@ -125,7 +126,7 @@ def _how_to_waive(digest: str, failure: CheckRun, target: Target) -> str:
     return f"add to `waive-failures`: {{{waiver}}}."
 
 
-def _against(evidence: TargetEvidence, digest: str) -> Iterator[str]:
+def _against(stack: Stack, evidence: TargetEvidence, digest: str) -> Iterator[str]:
     target = evidence.target
     for failure in {each.check.name: each for each in evidence.blocking}.values():
         reason = describe_failure(failure)
@@ -138,7 +139,9 @@ def _against(evidence: TargetEvidence, digest: str) -> Iterator[str]:
     if evidence.missing and not evidence.blocking:
         reason = f"{evidence.required} is required, and {evidence.proven or 'nothing'} is proven. "
         reason += describe_missing(evidence)
-        if evidence.proven:
+        if not evidence.passed_all_that_could_run:
+            reason += f" Run `smokehouse smoke {stack.name}`."
+        elif evidence.proven:
             reason += f" Or lower it: `require: {{{target}: {evidence.proven}}}`."
         yield reason
 

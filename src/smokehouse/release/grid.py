@@ -1,7 +1,7 @@
 """The report as data: a row for each stack, and a cell for each of its targets."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from smokehouse.errors import BadInput
@@ -10,9 +10,11 @@ from smokehouse.lock.lockfile import current_lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.release import gate
 from smokehouse.release.evidence import CheckRun, TargetEvidence, failures_of
-from smokehouse.release.statements import sbom_of, versions_in
-from smokehouse.results.cells import ON_VIRTUAL_CARD, Cell, Outcome, Rung, rungs_needed, rungs_of
-from smokehouse.results.releases import Release, last_release
+from smokehouse.release.nights import Night, nights_of
+from smokehouse.release.servings import Serving, serving_of
+from smokehouse.release.statements import MAIN_PACKAGES, sbom_of, versions_in
+from smokehouse.results.cells import Cell, Outcome, Rung, rungs_needed, rungs_of
+from smokehouse.results.releases import Release, releases_of
 
 Standing = Literal["released", "ready", "candidate", "unproven", "blocked", "withdrawn", "unknown"]
 NO_IMAGE = "no image is built from today's matrix."
@@ -51,6 +53,11 @@ class GridCell:
     aside: str | None  # what a result that does not count has shown
     steps: list[Step]
     checks: list[CheckRun]
+    servings: dict[str, Serving]  # by the name of a model; the built-in one has none
+
+    @property
+    def ran_on_hardware(self) -> bool:
+        return any(step.rung == "forward" and step.outcome != "not-run" for step in self.steps)
 
     @property
     def climb(self) -> str:
@@ -74,6 +81,26 @@ class Row:
     reasons: list[str] = field(default_factory=list)  # against a release, each once
     models: dict[str, str] = field(default_factory=dict)  # how far each has been run
     changes: list[str] | None = None  # since the last release, if that is known
+    versions: dict[str, str] = field(default_factory=dict)  # of the newest image's main packages
+    nights: list[Night] = field(default_factory=list)
+
+    @property
+    def live_versions(self) -> dict[str, str]:
+        return _main_among(self.release.contents or {}) if self.release and self.live else {}
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.standing != "released"
+
+    @property
+    def shown_models(self) -> list[str]:
+        """Its own, or else the built-in one."""
+        names = (name for cell in self.cells.values() for name in cell.servings if name)
+        return list(dict.fromkeys(names)) or ([""] if self.digest else [])
+
+    @property
+    def never_on_hardware(self) -> list[str]:
+        return [cell.card for cell in self.cells.values() if not cell.ran_on_hardware]
 
     @property
     def headline(self) -> str:
@@ -100,8 +127,11 @@ class Grid:
 
     @property
     def summary(self) -> str:
-        ready = sum(row.standing in ("released", "ready") for row in self.rows)
-        return f"{ready} of {len(self.rows)} stacks can be released."
+        live = sum(bool(row.live) for row in self.rows)
+        ready = sum(row.standing == "ready" for row in self.rows)
+        held = sum(row.is_waiting for row in self.rows) - ready
+        waiting = f"{ready} ready to release, {held} held back" if ready or held else "nothing"
+        return f"Live: {live} of {len(self.rows)} stacks. Waiting: {waiting}."
 
     @property
     def is_broken(self) -> bool:
@@ -114,21 +144,35 @@ def grid_of(selection: Sequence[tuple[Stack, Sequence[Target]]]) -> Grid:
     return Grid([t.name for t in TARGETS if t in used], [_row(*each) for each in selection])
 
 
+def _main_among(versions: Mapping[str, str]) -> dict[str, str]:
+    return {name: versions[name] for name in MAIN_PACKAGES if name in versions}
+
+
 def _row(stack: Stack, targets: Sequence[Target]) -> Row:
-    release = None
+    row = Row(stack.name)
     try:
-        release = last_release(stack)
+        if releases := releases_of(stack):
+            row = Row(stack.name, release=releases[-1], nights=nights_of(releases))
         candidate = gate.candidate_of(stack, current_lock(stack))
     except BadInput as error:  # One stack's stale lock should not cost the others their report.
-        return Row(stack.name, release=release, alarms=[f"{error.message} Fix: {error.fix}"])
+        return replace(row, alarms=[f"{error.message} Fix: {error.fix}"])
+    release = row.release
     digest = candidate.build.digest if candidate.build else None
     alarms = list(_alarms(candidate, release)) if release else []
     selected = [evidence for evidence in candidate.targets if evidence.target in targets]
     cells = {evidence.target.name: _grid_cell(candidate, evidence) for evidence in selected}
     standing, reasons = _standing(candidate, release)
-    models = _models(candidate)
-    changes = _changes(candidate, release)
-    return Row(stack.name, digest, release, alarms, cells, standing, reasons, models, changes)
+    return replace(
+        row,
+        digest=digest,
+        alarms=alarms,
+        cells=cells,
+        standing=standing,
+        reasons=reasons,
+        models=_models(candidate),
+        changes=_changes(candidate, release),
+        versions=_main_among(candidate.lock.versions),
+    )
 
 
 def _standing(candidate: gate.Candidate, release: Release | None) -> tuple[Standing, list[str]]:
@@ -155,20 +199,10 @@ def _models(candidate: gate.Candidate) -> dict[str, str]:
         for evidence in candidate.targets:
             if name in candidate.stack.models_on(evidence.target):
                 card = _card(candidate.stack, evidence.target)
-                places.setdefault(_how_far(name, evidence), []).append(card)
+                places.setdefault(serving_of(name, evidence).how, []).append(card)
         said = (f"{how} on {', '.join(cards)}" for how, cards in places.items())
         models[f"{name} ({model.hub or model.path})"] = "; ".join(said)
     return models
-
-
-def _how_far(model: str, evidence: TargetEvidence) -> str:
-    real, virtual = f"model-{model}", f"{ON_VIRTUAL_CARD}model-{model}"
-    if any(failure.check.name in (real, virtual) for failure in evidence.blocking):
-        return "fails"
-    passed = {run.check.name for run in evidence.checks if run.check.outcome == "pass"}
-    if real in passed:
-        return "served for real"
-    return "served virtually" if virtual in passed else "not run"
 
 
 def _changes(candidate: gate.Candidate, release: Release | None) -> list[str] | None:
@@ -253,4 +287,8 @@ def _grid_cell(candidate: gate.Candidate, evidence: TargetEvidence) -> GridCell:
         causes=causes,
         aside=aside,
         checks=failures + evidence.unplaced + checks,
+        servings={
+            name: serving_of(name, evidence)
+            for name in (*candidate.stack.models_on(evidence.target), "")
+        },
     )

@@ -27,6 +27,7 @@ from smokehouse.release.history import (
     WITHDRAWN,
     History,
 )
+from smokehouse.release.nights import NIGHTS
 from smokehouse.release.scan import Scan, scan
 from smokehouse.release.statements import (
     evidence_of,
@@ -124,10 +125,16 @@ class Publisher:
             if trouble:
                 raise trouble
             release = self._with_history(_with(release, serving=self.serving(stack)))
-            if build and not release.reasons:
-                return self._admit(release, candidate, build)
-            if build and candidate.passed_all_that_could_run and not scanned.reasons:
-                return self._admit_as_candidate(release, candidate, build)
+            if not build or candidate.is_outdated:
+                return release
+            if not (image := self._registry.manifest(build.digest)):
+                fix = f"Run `smokehouse build {stack.name} --push`."
+                unpushed = f"{self.name} does not hold {build.digest}. {fix}"
+                return _with(release, reasons=(unpushed, *release.reasons))
+            if not release.reasons:
+                return self._admit(release, candidate, build, image)
+            if candidate.passed_all_that_could_run and not scanned.reasons:
+                return self._admit_as_candidate(release, candidate, image)
             return release
         except Unavailable as error:
             if release.reasons:
@@ -145,26 +152,30 @@ class Publisher:
         )
         is_withdrawn = judged != live and f"{judged}{WITHDRAWN}" in self._tags
         withdrawn = release.digest if is_withdrawn else release.withdrawn
-        return _with(release, contents=contents, previous=previous, live=live, withdrawn=withdrawn)
+        own = sorted(tag for (stack, _), tag in self._releases.items() if stack == release.stack)
+        earlier = {tag: tag != live and tag + WITHDRAWN in self._tags for tag in own[-NIGHTS:]}
+        known = {"contents": contents, "previous": previous, "live": live, "earlier": earlier}
+        return _with(release, withdrawn=withdrawn, **known)
 
     def _tag_of(self, stack: str, digest: str) -> str:
         short = short_digest(digest)
         return self._releases.get((stack, short)) or f"{stack}-{today():%Y%m%d}-{short}"
 
-    def _admit_as_candidate(self, release: Release, candidate: Candidate, build: Build) -> Release:
+    def _admit_as_candidate(
+        self, release: Release, candidate: Candidate, image: Manifest
+    ) -> Release:
         """It is not signed, and gets no tag of a release."""
-        image, tag = self._registry.manifest(build.digest), self._tag_of(build.stack, build.digest)
-        if not image or self._objection(candidate, image.digest, tag, None, release.serving):
+        tag = self._tag_of(release.stack, image.digest)
+        if self._objection(candidate, image.digest, tag, None, release.serving):
             return release
         if not self.dry_run:
             self._registry.put_tag(release.stack + CANDIDATE, image)
         return _with(release, candidate=release.stack + CANDIDATE)
 
-    def _admit(self, release: Release, candidate: Candidate, build: Build) -> Release:
+    def _admit(
+        self, release: Release, candidate: Candidate, build: Build, image: Manifest
+    ) -> Release:
         stack, tag = release.stack, self._tag_of(release.stack, build.digest)
-        if not (image := self._registry.manifest(build.digest)):
-            fix = f"Run `smokehouse build {stack} --push`."
-            return _with(release, reasons=(f"{self.name} does not hold {build.digest}. {fix}",))
         tagged = self._digest_at(tag)
         if reason := self._objection(candidate, image.digest, tag, tagged, release.serving):
             return _with(release, reasons=(reason,))

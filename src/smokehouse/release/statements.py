@@ -16,6 +16,7 @@ from smokehouse.results.cells import ON_VIRTUAL_CARD
 from smokehouse.tools.cosign import Cosign
 from smokehouse.wheels.wheel import CondaPackage
 
+MAIN_PACKAGES = ("vllm", "torch", "flashinfer-python", "xformers", "transformers")
 PROVENANCE, SBOM, EVIDENCE = "slsaprovenance1", "cyclonedx", "urn:smokehouse:evidence:v1"
 
 

@@ -78,6 +78,15 @@ class Numbers(Frozen):
     only_launched: tuple[str, ...] = ()
 
 
+class Memory(Frozen):
+    """Of one card, in bytes, as the server reported it."""
+
+    weights: int
+    cache: int  # the KV cache
+    card: int | None = None  # known of a virtual one
+    context: int | None = None  # in tokens
+
+
 class Check(Frozen):
     rung: Rung
     name: str
@@ -93,6 +102,7 @@ class Check(Frozen):
     launches: int | None = None  # how many kernels the virtual card accepted
     kernels: tuple[str, ...] | None = None  # their names, each once
     numbers: Numbers | None = None
+    memory: Memory | None = None  # with one of the stack's own models
     unfinished: bool | None = None  # It crashed or hung, perhaps by no fault of the image's.
 
 

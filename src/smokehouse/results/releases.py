@@ -20,6 +20,7 @@ class Release(Stored):
     tag: str | None = None  # the one that never moves
     serving: str | None = None  # where the stack's own tag points now, as far as is known
     live: str | None = None  # the tag of that release
+    earlier: dict[str, bool] | None = None  # the newest releases' tags: whether each was withdrawn
     withdrawn: str | None = None  # the digest of an image that was rolled back
     reasons: tuple[str, ...] = ()  # why not
     other_reasons: tuple[str, ...] = ()  # those of them that the results do not show
@@ -35,7 +36,8 @@ def save_release(stack: Stack, release: Release) -> None:
     release.write(results_folder(stack) / unique_name("release", release.time))
 
 
-def last_release(stack: Stack) -> Release | None:
+def releases_of(stack: Stack) -> list[Release]:
+    """The oldest first."""
     paths = sorted(results_folder(stack).glob("release-*.json"), key=os.path.getmtime)
     releases = [Release.read(path, "delete the file.") for path in paths]
-    return max(reversed(releases), key=lambda release: release.time, default=None)
+    return sorted(releases, key=lambda release: release.time)

@@ -12,7 +12,7 @@ from smokehouse.engines.vllm.remedies import narrow_fit
 from smokehouse.engines.vllm.symptoms import is_caused_by, symptom_of
 from smokehouse.errors import first_few
 from smokehouse.hardware.targets import Target
-from smokehouse.results.cells import Check, ModelFiles, Numbers, Outcome
+from smokehouse.results.cells import Check, Memory, ModelFiles, Numbers, Outcome
 from smokehouse.run import wording
 from smokehouse.run.protocol import Account, Known, Observation, Probe, Raised, Serving, TinyModel
 from smokehouse.virtual_gpu.log import FAULT, Refusal
@@ -283,7 +283,17 @@ def _with_advice(
     return replace(verdict, fix=fix or fallback, tries=symptom.tries if symptom else ())
 
 
-def as_check(probe: Probe, seen: Observation, verdict: Verdict) -> Check:
+def _memory_of(probe: Probe, known: Known, seen: Observation) -> Memory | None:
+    startup = seen.account.startup
+    if not (startup and startup.weights):
+        return None
+    card = known.card.memory if known.card and probe.rung == "launch" else None
+    cache = max(startup.cache or 0, 0)
+    return Memory(weights=startup.weights, cache=cache, card=card, context=startup.context)
+
+
+def as_check(probe: Probe, known: Known, seen: Observation) -> Check:
+    verdict = judge(probe, known, seen)
     model = probe.expect.model if isinstance(probe.expect, Serving) else None
     files = None
     if model and seen.model_checksum:
@@ -304,5 +314,6 @@ def as_check(probe: Probe, seen: Observation, verdict: Verdict) -> Check:
         launches=seen.card and seen.card.launches,
         kernels=None if kernels is None else tuple(sorted(kernels)),
         numbers=numbers_of(probe, seen),
+        memory=_memory_of(probe, known, seen) if model else None,
         unfinished=verdict.is_unfinished or None,
     )

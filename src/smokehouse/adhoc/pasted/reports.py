@@ -34,6 +34,7 @@ _SETTINGS = {
         rf"build\.python_version{_COLON}(3\.\d+)",
     ),
     "glibc": (rf"Libc version{_COLON}glibc-(\d+\.\d+)", r"with-glibc(\d+\.\d+)"),
+    "nvcc": (rf"CUDA runtime version{_COLON}(\d\d\.\d)",),  # collect_env asks nvcc for that.
     "arch": (rf"(?:Architecture{_COLON}|OS: .{{1,60}}?\(|Linux-\S{{1,80}}-)(aarch64|x86_64)",),
     "driver": (rf"Driver version{_COLON}(\d{{3}}(?:\.\d+)*)",),
 }

@@ -1,7 +1,7 @@
 """One side of an upgrade, with its audit and its runs, and what differs between two."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -119,7 +119,7 @@ def _serve(side: Side, name: str, target: Target, catalog: Catalog, progress: Pr
 
 
 def serve_models(side: Side, catalog: Catalog, progress: Progress) -> None:
-    for target in side.stack.targets:
+    for target in side.stack.targets if side.stack.is_gpu and side.stack.can_be_built else ():
         for name in side.stack.models_on(target) or [BUILT_IN]:
             progress.note(f"Serving {name} on {target} with vLLM {side.lock.vllm_version}.")
             side.served[name, target.name] = _serve(side, name, target, catalog, progress)
@@ -171,3 +171,22 @@ def findings_of(before: Side, after: Side) -> Iterator[dict[str, Any]]:
         after.report.findings, after.report.to_json()["findings"], strict=True
     ):
         yield fields | {"is_new": without_versions(finding.message, after) not in known}
+
+
+def comparison(before: Side, after: Side) -> dict[str, Any]:
+    models = []
+    for (model, target), served in after.served.items():
+        earlier = before.served.get((model, target))
+        sides = {"before": earlier and asdict(earlier), "after": asdict(served)}
+        models.append({"model": model, "target": target, **sides})
+    return {
+        "stack": after.stack.name,
+        "verdict": after.verdict,
+        "before": before.summary(),
+        "after": after.summary(),
+        "packages": list(moved_packages(before, after)),
+        "download_bytes": bytes_to_pull(before, after),
+        "defaults": list(changed_defaults(before, after)),
+        "findings": list(findings_of(before, after)),
+        "models": models,
+    }

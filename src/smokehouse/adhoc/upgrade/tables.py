@@ -13,7 +13,9 @@ class Table(NamedTuple):
     rows: list[tuple[str, ...]]  # the first has the headings
 
 
-def _served(side: dict[str, Any]) -> str:
+def _served(side: dict[str, Any] | None) -> str:
+    if not side:
+        return ""
     if not (run := side["run"]):
         return str(side["verdict"])
     numbers = run["numbers"] or {"outcome": "unchecked"}
@@ -37,6 +39,8 @@ def _audited(cell: dict[str, Any]) -> str:
 def _all_tables(answer: dict[str, Any]) -> Iterator[Table]:
     before, after = answer["before"], answer["after"]
     sides = (f"vLLM {before['vllm']}", f"vLLM {after['vllm']}")
+    if before["vllm"] == after["vllm"]:
+        sides = ("before", "after")
     packages = [
         (each["name"], each["before"] or "", each["after"] or "", first_few(each["asked_by"]))
         for each in answer["packages"]
@@ -44,8 +48,8 @@ def _all_tables(answer: dict[str, Any]) -> Iterator[Table]:
     yield Table("Packages", [("package", *sides, "asked for by"), *packages])
     defaults = [(each["name"], each["before"], each["after"]) for each in answer["defaults"]]
     yield Table("Defaults that changed", [("setting", *sides), *defaults])
-    pairs = zip(before["cells"], after["cells"], strict=True)
-    cells = [(old["target"], _audited(old), _audited(new)) for old, new in pairs]
+    old, new = ({c["target"]: _audited(c) for c in side["cells"]} for side in (before, after))
+    cells = [(target, old.get(target, ""), new.get(target, "")) for target in new | old]
     yield Table("The audit", [("target", *sides), *cells])
     models = [
         (f"{each['model']} on {each['target']}", _served(each["before"]), _served(each["after"]))
@@ -73,6 +77,8 @@ def remarks_of(answer: dict[str, Any]) -> Iterator[str]:
 
 def headline_of(answer: dict[str, Any]) -> str:
     before, after = answer["before"], answer["after"]
+    if before["vllm"] == after["vllm"]:
+        return f"{answer['stack']} is {answer['verdict']}. Before, it was {before['verdict']}."
     return (
         f"{answer['stack']} is {answer['verdict']} with vLLM {after['vllm']}. "
         f"With {before['vllm']} it is {before['verdict']}."

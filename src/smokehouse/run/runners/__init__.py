@@ -97,7 +97,7 @@ def probed(plan: Plan, observations: Iterable[Observation]) -> dict[str, Probed]
         checks = []
         for probe in plan.probes:
             if probe.is_wanted(known) and (seen := by_name.get((target, probe.name))):
-                checks.append(as_check(probe, seen, judge(probe, known, seen)))
+                checks.append(as_check(probe, known, seen))
                 known = known.after(seen.account.learned)
         results[target] = Probed(checks, known)
     return results

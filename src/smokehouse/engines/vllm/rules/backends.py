@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from smokehouse.audit.findings import Finding, error_if
 from smokehouse.audit.package import POLICY, Package
-from smokehouse.engines.vllm.backends import BACKENDS
+from smokehouse.engines.vllm.backends import BACKEND_VARIABLE, BACKENDS
 from smokehouse.engines.vllm.layout import LAYOUT, LIBRARIES
 from smokehouse.engines.vllm.rules.deployment import VllmDeployment
 from smokehouse.hardware import cuda
@@ -59,8 +59,11 @@ def backend(deployment: VllmDeployment) -> Iterator[Finding]:
     for name in deployment.backends:
         if obstacle := next(_obstacles(deployment, name), None):
             role = "promised" if name in deployment.promised else "default"
-            message = f"The {role} backend {name} {obstacle.cause}"
-            yield Finding("backend", "error", obstacle.package, message, obstacle.fix)
+            subject, fix = f"The {role} backend {name}", obstacle.fix
+            if deployment.forced and deployment.forced.name == name:
+                subject = f"The backend {name}, which {BACKEND_VARIABLE} forces,"
+                fix = fix.replace(_ANOTHER, f"remove {BACKEND_VARIABLE}, so that vLLM chooses.")
+            yield Finding("backend", "error", obstacle.package, f"{subject} {obstacle.cause}", fix)
     if installation.dtype == "bfloat16" and 0 < target.capability < cuda.LOWEST_WITH_BFLOAT16:
         message = f"{target} has no bfloat16, which needs sm80 or later."
         yield Finding("backend", "error", "vllm", message, "serve with `--dtype float16`.")

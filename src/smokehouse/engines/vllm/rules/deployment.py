@@ -7,7 +7,13 @@ from smokehouse.audit.deployment import Deployment
 from smokehouse.audit.installation import Installation
 from smokehouse.audit.linkage import Binary
 from smokehouse.audit.package import Package
-from smokehouse.engines.vllm.backends import BACKENDS, PREBUILT_FLASHINFER, expected_backend
+from smokehouse.engines.vllm.backends import (
+    BACKEND_VARIABLE,
+    BACKENDS,
+    PREBUILT_FLASHINFER,
+    expected_backend,
+    find_backend,
+)
 from smokehouse.engines.vllm.layout import LAYOUT, LIBRARIES, roles
 from smokehouse.engines.vllm.rules.wheel import VllmWheel
 from smokehouse.hardware.targets import Target
@@ -27,8 +33,12 @@ class VllmDeployment(Deployment):
         self.moved_backends = {
             name: moved[name] for name in moved if BACKENDS[name].runs_on(target)
         }
+        env = dict(installation.stack.env)
+        listed = wheel and wheel.settings_source
+        if listed and BACKEND_VARIABLE not in listed and not installation.is_image:
+            env.pop(BACKEND_VARIABLE, None)  # Only our entrypoint would turn it into the flag.
+        self.forced = find_backend(env.get(BACKEND_VARIABLE, ""))
         if wheel and not self.moved_backends:  # Or else we would judge one that vLLM never takes.
-            env = installation.stack.env
             self.backend = expected_backend(
                 wheel.offered, target, env, installation.is_image, installation.dtype
             )

@@ -78,7 +78,7 @@ def variable(deployment: VllmDeployment) -> Iterator[Finding]:
     names = [name for name in installation.stack.env if name.startswith("VLLM_")]
     if not (wheel and names):
         return
-    source = "".join(map(wheel.text_of, wheel.modules_of("settings")))
+    source = wheel.settings_source
     refused, listed = _refused_variables(source), re.findall(r"[\"'](VLLM_\w+)[\"']", source)
     for name in names:
         if name in refused:

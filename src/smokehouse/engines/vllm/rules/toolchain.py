@@ -97,8 +97,12 @@ def flashinfer_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
     if not (attends or _samples_with_flashinfer(deployment)):
         return
     use = "attention backend" if attends else "sampler"
-    compilers = deployment.installation.system.compilers
-    if compilers is not None:
+    system = deployment.installation.system
+    if system.nvcc and (why := _beyond_the_driver(deployment, system.nvcc)):
+        message = f"FlashInfer's {use} is compiled by the nvcc of CUDA {system.nvcc}, {why}"
+        fix = "let CUDA_HOME name a toolkit of torch's CUDA, or upgrade the driver."
+        yield Finding("toolchain", error_if(attends), flashinfer.name, message, fix)
+    if (compilers := system.compilers) is not None:
         if lacking := sorted({"nvcc", "g++"} - compilers):
             message = f"vLLM's {use} here is {flashinfer}, which compiles its kernels at run time."
             message += f" The image has no {' and no '.join(lacking)} where it looks."
@@ -108,7 +112,6 @@ def flashinfer_toolchain(deployment: VllmDeployment) -> Iterator[Finding]:
     if nvcc := deployment.packages.get(NVCC):
         yield from _unfit_nvcc(deployment, nvcc, use)
         return
-    system = deployment.installation.system
     if system.toolkit:
         if not cuda.toolkit_knows(system.toolkit, deployment.target.capability):
             message = (

@@ -71,6 +71,11 @@ class VllmWheel:
         return self.package.text_of(found.path) if found else ""
 
     @cached_property
+    def settings_source(self) -> str:
+        """Of the module that lists its variables."""
+        return "".join(map(self.text_of, self.modules_of("settings")))
+
+    @cached_property
     def options(self) -> Options:
         return Options(self.package)
 
