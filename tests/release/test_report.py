@@ -78,6 +78,7 @@ def test_a_cell_opens_to_its_checks_and_logs_in_a_browser(mixed, browser, tmp_pa
     assert page.locator("h1").inner_text().startswith("Live: 0 of 1 stacks.")
     steps = page.locator(".cell", has_text="H100").get_by_role("listitem").all_inner_texts()
     assert steps == ["✓ audit", "✓ import", "✓ compile", "· launch", "○ forward\nneeded, not run"]
+    assert "smokehouse smoke small" in page.locator(".verdict code").all_inner_texts()
     page.locator(".cell", has_text="failed").click()
     opened = page.locator("section:visible")
     assert opened.get_by_role("heading").inner_text() == "small on A100 (sm80)"

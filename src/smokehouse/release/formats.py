@@ -32,7 +32,7 @@ def plain(text: object) -> str:
 
 def with_code(text: str) -> Markup:
     """Messages set what is to be typed between backticks."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(plain(text))))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(plain(text)))))
 
 
 def facts_of(grid_cell: GridCell) -> list[str]:
