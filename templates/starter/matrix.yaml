@@ -14,6 +14,6 @@ stacks:
     backends: # promises on top of vLLM's default choice; each one is tested
       flash-attn: [a100, l4, h100]
     # A release needs the forward rung, on a real card of each target. If you lack the cards, a
-    # virtual one shows that the server starts and that its kernels would load. It checks no numbers.
+    # virtual one serves your models and compares their numbers, but runs no machine code.
     # Until you choose, an image that passes on virtual cards is tagged as a candidate.
     # require: launch
