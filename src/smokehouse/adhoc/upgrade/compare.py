@@ -1,5 +1,6 @@
 """One side of an upgrade, with its audit and its runs, and what differs between two."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -159,12 +160,12 @@ def changed_defaults(before: Side, after: Side) -> Iterator[dict[str, str]]:
 
 
 def findings_of(before: Side, after: Side) -> Iterator[dict[str, Any]]:
-    """Those of the new stack. One that the old had too differs in nothing but versions."""
+    """Those of the new stack. One that the old had too differs in nothing but versions and counts."""
 
     def without_versions(text: str, side: Side) -> str:
         for package in side.packages.values():
             text = text.replace(str(package), package.name)
-        return text
+        return re.sub(r"\d+ of \d+", "some", text)
 
     known = {without_versions(finding.message, before) for finding in before.report.findings}
     for finding, fields in zip(
