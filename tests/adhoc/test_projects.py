@@ -165,8 +165,9 @@ def test_poetry_s_lock_gives_its_main_group_on_linux(read, text):
     assert (request.is_whole, request.pythons) == (True, ("3.11", "3.10"))
 
 
-def test_a_dockerfile_gives_what_its_last_stage_has_and_starts(read):
-    request = read({"Dockerfile": DOCKERFILE, "deploy/base.txt": "torch==2.0"})
+@pytest.mark.parametrize("space", [" ", "\xa0", " \x1b[0m"])
+def test_a_dockerfile_gives_what_its_last_stage_has_and_starts(read, space):
+    request = read({"Dockerfile": DOCKERFILE.replace(" ", space), "deploy/base.txt": "torch==2.0"})
     installs = [(texts(each.pins), each.has_dependencies) for each in request.installs]
     assert installs == [(["torch==2.0", "vllm==1.0"], True), (["plugin==2"], False)]
     assert (request.python, request.remarks) == ("3.11", ("the stage on line 8",))

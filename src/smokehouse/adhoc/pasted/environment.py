@@ -32,6 +32,7 @@ def read_pasted(text: str, source: Source) -> Pasted:
     pasted = read_structured(text, source)
     if not pasted and len(text) > MAX_TEXT:
         raise BadInput(f"larger than {MAX_TEXT >> 20} MiB.", "keep the environment alone.", source)
+    text = _as_typed(text)
     if not pasted and is_a_dockerfile(text):
         build = Build(text, source)
         settings = {"python": build.python} if build.python else {}
@@ -49,6 +50,12 @@ def read_pasted(text: str, source: Source) -> Pasted:
         packages.add(each for each in pasted.constraints if each.name in named)
     indexes = list(dict.fromkeys(map(redact, pasted.indexes)))
     return replace(pasted, packages=list(packages.found.values()), indexes=indexes)
+
+
+def _as_typed(text: str) -> str:
+    """Without what terminals and web pages add."""
+    text = re.sub(r"\x1b\[[\d;]*m|\ufeff", "", text)
+    return text.translate(str.maketrans("\xa0“”‘’", " \"\"''"))  # noqa: RUF001
 
 
 def _of_script(script: Script) -> Pasted:
@@ -118,9 +125,8 @@ def _read_text(text: str, source: Source) -> Pasted:
 
 
 def _plain_lines(text: str) -> list[str]:
-    """Without what terminals, Markdown and web pages add. Each line keeps its number."""
-    text = re.sub(r"\x1b\[[\d;]*m|\\(?=[\[\]_])|\*\*|```\w*|\ufeff", "", text)
-    text = text.translate(str.maketrans("\xa0`“”‘’", "  \"\"''"))  # noqa: RUF001
+    """Without what Markdown adds. Each line keeps its number."""
+    text = re.sub(r"\\(?=[\[\]_])|\*\*|```\w*", "", text).replace("`", " ")
     lines = []
     for line in text.splitlines():
         if line.lstrip("> ").startswith("|"):  # a row of a table

@@ -160,7 +160,7 @@ def changed_defaults(before: Side, after: Side) -> Iterator[dict[str, str]]:
 
 
 def findings_of(before: Side, after: Side) -> Iterator[dict[str, Any]]:
-    """Those of the new stack. One that the old had too differs in nothing but versions and counts."""
+    """Those of the new stack. One that the old had too differs only in versions and counts."""
 
     def without_versions(text: str, side: Side) -> str:
         for package in side.packages.values():
