@@ -1,8 +1,12 @@
 """`check --model` on real wheels: numbers against Transformers, checkpoints, parsers and load."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
+
+from smokehouse.engines.vllm.layout import LAYOUT
 
 from fixtures.own_models import QWEN, shapes_of, write_checkpoint, write_qwen
 from fixtures.serving import findings_of, run_of
@@ -31,6 +35,14 @@ def test_a_sound_model_is_right_in_every_way(tmp_path):
     assert (run.code, run_of(run)["numbers"]["outcome"]) == (0, "right")
     for words in ("reasoning reply rightly", "tool call rightly", "25 tensors", "it preempted"):
         assert words in said
+
+
+def test_the_second_server_can_start_early_since_the_default_page_is_found(tmp_path):
+    seen = Path(run_of(check(write_qwen(tmp_path / "model")))["log"]).with_name("observation.json")
+    ((file, pattern),) = LAYOUT["default-page"].items()
+    (source,) = Path(environment_of(NEWEST)).glob(f"lib/*/site-packages/{file}")
+    default = int(re.search(pattern, source.read_text())[1])
+    assert json.loads(seen.read_text())["account"]["startup"]["page_size"] == default
 
 
 def test_a_wrong_parser_is_named(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.metadata
 import importlib.util
@@ -52,6 +53,14 @@ def _may_be_of_a_cut_warm_up(seen: Observation) -> bool:
     return any(refusal.rule == card_log.FAULT for refusal in seen.card.refusals)
 
 
+def _likely_page(probe: Probe, packages: Path) -> int:
+    for file, pattern in (probe.default_page or {}).items():
+        with contextlib.suppress(OSError):
+            if found := re.search(pattern, (packages / file).read_text(encoding="utf-8")):
+                return int(found[1])
+    return USUAL_PAGE
+
+
 class VirtualMachine:
     def __init__(self, known: Known, gpus: int, environment: dict[str, str], scratch: Path) -> None:
         """Raises CannotBuild."""
@@ -70,12 +79,14 @@ class VirtualMachine:
         if not known.compiles_whole and (nvcc := _nvcc_of_flashinfer(environment)):
             environment = with_lazy_nvcc(environment, nvcc, cache)
         self._environment = with_card(environment, kept_card(self._card, packages, cache))
+        self._packages = packages
         self._warm: WarmParent | None = None
 
     def run(self, probe: Probe, known: Known) -> Observation:
         started, early = time.monotonic(), None
         if probe.sequel and known.has_a_spare_core and probe.gpus == 1:
-            # Its page size is the first server's to tell, and is mostly the usual one.
+            # Its page size is the first server's to tell, and is mostly the default.
+            known = replace(known, page_size=_likely_page(probe, self._packages))
             early = self._start(probe.sequel, known)
         try:
             seen = self._await(self._start(probe, known))
@@ -85,7 +96,7 @@ class VirtualMachine:
                 return seen
             page_size = (seen.account.startup or Startup()).page_size or USUAL_PAGE
             running, early = early, None
-            if running and page_size != USUAL_PAGE:
+            if running and page_size != known.page_size:
                 end_session(running.process)
                 running = None
             known = replace(known, page_size=page_size)

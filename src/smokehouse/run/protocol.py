@@ -163,6 +163,7 @@ class Probe:
     log_bytes: int = 2**20  # Of a longer log, the end is kept.
     stages: Mapping[str, str] | None = None  # by patterns in its log; None if nobody watches
     sequel: Probe | None = None  # It follows if this one finishes, and belongs to the same check.
+    default_page: Mapping[str, str] | None = None  # by file, a pattern for the server's page size
 
     def is_wanted(self, known: Known) -> bool:
         """Which backend is the default is known only once the server's selector has been asked."""
