@@ -12,7 +12,8 @@ from uv import find_uv_bin
 from smokehouse.files import cache_folder, scratch_folder
 
 LAST_RELEASE = "2aee6c1"
-_SHARED = ("wheels", "unpacked", "environments", "facts", "layers", "uv")  # with your own cache
+# With your own cache. An environment cannot be shared, since it has links through the cache's path.
+_SHARED = ("wheels", "unpacked", "facts", "layers", "uv")
 
 
 class Version(NamedTuple):
