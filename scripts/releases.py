@@ -12,8 +12,8 @@ from uv import find_uv_bin
 from smokehouse.files import cache_folder, scratch_folder
 
 LAST_RELEASE = "2aee6c1"
-# With your own cache. An environment cannot be shared, since it has links through the cache's path.
-_SHARED = ("wheels", "unpacked", "facts", "layers", "uv")
+# With your own cache. Environments and their files cannot be shared: they hold the cache's path.
+_SHARED = ("wheels", "facts", "layers", "uv")
 
 
 class Version(NamedTuple):
