@@ -36,6 +36,7 @@ def test_pins_are_judged_as_they_would_install_today(small, publish):
 
 
 @pytest.mark.parametrize("others", [1, 25])
+@pytest.mark.slow
 def test_a_verdict_does_not_hang_on_the_number_of_pins(small, publish, others):
     publish("lib", "1")
     publish("user", "1", "lib>1")

@@ -38,6 +38,7 @@ def test_a_plugin_that_cannot_load_is_an_error_though_nobody_named_it(compiler, 
     assert (run.code, {rule for rule, _ in errors_of(run)}) == (1, {"python-api"})
 
 
+@pytest.mark.slow
 def test_a_run_leaves_an_environment_as_it_was_and_sees_an_editable_plugin_change(
     real_wheels, cuda_runtime, project, tmp_path
 ):

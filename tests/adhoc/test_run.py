@@ -74,6 +74,7 @@ def test_fixes_build_on_each_other(servable, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_each_named_card_has_its_own_memory_and_a_narrow_fit_warns(servable, tmp_path):
     model = write_model(tmp_path / "model", 38)
     run = check(servable, f"--model={model}", "--target=A100-80GB", target="a100")
@@ -124,6 +125,7 @@ def test_a_stack_that_cannot_be_installed_or_has_no_card_is_unknown(servable):
         assert (run.code, run_of(run)["outcome"]) == (3, "not-run")
 
 
+@pytest.mark.slow
 def test_of_large_weights_on_the_hub_only_the_headers_are_read(servable, hub):
     header = header_for({"w": {"dtype": "F16", "shape": [2**30], "data_offsets": [0, 2**31]}})
     files = {"config.json": config().encode(), "tokenizer.json": b"{}", "model.safetensors": header}
@@ -173,6 +175,7 @@ def test_a_stopped_command_leaves_no_server_and_no_half_of_an_environment(servab
     stop_when(lambda: any(b"--fault" in each for each in processes_in(cache)))
 
 
+@pytest.mark.slow
 def test_a_stack_with_no_whole_toolkit_is_lent_one_of_its_own_cuda(servable, publish):
     nvcc = {"nvidia/cu13/bin/nvcc": "#!/bin/sh\necho release 13.0"}
     for version in ("13.0.1", "13.2.1"):

@@ -49,6 +49,7 @@ def test_a_plugin_that_vllm_passes_over_fails_and_hides_no_other_cause(servable,
     assert finding["message"].index("out of memory") < finding["message"].index("ZeroDivisionError")
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_is_made_again(servable, publish):
     assert check(servable, "--run").code == 0
     for kept in cache_folder().glob("runs/*/*.json"):

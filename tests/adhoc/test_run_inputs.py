@@ -9,6 +9,7 @@ import pytest
 from fixtures.serving import PINS, check, config, findings_of, log_of, run_of, write_model
 
 
+@pytest.mark.slow
 def test_files_that_the_model_and_its_arguments_name_arrive_and_are_not_stale(
     servable, tmp_path, monkeypatch
 ):
@@ -69,6 +70,7 @@ def test_a_config_file_that_vllm_could_misread_is_bad_input(project, tmp_path, t
     assert (run.code, "serve.yaml" in run.err, "hunter2" in run.err) == (2, True, False)
 
 
+@pytest.mark.slow
 def test_the_revision_that_is_asked_for_is_the_one_that_is_judged(servable, hub):
     hub.models["org/open"] = {"config.json": config().encode()}
     hub.branches["big"] = ("b" * 40, {"config.json": config(20).encode()})

@@ -45,6 +45,7 @@ def test_python_runs_a_model_with_its_requests_variables_and_headers(servable, t
     assert [f'"mine", "max_tokens": {count}' in log for count in (9000, 16)] == [True, True]
 
 
+@pytest.mark.slow
 def test_a_request_that_is_refused_is_named_by_its_line(servable, tmp_path):
     (tmp_path / "r").write_text(
         '{"prompt": "a", "max_tokens": 1}\n\n{"prompt": "a", "temperature": -1}'
@@ -72,6 +73,7 @@ def test_a_queue_that_does_not_drain_is_broken(servable, monkeypatch, fault, wor
     assert (run.code, words in findings_of(run)[0]["message"]) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_server_that_outlives_its_engine_is_not_waited_for(servable):
     run = check(servable, "--serve-args=--fault calls-wrongly lingers", "--no-fixes")
     message = findings_of(run)[0]["message"]

@@ -50,6 +50,7 @@ def test_an_a100_launches_on_535_with_it_and_not_without(launchable, compat_chan
     assert "add `compat: true`" in driver_finding(project.run("audit", "--json"))["fix"]
 
 
+@pytest.mark.slow
 def test_an_rtx_4090_is_refused_with_the_reason(launchable, compat_channel, only_probes):
     only_probes("launch-card", "launch-serving")
     run = launch(on_old_driver(launchable, "rtx4090", compat=True))

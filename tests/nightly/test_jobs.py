@@ -109,6 +109,7 @@ def test_work_grows_with_the_matrix_and_no_faster(small):
         assert (of_24 - of_1) / 23 < 1.1 * (of_4 - of_1) / 3
 
 
+@pytest.mark.slow
 def test_the_canary_tells_what_would_break_and_changes_nothing(
     small, publish, index, only_probes, tmp_path
 ):
