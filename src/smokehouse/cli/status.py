@@ -5,9 +5,10 @@ from smokehouse.cli.selection import add_selection, selected_images
 from smokehouse.cli.terminal import MARKS, Terminal, worst
 from smokehouse.cli.verify import proof_in_words
 from smokehouse.errors import Broken, SmokehouseError
+from smokehouse.release.formats import versions_in_words
 from smokehouse.release.history import CANDIDATE, History
 from smokehouse.release.publish import Publisher
-from smokehouse.release.statements import MAIN_PACKAGES, versions_in
+from smokehouse.release.statements import main_among, versions_in
 
 _MOST_SHOWN = 10
 
@@ -43,7 +44,7 @@ def _status(publisher: Publisher, history: History) -> dict[str, Any]:
             "tag": entry.tag,
             "reference": f"{publisher.name}@{history.serving}",
             "since": history.live_since(entry.tag).isoformat(),
-            "versions": {name: versions[name] for name in MAIN_PACKAGES if name in versions},
+            "versions": main_among(versions),
             "targets": evidence.get("targets", {}),
             "notes": evidence.get("notes", []),
         }
@@ -67,8 +68,7 @@ def _show(status: dict[str, Any], repository: str, terminal: Terminal) -> None:
         terminal.say(
             MARKS["pass"], (f" {stack}", "bold"), f" serves {live['tag']}, since {since} UTC"
         )
-        versions = ", ".join(f"{name} {version}" for name, version in live["versions"].items())
-        lines += [("pull", live["reference"]), ("has", versions)]
+        lines += [("pull", live["reference"]), ("has", versions_in_words(live["versions"]))]
         lines += [(target, proof_in_words(proof)) for target, proof in live["targets"].items()]
         lines += [("note", note) for note in live["notes"]]
     elif status["serving"]:

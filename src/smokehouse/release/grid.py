@@ -1,6 +1,6 @@
 """The report as data: a row for each stack, and a cell for each of its targets."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -12,7 +12,7 @@ from smokehouse.release import gate
 from smokehouse.release.evidence import CheckRun, TargetEvidence, failures_of
 from smokehouse.release.nights import Night, nights_of
 from smokehouse.release.servings import Serving, serving_of
-from smokehouse.release.statements import MAIN_PACKAGES, sbom_of, versions_in
+from smokehouse.release.statements import main_among, sbom_of, versions_in
 from smokehouse.results.cells import Cell, Outcome, Rung, rungs_needed, rungs_of
 from smokehouse.results.releases import Release, releases_of
 
@@ -86,7 +86,7 @@ class Row:
 
     @property
     def live_versions(self) -> dict[str, str]:
-        return _main_among(self.release.contents or {}) if self.release and self.live else {}
+        return main_among(self.release.contents or {}) if self.release and self.live else {}
 
     @property
     def is_waiting(self) -> bool:
@@ -144,10 +144,6 @@ def grid_of(selection: Sequence[tuple[Stack, Sequence[Target]]]) -> Grid:
     return Grid([t.name for t in TARGETS if t in used], [_row(*each) for each in selection])
 
 
-def _main_among(versions: Mapping[str, str]) -> dict[str, str]:
-    return {name: versions[name] for name in MAIN_PACKAGES if name in versions}
-
-
 def _row(stack: Stack, targets: Sequence[Target]) -> Row:
     row = Row(stack.name)
     try:
@@ -171,7 +167,7 @@ def _row(stack: Stack, targets: Sequence[Target]) -> Row:
         reasons=reasons,
         models=_models(candidate),
         changes=_changes(candidate, release),
-        versions=_main_among(candidate.lock.versions),
+        versions=main_among(candidate.lock.versions),
     )
 
 

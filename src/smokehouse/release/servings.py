@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from smokehouse.release.evidence import TargetEvidence
-from smokehouse.results.cells import ON_VIRTUAL_CARD, Memory, Numbers, Outcome
+from smokehouse.results.cells import ON_VIRTUAL_CARD, Memory, Numbers, Outcome, Rung
 
 _GIB = 2**30
 
@@ -14,6 +14,7 @@ class Serving:
     how: str
     memory: Memory | None = None
     numbers: Numbers | None = None
+    rung: Rung | None = None  # that it passed on
 
     @property
     def shares(self) -> tuple[float, float]:
@@ -54,5 +55,5 @@ def serving_of(model: str, evidence: TargetEvidence) -> Serving:
     passed = {run.check.name: run.check for run in evidence.checks if run.check.outcome == "pass"}
     for name, how in ((real, "served for real"), (virtual, "served virtually")):
         if check := passed.get(name):
-            return Serving("pass", how, check.memory, check.numbers)
+            return Serving("pass", how, check.memory, check.numbers, check.rung)
     return Serving("not-run", "not run")

@@ -1,6 +1,6 @@
 """What is said of a release: its CycloneDX bill, its evidence and its provenance."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -10,13 +10,13 @@ from smokehouse.lock.lockfile import Entry, Lock
 from smokehouse.portable.baked import FOLDER
 from smokehouse.release.evidence import TargetEvidence
 from smokehouse.release.gate import Candidate
+from smokehouse.release.servings import serving_of
 from smokehouse.results import now
 from smokehouse.results.builds import Baked, Build
-from smokehouse.results.cells import ON_VIRTUAL_CARD
 from smokehouse.tools.cosign import Cosign
 from smokehouse.wheels.wheel import CondaPackage
 
-MAIN_PACKAGES = ("vllm", "torch", "flashinfer-python", "xformers", "transformers")
+_MAIN_PACKAGES = ("vllm", "torch", "flashinfer-python", "xformers", "transformers")
 PROVENANCE, SBOM, EVIDENCE = "slsaprovenance1", "cyclonedx", "urn:smokehouse:evidence:v1"
 
 
@@ -130,6 +130,10 @@ def sbom_of(lock: Lock, build: Build) -> dict[str, Any]:
     }
 
 
+def main_among(versions: Mapping[str, str]) -> dict[str, str]:
+    return {name: versions[name] for name in _MAIN_PACKAGES if name in versions}
+
+
 def _proof(evidence: TargetEvidence) -> dict[str, Any]:
     proof: dict[str, Any] = {"required": evidence.required, "proven": evidence.proven}
     for key, used in (("real", evidence.ran_on("forward")), ("virtual", evidence.ran_on("launch"))):
@@ -140,17 +144,14 @@ def _proof(evidence: TargetEvidence) -> dict[str, Any]:
 
 def proven_models(candidate: Candidate, evidence: TargetEvidence) -> dict[str, dict[str, Any]]:
     """Those that have served on this target, each as it was started."""
-    passed = {run.check.name for run in evidence.checks if run.check.outcome == "pass"}
-    failed = {failure.check.name for failure in evidence.blocking}
     proven = {}
     for name, model in candidate.stack.models.items():
-        real, virtual = f"model-{name}", f"{ON_VIRTUAL_CARD}model-{name}"
-        if passed & {real, virtual} and not failed & {real, virtual}:
+        if (serving := serving_of(name, evidence)).outcome == "pass":
             proven[name] = {
                 "hub" if model.hub else "path": candidate.lock.source_of(model),
                 "args": list(model.args),
                 "gpus": model.gpus,
-                "rung": "forward" if real in passed else "launch",
+                "rung": serving.rung,
             }
     return proven
 

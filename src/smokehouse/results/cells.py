@@ -84,7 +84,6 @@ class Memory(Frozen):
     weights: int
     cache: int  # the KV cache
     card: int | None = None  # known of a virtual one
-    context: int | None = None  # in tokens
 
 
 class Check(Frozen):

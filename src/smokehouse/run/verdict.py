@@ -289,7 +289,7 @@ def _memory_of(probe: Probe, known: Known, seen: Observation) -> Memory | None:
         return None
     card = known.card.memory if known.card and probe.rung == "launch" else None
     cache = max(startup.cache or 0, 0)
-    return Memory(weights=startup.weights, cache=cache, card=card, context=startup.context)
+    return Memory(weights=startup.weights, cache=cache, card=card)
 
 
 def as_check(probe: Probe, known: Known, seen: Observation) -> Check:

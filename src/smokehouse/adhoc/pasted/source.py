@@ -34,7 +34,6 @@ class Source:
     name: str
     folder: Path | None = None  # None for text that was pasted
     in_context: Callable[[str], Path | None] | None = None  # for a path inside a Docker build
-    is_included: bool = False
     opened: list[Path] = field(default_factory=list)  # by it, and by all that it includes
 
     def __str__(self) -> str:
@@ -63,5 +62,5 @@ class Source:
         if len(self.opened) > _MOST_FILES:
             message = f"files are included more than {_MOST_FILES} times."
             raise self.refuse(line, message, f"see whether {path} includes itself.")
-        other = replace(self, name=str(path), folder=path.parent, in_context=None, is_included=True)
+        other = replace(self, name=str(path), folder=path.parent, in_context=None)
         return other, with_plain_newlines(text_in(path))
