@@ -76,6 +76,11 @@ def emulator():
 
 
 @pytest.fixture(scope="session")
+def cross_compiler(compiler, emulator):
+    return shutil.which("aarch64-linux-gnu-gcc") or lacking("gcc-aarch64-linux-gnu")
+
+
+@pytest.fixture(scope="session")
 def common_folder(tmp_path_factory, worker_id):
     """One for all the workers of a run."""
     own = tmp_path_factory.getbasetemp()

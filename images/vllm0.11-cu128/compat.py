@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from typing import Any
 
 VARIABLE = "SMOKEHOUSE_COMPAT"
-# Source: CUDA Compatibility, "Forward Compatibility". It admits a few RTX cards, and lists none.
-_NOT_OF_A_DATA_CENTRE = re.compile(r"(?i)geforce|titan|quadro|[gr]tx(?!.*server)|^a?\d{4}$")
+# Source: CUDA Compatibility, "Forward Compatibility". It admits some workstation cards and lists
+# none, and NVIDIA's own images accept all their brands. So on those the driver has the last word.
+_FOR_CONSUMERS = re.compile(r"(?i)geforce|titan|gtx|(?<![a\d])[2-5]0[5-9]0")
 _FIRST_REACHED_BY_PTX = 110  # Wheels have little machine code for these, so the driver compiles.
 
 
@@ -22,13 +23,13 @@ def is_needed(rule: Mapping[str, Any], host_cuda: int, capability: int) -> bool:
     return bool(is_too_old and host_cuda < rule["cuda"])
 
 
-def is_of_a_data_centre(card: str) -> bool:
-    return not _NOT_OF_A_DATA_CENTRE.search(card)
+def is_for_consumers(card: str) -> bool:
+    return bool(_FOR_CONSUMERS.search(card))
 
 
 def obstacle(rule: Mapping[str, Any], host_driver: str, card: str) -> str | None:
     """Why NVIDIA does not support this pair."""
-    if not is_of_a_data_centre(card):
+    if is_for_consumers(card):
         return f"NVIDIA supports forward compatibility on data-centre cards, and not on the {card}"
     *others, last = map(str, rule["branches"])
     if host_driver.partition(".")[0] not in (*others, last):

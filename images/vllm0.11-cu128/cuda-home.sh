@@ -7,7 +7,7 @@ toolkit=$1
 shift
 mkdir -p /opt/cuda/lib64/stubs "$toolkit"
 cd /opt/cuda
-own=$toolkit/targets/x86_64-linux
+own=$(echo "$toolkit"/targets/*-linux) # x86_64-linux or sbsa-linux
 if [ -d "$own" ]; then # It is conda-forge's, whose nvcc looks for all its parts in there.
   ln -sfn ../../nvvm "$own/nvvm"
   ln -s "$own"/lib/*.a lib64/

@@ -1,7 +1,9 @@
 """A user's model, from a folder or from the hub, with its weights or only their headers."""
 
 import hashlib
-from collections.abc import Iterator
+import json
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from fnmatch import fnmatch
@@ -30,7 +32,8 @@ from smokehouse.portable.model_files import (
 from smokehouse.stored import read_json
 
 MAX_CONFIG_BYTES = 32 * 2**20  # A quantized model may list each of its layers.
-_HEADERS_AT_ONCE = 8
+_FILES_AT_ONCE = 8
+_COMMIT = re.compile("[0-9a-f]{40}")
 MAX_BYTES = 256 * 2**20
 _SIZES = (
     *("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
@@ -120,7 +123,8 @@ def _explained(name: str, error: BaseException) -> SmokehouseError:
         if isinstance(each, errors.RemoteEntryNotFoundError):
             return BadInput(f"{name} has no {CONFIG}.", "name a model in Hugging Face's layout.")
     reason = " ".join(str(cause).split())[:300]
-    fix = f"check the network and HF_ENDPOINT. If the hub refuses, {_LOG_IN}"
+    fix = "check the network and HF_ENDPOINT, or set HF_HUB_OFFLINE=1 to use what is cached."
+    fix += f" If the hub refuses, {_LOG_IN}"
     return Unavailable(f"the hub does not give {name}: {reason}", fix)
 
 
@@ -137,22 +141,54 @@ def _asking_for(name: str) -> Iterator[None]:
 
 def revision_of(name: str) -> str:
     """The commit that `org/model`, or `org/model@branch`, is at."""
-    from huggingface_hub import hf_hub_download  # It is slow to import, and seldom needed.
+    import huggingface_hub as hub  # It is slow to import, and seldom needed.
 
     repository, _, revision = name.partition("@")
     with _asking_for(name):
-        return Path(hf_hub_download(repository, CONFIG, revision=revision or None)).parent.name
+        if hub.is_offline_mode() or _COMMIT.fullmatch(revision):
+            path = hub.hf_hub_download(repository, CONFIG, revision=revision or None)
+            return Path(path).parent.name
+        # A download would fall back to the commit of an earlier day, if the hub did not answer.
+        address = hub.hf_hub_url(repository, CONFIG, revision=revision or None)
+        commit = str(hub.get_hf_file_metadata(address).commit_hash)
+        hub.hf_hub_download(repository, CONFIG, revision=revision or None)  # for a day offline
+        return commit
+
+
+def _sizes_on_the_hub(repository: str, revision: str) -> dict[str, int]:
+    """Of every file. A revision is a commit, so the list is asked for once."""
+    from huggingface_hub import RepoFile, list_repo_tree
+
+    path = cache_folder() / "models" / checksum_of(repository, revision)
+    if not path.exists():
+        listed = list_repo_tree(repository, revision=revision, recursive=True)
+        sizes = {each.path: each.size for each in listed if isinstance(each, RepoFile)}
+        write_bytes(path, json.dumps(sizes).encode())
+    return dict(json.loads(path.read_bytes()))
+
+
+def _download(repository: str, revision: str, files: Iterable[str]) -> None:
+    """One by one. `snapshot_download` gives whatever is cached when the hub limits its rate."""
+    from huggingface_hub import hf_hub_download
+
+    download = partial(hf_hub_download, repository, revision=revision)
+    list(in_threads(download, files, _FILES_AT_ONCE))
 
 
 def download_description(name: str, revision: str) -> Path:
     """A folder in the hub's own cache. No pattern matches weights."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, is_offline_mode
+    from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
-    download = partial(snapshot_download, name.partition("@")[0], revision=revision)
+    repository = name.partition("@")[0]
     with _asking_for(name):
-        folder = Path(str(download(allow_patterns=list(DESCRIPTION))))
+        folder = Path(hf_hub_download(repository, CONFIG, revision=revision)).parent
+        if is_offline_mode():
+            return folder
+        files = partial(filter_repo_objects, list(_sizes_on_the_hub(repository, revision)))
+        _download(repository, revision, files(allow_patterns=list(DESCRIPTION)))
         if names_code(description_in(folder).values()):
-            download(ignore_patterns=list(NOT_FOR_CODE))
+            _download(repository, revision, files(ignore_patterns=list(NOT_FOR_CODE)))
     return folder
 
 
@@ -173,24 +209,23 @@ def _header_on_the_hub(repository: str, revision: str, file: str) -> Path:
 
 def download_weights(name: str, revision: str, folder: Path) -> Files:
     """Small ones come whole, into the `folder` of the description. Of others, the headers do."""
-    from huggingface_hub import is_offline_mode, list_repo_tree, snapshot_download
+    from huggingface_hub import is_offline_mode
 
     if is_offline_mode():
         return as_shipped(weights_in(folder))
     repository = name.partition("@")[0]
-    download = partial(snapshot_download, repository, revision=revision)
     with _asking_for(name):
-        listed = list_repo_tree(repository, revision=revision)
-        sizes = {each.path: getattr(each, "size", 0) for each in listed}
+        everywhere = _sizes_on_the_hub(repository, revision)
+        sizes = {file: size for file, size in everywhere.items() if "/" not in file}
         for pattern in CHECKPOINTS:
             files = sorted(file for file in sizes if fnmatch(file, pattern))
             indexes = [file for file in sizes if fnmatch(file, f"{pattern}.index.json")]
             if 0 < sum(sizes[file] for file in files) <= MOST_COMPUTED:
-                download(allow_patterns=[*files, *indexes])
+                _download(repository, revision, [*files, *indexes])
                 return {file: folder / file for file in sorted([*files, *indexes])}
             if files and pattern.endswith(SAFETENSORS):
-                download(allow_patterns=[CONFIG, *indexes])
+                _download(repository, revision, indexes)
                 read = partial(_header_on_the_hub, repository, revision)
-                headers = dict(zip(files, in_threads(read, files, _HEADERS_AT_ONCE), strict=True))
+                headers = dict(zip(files, in_threads(read, files, _FILES_AT_ONCE), strict=True))
                 return dict(sorted((headers | {file: folder / file for file in indexes}).items()))
     return {}

@@ -162,7 +162,7 @@ def test_a_name_gives_its_card_and_an_architecture_its_commonest():
     assert card_for(Target("sm86"), ["rtx3080"]) == "a10"
     assert all(str(find_target(name)) == card["target"] for name, card in CARDS.items())
     lacking = [str(target) for target in TARGETS if target.is_gpu and not card_for(target)]
-    assert lacking == ["sm87", "sm110", "sm121"]  # These sit beside Arm processors.
+    assert lacking == ["sm87", "sm110"]  # Jetson boards
 
 
 def test_each_of_several_cards_has_its_own_memory_and_may_share_it(cards):

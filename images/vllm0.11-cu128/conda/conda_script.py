@@ -1,7 +1,7 @@
 """All that asks rattler, the library of conda. It is run as a script, here or in a Dockerfile.
 
-conda_script.py solve GLIBC SPEC...      prints the packages that the specifications need
-conda_script.py unpack LIST FILES ROOT   makes ROOT/<part>; a package that FILES lacks is downloaded
+conda_script.py solve SUBDIR GLIBC SPEC...  prints the packages that the specifications need
+conda_script.py unpack LIST FILES ROOT      makes ROOT/<part>, and downloads what FILES lacks
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ LEFT_OUT = (
 )
 
 
-async def solve(glibc: str, *specs: str) -> None:
+async def solve(subdir: str, glibc: str, *specs: str) -> None:
     build = rattler.BuildString("0")
     system = [
         rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), build)
@@ -38,7 +38,7 @@ async def solve(glibc: str, *specs: str) -> None:
         [CHANNEL],
         specs,
         gateway=rattler.Gateway(cache_dir=Path(os.environ["RATTLER_CACHE_DIR"])),
-        platforms=["linux-64", "noarch"],
+        platforms=[rattler.Subdir(subdir), "noarch"],
         virtual_packages=system,
     )
     packages = [
@@ -69,12 +69,13 @@ def verified_file(package: dict[str, Any], files: Path) -> Path:
 
 async def install(paths: list[Path], folder: Path) -> None:
     records = [await rattler.RepoDataRecord.from_package_archive(path) for path in paths]
+    subdir = min(record.subdir for record in records)  # linux-… comes before noarch
     with tempfile.TemporaryDirectory(dir=folder.parent) as cache:
         await rattler.install(
             records,
             folder,
             Path(cache),
-            platform=rattler.Subdir("linux-64"),
+            platform=rattler.Subdir(subdir),
             execute_link_scripts=False,
             show_progress=False,
             alternative_target_prefix=f"/opt/{folder.name}",
@@ -111,6 +112,5 @@ async def unpack(listing: str, files: str, root: str) -> None:
 if __name__ == "__main__":
     command, *arguments = sys.argv[1:]
     asyncio.run(solve(*arguments) if command == "solve" else unpack(*arguments))
-    os._exit(
-        0
-    )  # rattler's threads outlive their work, and can crash a Python that is shutting down.
+    # rattler's threads outlive their work, and can crash a Python that is shutting down.
+    os._exit(0)

@@ -48,7 +48,6 @@ def judge_subject(
         from smokehouse.adhoc.run.neighbours import with_neighbours_run
 
         runner = subject.runner if "vllm" in installation.packages else _nothing_to_serve
-        runner = runner if installation.stack.arch == X86 else _no_virtual_card
         report = with_runs(report, installation, runner, question, request.target_names, progress)
         if subject.wheels and not subject.doubted_indexes:
             report = with_neighbours_run(report, request, installation, question, progress)
@@ -66,10 +65,6 @@ def judge_subject(
 
 def _nothing_to_serve() -> Runner:
     raise Unavailable("vLLM is not among the packages.", "add it, or leave out the run.")
-
-
-def _no_virtual_card() -> Runner:
-    raise Unavailable("the virtual card is for x86-64 stacks alone.", "leave out the run.")
 
 
 def _in_doubt(report: Report, indexes: Sequence[str]) -> Report:

@@ -1,8 +1,9 @@
 """`check --env` and `check --image`: the audit of what is installed there."""
 
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from smokehouse.adhoc.request import Request, Subject, stack_for
@@ -11,9 +12,9 @@ from smokehouse.audit.package import Package, Unread
 from smokehouse.engines.vllm.rules.wheel import reading_of
 from smokehouse.errors import BadInput
 from smokehouse.facts.installed import Found, read_installed, state_of
+from smokehouse.facts.model import Reading
 from smokehouse.files import scratch_folder
 from smokehouse.hardware.systems import COMMON_LIBRARIES, System
-from smokehouse.hardware.targets import X86
 from smokehouse.image import contents
 from smokehouse.matrix.pins import Pin
 from smokehouse.oci.engine import Container, Engine
@@ -32,9 +33,9 @@ def _installation(
 ) -> Installation:
     if request.python not in (None, inventory.python):
         raise BadInput(f"{name} has Python {inventory.python}.", "leave out --python.")
-    if request.arch != X86:
-        fix = "give its `pip freeze` to --from."
-        raise BadInput(f"an environment or image for {request.arch} cannot be read yet.", fix)
+    if request.arch != inventory.arch:
+        message = f"{name} is for {inventory.arch}, and the targets' hosts are {request.arch}."
+        raise BadInput(message, f"name other targets, or add --arch {inventory.arch}.")
     if not found:
         raise BadInput(f"{name} has no packages.", "name the one that vLLM is installed in.")
     packages = {each.name: Package(each.name, each.version, each.facts) for each in found}
@@ -54,13 +55,17 @@ def _installation(
     )
 
 
+def _reader(inventory: Inventory) -> Callable[[str], Reading]:
+    return partial(reading_of, arch=inventory.arch)
+
+
 def in_environment(request: Request, folder: Path, progress: Progress) -> Subject:
     folder = folder.expanduser().resolve()
     require_environment(folder)
     inventory = HostRunner(folder).inventory
     folders = [Path(each) for each in inventory.folders]
     state = state_of(folders)
-    found = read_installed(state, lambda: folders, reading_of, progress)
+    found = read_installed(state, lambda: folders, _reader(inventory), progress)
     # It may be meant for another machine, so what this one lacks is not held against it.
     system = System(request.glibc, libraries=COMMON_LIBRARIES.union(inventory.libraries))
     installation = _installation(request, str(folder), inventory, found, system)
@@ -94,7 +99,8 @@ def in_image(request: Request, reference: str, progress: Progress) -> Subject:
     engine = Engine()
     if not (image_id := engine.image_id(reference)):
         with progress.step(f"Pulling {reference}"):
-            image_id = engine.pull(reference)
+            image_id = engine.pull(reference, request.arch)
+    engine.require_running(image_id)
     # Our entrypoint takes a model first, as `vllm serve` does. What another takes is not known.
     is_ours = engine.entrypoint(image_id) == list(contents.ENTRYPOINT)
     container = Container(image_id, ["sh", "-c", 'python3 "$@"', "sh", *SCRIPT], (FOLDER,))
@@ -106,7 +112,7 @@ def in_image(request: Request, reference: str, progress: Progress) -> Subject:
             with progress.step(f"Copying the packages out of {reference}"):
                 return _copy_out(engine, image_id, inventory.folders, work)
 
-        found = read_installed(image_id, copied, reading_of, progress)
+        found = read_installed(image_id, copied, _reader(inventory), progress)
     system = System(
         inventory.glibc or None,
         libraries=frozenset(inventory.libraries),

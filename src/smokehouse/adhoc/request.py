@@ -14,7 +14,7 @@ from smokehouse.adhoc.pasted.mention import Install, Mention, Pasted, Server, jo
 from smokehouse.adhoc.pasted.source import Source
 from smokehouse.audit.installation import Installation
 from smokehouse.engines.vllm.serve_arguments import ServeArguments, parse_variables
-from smokehouse.errors import BadInput, suggest
+from smokehouse.errors import BadInput, first_few, suggest
 from smokehouse.hardware.targets import (
     ARM,
     X86,
@@ -201,7 +201,11 @@ def make_request(
     kept = [mention for mention in pasted.packages if mention.name not in given_names]
     named = (*kept, *pasted.constraints, *pasted.overrides)
     unreadable = {each.name: each for each in named if each.unread and each.name not in given_names}
+    remarks = list(pasted.remarks)
     if is_installed and pasted.server:  # Its image stands for the packages that it names.
+        if kept:
+            names = first_few([mention.name for mention in kept])
+            remarks.append(f"its pins of {names}, since what is installed is judged")
         kept, unreadable = [], {}
     if is_installed and (given or kept or as_of):
         fix = "leave out the pins, --from and --as-of."
@@ -231,7 +235,7 @@ def make_request(
         overrides=tuple(each.pin for each in pasted.overrides if each.name not in given_names),
         excluded=tuple(name for name in pasted.excluded if name not in given_names),
         installs=_with_pins(pasted.installs, given),
-        remarks=tuple(pasted.remarks),
+        remarks=tuple(remarks),
         other_files=tuple(text.opened),
         pins=(*(mention.pin for mention in kept if mention.name not in unreadable), *given),
         targets=targets,

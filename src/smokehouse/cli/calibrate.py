@@ -32,7 +32,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         message = f"the engine has no image of {stack.name}."
         fix = f"run `smokehouse build {stack.name}`, or name one with --image."
         raise Unavailable(message, fix)
-    image_id = image_id or engine.pull(options.image)
+    image_id = image_id or engine.pull(options.image, stack.arch)
     catalog = Catalog(stack, read_sources(matrix.file.parent))
     found = calibrate(engine, image_id, stack, target, options.gpu, catalog, terminal)
 

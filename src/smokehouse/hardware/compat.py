@@ -1,5 +1,6 @@
 """Which of NVIDIA's forward-compatible libraries a stack gets, and the rule for using them."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -34,3 +35,9 @@ def is_used(rule: dict[str, Any], driver: str, capability: int, cards: Iterable[
     if not compat.is_needed(rule, cuda.number_of_driver(driver), capability):
         return False
     return not any(compat.obstacle(rule, driver, card) for card in cards)
+
+
+def is_of_a_workstation(card: str) -> bool:
+    """NVIDIA supports the libraries on some of these, and does not say which."""
+    is_rtx = re.search(r"(?i)quadro|rtx(?!.*server)|^a\d{4}$", card)
+    return bool(is_rtx) and not compat.is_for_consumers(card)

@@ -77,7 +77,8 @@ def as_number(toolkit: str) -> int:
 
 def toolkit_of_driver(driver: str) -> str | None:
     """The newest CUDA in the table that a driver runs."""
-    known = [toolkit for toolkit, first in PTX_TOOLKITS.values() if not is_older(driver, first)]
+    rows = (*PTX_TOOLKITS.values(), *_CUDA["other-toolkits"].items())
+    known = [toolkit for toolkit, first in rows if not is_older(driver, first)]
     return max(known, key=numbers, default=None)
 
 

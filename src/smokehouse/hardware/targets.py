@@ -9,6 +9,7 @@ from smokehouse.errors import suggest
 from smokehouse.files import own_table
 
 X86, ARM = "x86_64", "aarch64"
+OCI_ARCHES = {X86: "amd64", ARM: "arm64"}  # as images and Kubernetes name them
 _ARCHES = {"x8664": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}
 
 

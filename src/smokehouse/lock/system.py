@@ -143,7 +143,7 @@ def python_for(stack: Stack, base: systems.Base | None, held: Lock | None) -> li
         return []
     if held and (held.python, held.system) == (stack.python, base):
         return held.conda_part("python")
-    return conda.solve("python", [f"python {stack.python}.* *_cp*"], base.glibc)
+    return conda.solve("python", [f"python {stack.python}.* *_cp*"], base.glibc, stack.arch)
 
 
 def compat_for(stack: Stack, glibc: str, held: Lock | None) -> list[CondaPackage]:
@@ -152,7 +152,7 @@ def compat_for(stack: Stack, glibc: str, held: Lock | None) -> list[CondaPackage
     if held and held.compat:
         return held.conda_part("compat")
     name, version = KNOWN["conda"]["compat"], compat.version_for(stack.drivers.values())
-    found = conda.solve("compat", [f"{name} =={version}"], glibc)
+    found = conda.solve("compat", [f"{name} =={version}"], glibc, stack.arch)
     return [package for package in found if package.name == name]
 
 
@@ -166,10 +166,10 @@ def toolkit_for(
         raise BadInput(message, "remove it, or pin a torch for CUDA.", stack.where("toolkit"))
     if held and held.toolkit == release:
         return held.conda_part("toolkit")
-    return solve_toolkit(release, glibc)
+    return solve_toolkit(release, glibc, stack.arch)
 
 
-def solve_toolkit(release: str, glibc: str) -> list[CondaPackage]:
-    names = KNOWN["conda"]["toolkit"]
-    found = conda.solve("toolkit", [f"{name} {release}.*" for name in names], glibc)
+def solve_toolkit(release: str, glibc: str, arch: str) -> list[CondaPackage]:
+    names = [name.format(subdir=conda.SUBDIRS[arch]) for name in KNOWN["conda"]["toolkit"]]
+    found = conda.solve("toolkit", [f"{name} {release}.*" for name in names], glibc, arch)
     return [package for package in found if package.name in names]

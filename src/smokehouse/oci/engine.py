@@ -19,6 +19,7 @@ from docker.types import DeviceRequest, LogConfig, Mount
 
 from smokehouse.errors import Unavailable
 from smokehouse.files import replacing
+from smokehouse.hardware.targets import OCI_ARCHES, find_arch
 from smokehouse.oci.layout import Image
 from smokehouse.parallel import if_killed
 from smokehouse.verbose import cache_hit
@@ -39,6 +40,11 @@ class NotStarted(Unavailable):
     def __init__(self, reason: str) -> None:
         super().__init__(f"the engine could not start a container: {reason}", "check its log.")
         self.reason = reason
+
+
+def no_emulator(arch: str) -> Unavailable:
+    fix = f"use a machine with {arch}, or install qemu-user-static where the engine runs."
+    return Unavailable(f"this engine cannot run programs for {arch}.", fix)
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,10 @@ class Engine:
         return "io.containerd.snapshotter" in str(self._info.get("DriverStatus"))
 
     @property
+    def arch(self) -> str | None:
+        return find_arch(self._info["Architecture"])
+
+    @property
     def cores(self) -> int:
         return int(self._info["NCPU"])
 
@@ -115,9 +125,29 @@ class Engine:
         """A containerd store knows an image by its manifest, and overlay2 by its configuration."""
         return self.image_id(digest) or self.image_id(config_digest)
 
-    def pull(self, reference: str) -> str:
+    def pull(self, reference: str, arch: str) -> str:
+        """The SDK's own `pull` ignores the stream's errors, and would give an older image."""
         with _asking_to(f"pull {reference}"):
-            return str(self._client.images.pull(reference, platform="linux/amd64").id)
+            platform = f"linux/{OCI_ARCHES[arch]}"
+            stream = self._client.api.pull(reference, platform=platform, stream=True, decode=True)
+            for message in stream:
+                if "error" in message:
+                    raise DockerException(message["error"])
+            return str(self._client.api.inspect_image(reference)["Id"])
+
+    def arch_of(self, image_id: str) -> str | None:
+        with _asking_to(f"inspect {image_id}"):
+            return find_arch(self._client.api.inspect_image(image_id)["Architecture"])
+
+    def require_running(self, image_id: str) -> None:
+        """An image for another processor runs only if the engine's kernel has an emulator."""
+        if (arch := self.arch_of(image_id)) == self.arch:
+            return
+        trial = Container(image_id, ["sh", "-c", "echo $((6 * 7))"], ("/smokehouse",))
+        with contextlib.suppress(NotStarted):
+            if b"".join(self.run(trial, {}, 120)).strip() == b"42":
+                return
+        raise no_emulator(str(arch))
 
     def tag(self, image_id: str, name: str) -> None:
         with _asking_to(f"tag {name}"):

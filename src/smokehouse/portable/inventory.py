@@ -23,8 +23,9 @@ def output_of(*command: str) -> str:
 
 
 def libraries() -> list[str]:
-    names = set(re.findall(r"(?m)^\s+(\S+) \(.*x86-64", output_of("/sbin/ldconfig", "-p")))
-    folders = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64", f"{sys.base_prefix}/lib"]
+    listing = output_of("/sbin/ldconfig", "-p")
+    names = set(re.findall(r"(?m)^\s+(\S+) \(.*(?:x86-64|AArch64)", listing))
+    folders = [f"/usr/lib/{platform.machine()}-linux-gnu", "/usr/lib64", f"{sys.base_prefix}/lib"]
     for folder in filter(None, [*folders, *os.environ.get("LD_LIBRARY_PATH", "").split(":")]):
         names.update(path.name for path in Path(folder).glob("*.so*") if path.exists())
     return sorted(names)
@@ -57,6 +58,7 @@ def sources() -> list[str]:
 if __name__ == "__main__":
     inventory = {
         "python": "{}.{}".format(*sys.version_info),
+        "arch": platform.machine(),
         "sources": sources(),
         "folders": [each for each in sys.path if each and any(Path(each).glob("*-info"))],
         "glibc": platform.libc_ver()[1],

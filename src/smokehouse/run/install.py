@@ -53,7 +53,7 @@ def install(
     check_disk: bool = True,
 ) -> Path:
     """Gives the environment. Where two wheels write one path, the later wins."""
-    _check_machine(wheels)
+    _check_machine(wheels, catalog.arch)
     identity = identity_of(wheels, python)
     folder = folder or cache_folder() / "environments" / identity
 
@@ -105,11 +105,11 @@ def keep(folder: Path, identity: str, make: Callable[[int], list[Path]]) -> None
                 raise
 
 
-def _check_machine(wheels: Sequence[Wheel]) -> None:
+def _check_machine(wheels: Sequence[Wheel], arch: str) -> None:
     library, version = platform.libc_ver()
-    fix = "use an image, with a Docker engine, or a newer x86-64 Linux."
-    if (platform.system(), platform.machine(), library) != ("Linux", "x86_64", "glibc"):
-        raise Unavailable("without an engine, the probes need x86-64 Linux with glibc.", fix)
+    fix = f"use an image, with a Docker engine, or a recent Linux on {arch}."
+    if (platform.system(), platform.machine(), library) != ("Linux", arch, "glibc"):
+        raise Unavailable(f"without an image, this stack needs Linux on {arch}, with glibc.", fix)
     for wheel in wheels:
         minors = [int(minor) for minor in re.findall(r"manylinux_2_(\d+)", wheel.file)]
         if min(minors, default=0) > int(version.split(".")[1]):

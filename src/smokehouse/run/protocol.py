@@ -299,6 +299,7 @@ class Machine:
     cpu_target: str | None = None
     lacks: tuple[str, ...] = ()  # of gcc, g++, Python.h and nvcc
     why_not_isolated: str | None = None
+    is_emulated: bool = False  # The host adds this.
 
 
 @dataclass(frozen=True)

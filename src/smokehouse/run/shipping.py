@@ -56,6 +56,7 @@ def probe_files(plan: Plan) -> dict[str, bytes]:
 
 class Inventory(Frozen):
     python: str
+    arch: str
     folders: tuple[str, ...]  # those with packages, in the order of importing
     sources: tuple[str, ...]  # the other folders that are imported from, such as editable ones
     glibc: str

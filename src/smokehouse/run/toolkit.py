@@ -100,14 +100,14 @@ def toolkit_for_check(
         if _LIBRARIES[0] in versions:
             pins = [Pin(name, f"=={release}.*") for name in _COMPILER]
             pins += [Pin(name, f"=={versions[name]}") for name in _LIBRARIES if name in versions]
-            wanted = ResolverInput(stack.python, NEWEST_GLIBC, tuple(pins), None)
+            wanted = ResolverInput(stack.python, NEWEST_GLIBC, tuple(pins), None, arch=stack.arch)
             wheels = resolve(wanted, stack, catalog)
             lender = install(wheels, stack.python, catalog, progress)
             lent = {wheel.name: wheel.version for wheel in wheels}
             toolkit = own_toolkit(lender, lent, stack.python, (), catalog)
         else:
             with progress.step(f"Fetching the toolkit of CUDA {release}"):
-                packages = solve_toolkit(release, NEWEST_GLIBC)
+                packages = solve_toolkit(release, NEWEST_GLIBC, stack.arch)
                 toolkit = own_toolkit(venv, versions, stack.python, packages, catalog)
     except (Unresolved, SmokehouseError):
         progress.note(f"No toolkit of CUDA {release} is to be had, so FlashInfer cannot compile.")

@@ -106,6 +106,8 @@ def _judge(probe: Probe, known: Known, seen: Observation) -> Verdict:
         return Verdict("not-run", said, is_unfinished=True)
     if has_failed and not refusal and (fault := _fault_of_the_machine(probe, known, seen)):
         return undecided(f"{fault}.")
+    if lacks_memory and not refusal and seen.card and _shares_memory(known):
+        return undecided("this card's memory is its host's, and so this machine's was counted.")
     if lacks_memory and known.card and getattr(probe.expect, "memory_is_assumed", False):
         return undecided(f"it does not fit a {known.card.name}. Name your own card in `targets`.")
     if _may_follow_from_a_number(seen, error, refusal):
@@ -132,6 +134,10 @@ def _judge(probe: Probe, known: Known, seen: Observation) -> Verdict:
     elif is_caused_by("input", error) or (not error and seen.account.exit_status == _USAGE_ERROR):
         verdict = replace(verdict, cause="input")
     return _with_advice(replace(verdict, error=error), known, seen, refusal)
+
+
+def _shares_memory(known: Known) -> bool:
+    return bool(known.card and known.card.attributes["INTEGRATED"])
 
 
 def _passed(probe: Probe, known: Known, seen: Observation) -> Verdict:
@@ -180,11 +186,19 @@ def _fault_of_the_machine(probe: Probe, known: Known, seen: Observation) -> str 
         return _ERRNOS_OF_THE_MACHINE[errno.ENOSPC]
     if signal.SIGKILL in signals or seen.machine.oom_kills:
         return "a process was killed from outside, most likely for lack of memory"
+    if seen.machine.is_emulated and _may_be_the_emulator(seen, signals):
+        return "it ran under an emulator, which may be at fault"
     if signal.SIGILL in signals and not known.capability:
         if known.target == "cpu-avx512" and seen.machine.cpu_target != known.target:
             return "it needs a CPU with AVX-512"
         return None if seen.machine.cpu_target else "it needs a CPU with AVX2"
     return None
+
+
+def _may_be_the_emulator(seen: Observation, signals: set[int]) -> bool:
+    """QEMU lacks some instructions and system calls, and can hang in a process with threads."""
+    lacks_a_call = any(errno.ENOSYS in error.errnos for error in seen.errors)
+    return seen.ending == "hung" or lacks_a_call or any(number > 0 for number in signals)
 
 
 def _lacking_here(known: Known, seen: Observation, error: Raised | None) -> str | None:

@@ -122,7 +122,7 @@ class StackTest:
                     conditions = Conditions(report, in_image=False, compat_folder=compat_folder)
                 else:
                     if self.image:
-                        image_id = self.engine.image_id(self.image) or self.engine.pull(self.image)
+                        image_id = self._image_for(self.engine, self.image, stack)
                         image = image_under_test(stack, self.image, image_id)
                         built = wheel_in(stack, image.digest)
                         report = audit()
@@ -148,6 +148,13 @@ class StackTest:
         kind: Runner = "container" if self.engine else "venv"
         recorder = Recorder(stack, lock, report, kind, image, built, rungs=self.rungs)
         return recorder.save(targets, probed)
+
+    def _image_for(self, engine: Engine, reference: str, stack: Stack) -> str:
+        image_id = engine.image_id(reference)
+        if not image_id or engine.arch_of(image_id) != stack.arch:
+            with self.progress.step(f"Pulling {reference}"):
+                return engine.pull(reference, stack.arch)
+        return image_id
 
     def _build(self, job: BuildJob, report: Report) -> ImageUnderTest:
         if all(cell.verdict == "broken" for cell in report.cells):

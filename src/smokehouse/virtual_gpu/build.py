@@ -30,7 +30,7 @@ _TORCH_REPORTS_BLOCKS = (
 _CUTE = "libcute_dsl_runtime.so"
 _VERSIONED = ("libcudart", "libcublas", "libcudnn")  # Their symbols' version is their own name.
 _PER_THREAD = ("_ptsz", "_ptds")  # the same call, for a program with a default stream per thread
-_ASSEMBLY = '.section .note.GNU-stack,"",@progbits\n.text'
+_ASSEMBLY = '#include "assembly.h"'
 _STUB_LIBRARY = 34  # CUDA's error
 
 
@@ -92,15 +92,15 @@ def _fallbacks(names: Collection[str], in_core: Collection[str], error: int) -> 
     harmless = {name for row in rows_of("harmless.txt") for name in row}
     yield _ASSEMBLY
     for name in sorted(names):
-        yield f".weak {name}\n.type {name},@function\n{name}:"
+        yield f".weak {name}\nfunction {name}"
         if name.endswith(_PER_THREAD) and name[:-5] in names:
-            yield f"jmp {name[:-5]}@PLT"
+            yield f"jump {name[:-5]}"
         elif f"vg_{name}" in in_core:
-            yield f"jmp vg_{name}@PLT"
+            yield f"jump vg_{name}"
         elif name in harmless:
-            yield "xor %eax,%eax\nret"
+            yield "answer 0"
         else:
-            yield f'lea 1f(%rip),%rdi\nmov ${error},%esi\njmp vg_stub@PLT\n1: .asciz "{name}"'
+            yield f"unimplemented {name}, {error}"
 
 
 class _Builder:
@@ -109,7 +109,8 @@ class _Builder:
 
     def link(self, output: Path, arguments: Iterable[object]) -> None:
         output.parent.mkdir(exist_ok=True)
-        command = ["gcc", "-std=gnu11", "-O1", "-shared", "-fPIC", "-pthread", *self.flags]
+        command = ["gcc", "-std=gnu11", "-O1", "-shared", "-fPIC", "-pthread", "-fsigned-char"]
+        command += self.flags
         command += [f"-I{SOURCE}", f"-I{self.folder}", f"-Wl,-soname,{output.name}"]
         command += ["-o", str(output), *map(str, arguments)]
         try:
@@ -132,7 +133,7 @@ class _Builder:
         self, output: Path, kind: Kind, names: Collection[str], extra: Sequence[object] = ()
     ) -> None:
         core = self.folder / CORE
-        assembly, exports = (self.folder / f"{output.name}.{end}" for end in ("s", "exports"))
+        assembly, exports = (self.folder / f"{output.name}.{end}" for end in ("S", "exports"))
         lines = _fallbacks(names, elf.symbols(core, defined=True), kind.not_supported)
         assembly.write_text("\n".join([*lines, ""]), encoding="utf-8")
         version = output.name if output.name.startswith(_VERSIONED) else ""
@@ -160,10 +161,10 @@ def _driver_names(cuda: int) -> list[str]:
 def build_driver_without_card(folder: Path) -> None:
     """For the rungs that launch nothing. Libraries link to it, and every call answers an error."""
     folder.mkdir(exist_ok=True)
-    labels = (f".globl {name}\n.type {name},@function\n{name}:" for name in _driver_names(2**31))
-    source = [_ASSEMBLY, *labels, f"mov ${_STUB_LIBRARY},%eax\nret\n"]
-    (folder / "driver.s").write_text("\n".join(source), encoding="utf-8")
-    _Builder(folder, ()).link(folder / "libcuda.so.1", [folder / "driver.s"])
+    labels = (f".globl {name}\nfunction {name}" for name in _driver_names(2**31))
+    source = [_ASSEMBLY, *labels, f"answer {_STUB_LIBRARY}\n"]
+    (folder / "driver.S").write_text("\n".join(source), encoding="utf-8")
+    _Builder(folder, ()).link(folder / "libcuda.so.1", [folder / "driver.S"])
     (folder / "libcuda.so").symlink_to("libcuda.so.1")
 
 
@@ -236,8 +237,8 @@ def _before_cute(real: Path, runtime: Path, builder: _Builder) -> Path:
     for name in sorted(elf.symbols(real, defined=True)):
         call = name[1:].replace("LaunchKernelEx", "LaunchKernelExC")
         if name.startswith("_cu") and call in answered:
-            lines.append(f".globl {name}\n.type {name},@function\n{name}: jmp {call}@PLT")
-    source, original = builder.folder / "cute.s", folder / "liboriginal.so"
+            lines.append(f".globl {name}\nfunction {name}\njump {call}")
+    source, original = builder.folder / "cute.S", folder / "liboriginal.so"
     source.write_text("\n".join([*lines, ""]), encoding="utf-8")
     builder.link(original, [source])  # only for its name, under which the real one is not replaced
     needed = [SOURCE / "libraries/cute.c", "-Wl,--no-as-needed", runtime, driver, original]

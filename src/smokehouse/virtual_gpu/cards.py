@@ -20,6 +20,7 @@ _OF_A_BOARD = re.compile(r"sxm\d?|pcie|hbm\d?e?|gpu|mega|shared|blackwell|server
 def card_named(name: str) -> str | None:
     """By any name of it, or of a card that differs from it in nothing but its board."""
     name = card_name(name)
+    name = _TABLE["also-called"].get(fold_spelling(name), name)
     for product, card in CARDS.items():
         if fold_spelling(name) in map(fold_spelling, (product, card["name"])):
             return product
@@ -49,8 +50,8 @@ def names_of_cards(target: Target, names: Iterable[str]) -> list[str]:
 
 
 def _driver(version: str) -> Driver:
-    toolkit = cuda.toolkit_of_driver(version)
-    compiled = [int(isa) for isa, (first, _) in cuda.PTX_TOOLKITS.items() if first == toolkit]
+    rows = cuda.PTX_TOOLKITS.items()
+    compiled = [int(isa) for isa, (_, first) in rows if not cuda.is_older(version, first)]
     return Driver(version, cuda.number_of_driver(version), max(compiled, default=0))
 
 
@@ -80,7 +81,7 @@ def describe(
 
 def _status_with_compat(rule: Mapping[str, Any], driver: str, card: str) -> str:
     """Source: CUDA Compatibility, "Check for Compatibility Support"."""
-    if not compat.is_of_a_data_centre(card):
+    if compat.is_for_consumers(card):
         return "COMPAT_NOT_SUPPORTED_ON_DEVICE"
     return "SYSTEM_DRIVER_MISMATCH" if compat.obstacle(rule, driver, card) else "SUCCESS"
 
@@ -92,6 +93,7 @@ def _attributes(card: dict[str, Any]) -> dict[str, int]:
     for first, values in _TABLE["from"].items():
         if capability >= int(first):
             attributes |= values
+    attributes |= _TABLE["hosts"].get(card.get("host"), {})
     return attributes | {
         "COMPUTE_CAPABILITY_MAJOR": capability // 10,
         "COMPUTE_CAPABILITY_MINOR": capability % 10,

@@ -8,10 +8,12 @@ from pathlib import Path
 
 from smokehouse.errors import Unavailable, tail
 from smokehouse.files import cache_folder
+from smokehouse.hardware.targets import ARM, X86
 from smokehouse.parallel import run_child
 from smokehouse.wheels.wheel import CondaPackage, Part
 
 SCRIPT = Path(__file__).with_name("conda_script.py")
+SUBDIRS = {X86: "linux-64", ARM: "linux-aarch64"}
 _MIRROR = "SMOKEHOUSE_CONDA_CHANNEL"
 
 
@@ -36,9 +38,9 @@ def run_script(purpose: str, *arguments: object) -> str:
     return done.stdout
 
 
-def solve(part: Part, specs: Sequence[str], glibc: str) -> list[CondaPackage]:
+def solve(part: Part, specs: Sequence[str], glibc: str, arch: str) -> list[CondaPackage]:
     """The newest that fit, with all that they depend on."""
-    found = json.loads(run_script(f"lock {specs[0]}", "solve", glibc, *specs))
+    found = json.loads(run_script(f"lock {specs[0]}", "solve", SUBDIRS[arch], glibc, *specs))
     packages = (CondaPackage(part=part, **fields) for fields in found)
     return sorted(packages, key=lambda package: package.name)
 

@@ -62,7 +62,7 @@ class CondaPackage(Download):
     kind: Literal["conda"] = "conda"
     name: str = Field(pattern=r"^[a-z0-9_][a-z0-9_.-]*$")
     file: str = Field(pattern=r"^\w[\w.+!-]*\.(conda|tar\.bz2)$")
-    subdir: Literal["linux-64", "noarch"]
+    subdir: Literal["linux-64", "linux-aarch64", "noarch"]
     part: Part
     license: str | None = None
 

@@ -11,6 +11,7 @@ from smokehouse.audit.linkage import Binary, ptx_needed
 from smokehouse.errors import first_few
 from smokehouse.facts.model import Code, Units
 from smokehouse.hardware import cuda
+from smokehouse.hardware.compat import is_of_a_workstation
 from smokehouse.hardware.systems import numbers
 from smokehouse.portable.compat import obstacle
 
@@ -130,6 +131,15 @@ def _with_compat(deployment: Deployment, needed: str, fix: str) -> tuple[str, st
 def driver(deployment: Deployment) -> Iterator[Finding]:
     if not (deployment.driver and deployment.host_driver and deployment.target.is_gpu):
         return
+    if deployment.driver != deployment.host_driver:
+        for card in filter(is_of_a_workstation, deployment.cards):
+            message = (
+                f"Driver {deployment.host_driver} serves only through the forward-compatible "
+                f"libraries. NVIDIA supports them on some workstation cards, and the {card} may "
+                "not be one."
+            )
+            fix = "run the forward rung on that card, or upgrade its driver."
+            yield Finding("driver", "warning", _OF_THE_CARD, message, fix)
     optional = (binary for binary, is_required in deployment.loadable.items() if not is_required)
     of_optional = (floor for binary in optional for floor in _floors_of_functions(binary))
     for floors, is_required in ((_driver_floors(deployment), True), (of_optional, False)):

@@ -24,6 +24,7 @@ from smokehouse.virtual_gpu.description import Card
 
 _STAGE = TypeAdapter(Stage)
 _BYTES_FOR_A_JOB = 6 * 2**30  # a server's processes, and two of nvcc's on FlashInfer's sources
+_EMULATOR_IS_SLOWER = 10  # times
 _CARD_CODE = ("virtual_gpu/**/*.py", "virtual_gpu/api/*", "virtual_gpu/c/**/*.[ch]")
 
 
@@ -39,6 +40,10 @@ class Runner(Protocol):
     @property
     def resources(self) -> tuple[int, int]:
         """Its cores, and its bytes of memory."""
+
+    @property
+    def is_emulated(self) -> bool:
+        """Whether the stack is for another processor than the machine has."""
 
     def output(self, plan: Plan) -> Iterator[str]:
         """The lines of one process of probes, as they come."""
@@ -103,8 +108,13 @@ def probed(plan: Plan, observations: Iterable[Observation]) -> dict[str, Probed]
     return results
 
 
-def _watched(probe: Probe) -> Probe:
-    return replace(probe, stages=STAGES, sequel=probe.sequel and _watched(probe.sequel))
+def _as_sent(probe: Probe, slowness: int) -> Probe:
+    return replace(
+        probe,
+        stages=STAGES,
+        deadline=probe.deadline * slowness,
+        sequel=probe.sequel and _as_sent(probe.sequel, slowness),
+    )
 
 
 def observe(
@@ -112,9 +122,10 @@ def observe(
 ) -> list[Observation]:
     """A runner that breaks down loses its own probes, and no others."""
     jobs = _jobs(runner) // side_by_side
+    slowness = _EMULATOR_IS_SLOWER if runner.is_emulated else 1
     sent = replace(
         plan,
-        probes=tuple(map(_watched, plan.probes)),
+        probes=tuple(_as_sent(probe, slowness) for probe in plan.probes),
         targets={name: replace(k, has_a_spare_core=jobs > 1) for name, k in plan.targets.items()},
         compile_jobs=max(2, jobs),
     )
@@ -134,6 +145,7 @@ def observe(
     observations, known = [], dict(plan.targets)
     probes = {(name, p.name): p for p in plan.probes for name in known if p.target in (None, name)}
     for seen in observations_in(lines(), plan):
+        seen = replace(seen, machine=replace(seen.machine, is_emulated=runner.is_emulated))
         observations.append(seen)
         targets = [target for target in seen.targets if (target, seen.name) in probes]
         if targets and seen.ending != "lost" and (targets[0], seen.name) not in plan.answered:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from smokehouse.image.contents import CACHE
@@ -34,6 +35,10 @@ class ContainerRunner:
     @property
     def resources(self) -> tuple[int, int]:
         return self.engine.cores, self.engine.memory
+
+    @cached_property
+    def is_emulated(self) -> bool:
+        return self.engine.arch_of(self.key) != self.engine.arch
 
     def end_runs(self) -> None:
         self.engine.end_runs()

@@ -104,6 +104,10 @@ class HostRunner:
         bytecode = {} if self.is_ours else {"PYTHONPYCACHEPREFIX": f"{shared}/bytecode"}
         return variables | bytecode
 
+    @property
+    def is_emulated(self) -> bool:
+        return False
+
     def end_runs(self) -> None:
         for supervisor in list(self._running):
             supervisor.terminate()

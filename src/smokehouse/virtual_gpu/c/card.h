@@ -19,8 +19,6 @@
 #include "description.h" /* Generated: the card, its driver, and the numbers of attributes. */
 #include "executor.h"
 
-enum { PAGE = 4096 };
-
 #define CALLER __builtin_return_address(0)
 #define SAME_AS(function) __attribute__((alias(#function)))
 

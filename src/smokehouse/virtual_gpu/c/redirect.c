@@ -16,12 +16,20 @@ static int is_same(const char *one, const char *other) {
 }
 
 static int exists(const char *path) {
-  enum { ACCESS = 21, IS_THERE = 0 };
+  enum { IS_THERE = 0 };
+#ifdef __aarch64__
+  enum { FACCESSAT = 48, FROM_HERE = -100 };
+  register long call __asm__("x8") = FACCESSAT, result __asm__("x0") = FROM_HERE;
+  register long file __asm__("x1") = (long)path, mode __asm__("x2") = IS_THERE;
+  __asm__ volatile("svc 0" : "+r"(result) : "r"(call), "r"(file), "r"(mode) : "memory");
+#else
+  enum { ACCESS = 21 };
   long result;
   __asm__ volatile("syscall"
                    : "=a"(result)
                    : "a"((long)ACCESS), "D"(path), "S"((long)IS_THERE)
                    : "rcx", "r11", "memory");
+#endif
   return result == 0;
 }
 

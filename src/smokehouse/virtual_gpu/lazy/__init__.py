@@ -23,7 +23,9 @@ _ROLES = ("nvcc", "gcc", "link", "function", "kernel")  # see main.py
 
 def install(parent: Path) -> Path:
     """The folder of the programs. ninja compiles everything again if its path changes."""
-    sources = {path.name: path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))}
+    here = Path(__file__).parent
+    paths = [*sorted(here.glob("*.py")), here.parent / "c/assembly.h"]
+    sources = {path.name: path.read_bytes() for path in paths}
     key = hashlib.sha256(b"".join([*sources.values(), os.fsencode(sys.executable)]))
     folder = parent / f"lazy-{key.hexdigest()[:12]}"
     if folder.exists():

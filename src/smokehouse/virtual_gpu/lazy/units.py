@@ -17,7 +17,7 @@ from .commands import folder_of, value_of, without
 
 _INSTANTIATES = re.compile(r"(?m)^\s*(template\s+[^<\s]|INSTANTIATE\w*\()")
 _DOES_MORE = re.compile(r"\)\s*(const\s*)?\{|TVM_FFI|TORCH_LIBRARY|PYBIND")
-_NO_STACK = '.section .note.GNU-stack,"",@progbits\n'
+_MACROS = Path(__file__).with_name("assembly.h")  # `install` puts it there
 
 
 def _source_of(command: list[str]) -> Path:
@@ -25,7 +25,8 @@ def _source_of(command: list[str]) -> Path:
 
 
 def _assemble(text: str, output: str | Path) -> None:
-    subprocess.run(["as", "-o", output], input=(_NO_STACK + text).encode(), check=True)
+    command = ["gcc", "-c", "-xassembler-with-cpp", f"-include{_MACROS}", "-o", str(output), "-"]
+    subprocess.run(command, input=text.encode(), check=True)
 
 
 def put_off(command: list[str]) -> bool:
@@ -59,12 +60,12 @@ def _stubs(names: list[str], module: Path) -> str:
     """lazy.c knows the layout of a stub's record. No library with these loads without the card."""
     lines = [".data", "call:", _string(commands.call_of("function", module))]
     lines += ["module:", _string(module.name.partition(".")[0]), ".text"]
-    lines += ["note: lea module(%rip),%rdi", "jmp *vg_note_lazy_module@GOTPCREL(%rip)"]
+    lines += ["function note", "with_text module, vg_note_lazy_module"]
     lines += ['.section .init_array,"aw"', ".balign 8", ".quad note"]
     for name in names:
         lines += [".data", f'1: .asciz "{name}"', ".balign 8", "2: .quad 0, 1b, call", ".text"]
-        lines += [f".globl {name}", f".hidden {name}", f".type {name},@function"]
-        lines += [f"{name}: lea 2b(%rip),%r11", "jmp *vg_call_lazily@GOTPCREL(%rip)"]
+        lines += [f".globl {name}", f".hidden {name}", f"function {name}"]
+        lines += ["with_record 2b, vg_call_lazily"]
     return "\n".join([*lines, ""])
 
 

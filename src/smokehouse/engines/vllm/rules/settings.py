@@ -10,6 +10,7 @@ from smokehouse.engines.vllm.backends import BACKEND_VARIABLE
 from smokehouse.engines.vllm.layout import LAYOUT
 from smokehouse.engines.vllm.rules.deployment import VllmDeployment
 from smokehouse.engines.vllm.rules.options import Options
+from smokehouse.engines.vllm.rules.wheel import VllmWheel
 from smokehouse.engines.vllm.serve_arguments import ServeArguments
 from smokehouse.errors import nearest
 from smokehouse.portable.flags import is_flag
@@ -84,17 +85,16 @@ def variable(deployment: VllmDeployment) -> Iterator[Finding]:
         if name in refused:
             message = f"{wheel} refuses to start with {name}."
             yield Finding("variable", "error", "vllm", message, f"remove it. {refused[name]}")
-        elif name not in listed and not _is_read_elsewhere(deployment, wheel.package, name):
+        elif name not in listed and not _is_read_elsewhere(deployment, wheel, name):
             near = nearest(name, set(listed) - refused.keys(), cutoff=0.9)
             fix = f"did you mean `{near}`?" if near else "remove it."
             message = f"Nothing in {wheel} or its plugins reads {name}."
             yield Finding("variable", "warning", "vllm", message, fix)
 
 
-def _is_read_elsewhere(deployment: VllmDeployment, vllm: Package, name: str) -> bool:
+def _is_read_elsewhere(deployment: VllmDeployment, wheel: VllmWheel, name: str) -> bool:
     if name == BACKEND_VARIABLE and deployment.installation.is_image:
         return True  # Our entrypoint turns it into the flag.
-    if any(name in library.words.split() for library in vllm.libraries):
+    if any(name in library.words.split() for library in wheel.package.libraries):
         return True
-    reading = rf"(?:environ(?:\.get)?[\[(]|getenv\(|= )\s*[\"']{name}[\"']"
-    return _comes_from_a_plugin(deployment, name) or _has_text(vllm, reading)
+    return _comes_from_a_plugin(deployment, name) or name in wheel.variables_read

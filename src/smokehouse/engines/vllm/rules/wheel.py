@@ -76,6 +76,13 @@ class VllmWheel:
         return "".join(map(self.text_of, self.modules_of("settings")))
 
     @cached_property
+    def variables_read(self) -> set[str]:
+        """Its own, wherever its Python reads one."""
+        reading = re.compile(r"(?:environ(?:\.get)?[\[(]|getenv\(|= )\s*[\"'](VLLM_\w+)[\"']")
+        texts = map(self.package.text_of, self.package.python)
+        return {name for text in texts if "VLLM_" in text for name in reading.findall(text)}
+
+    @cached_property
     def options(self) -> Options:
         return Options(self.package)
 

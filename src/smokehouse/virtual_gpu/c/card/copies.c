@@ -5,7 +5,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { LARGE = 16 * PAGE, PIECE = 256 * PAGE };
+#define PAGE ((size_t)getpagesize()) /* 64 KiB beside most Grace processors */
+#define LARGE (16 * PAGE)
+#define PIECE (256 * PAGE)
 
 /* Whole pages go back to the host. */
 void vg_clear(char *start, size_t size) {
@@ -16,8 +18,14 @@ void vg_clear(char *start, size_t size) {
   char *first = (char *)round_up((uintptr_t)start, PAGE);
   char *last = (char *)((uintptr_t)(start + size) / PAGE * PAGE);
   memset(start, 0, first - start);
+#ifdef __aarch64__
+  *first = 1; /* QEMU takes some of this advice in silence, and does nothing. */
+#endif
   if (vg_is_shared(start)) madvise(first, last - first, MADV_REMOVE);
   madvise(first, last - first, MADV_DONTNEED);
+#ifdef __aarch64__
+  if (*first) memset(first, 0, last - first);
+#endif
   memset(last, 0, start + size - last);
 }
 

@@ -79,12 +79,27 @@ void *vg_function_of(Stub *stub) {
   _exit(LOOKUP_FAILED);
 }
 
-/* A stub jumps here with its record in r11. The registers of its arguments are kept. */
+/* A stub jumps here by assembly.h's with_record. The registers of its arguments are kept. */
 __asm__(
     ".pushsection .text\n"
+    ".balign 4\n"
     ".globl vg_call_lazily\n"
-    ".type vg_call_lazily,@function\n"
+    ".type vg_call_lazily,%function\n"
     "vg_call_lazily:\n"
+#ifdef __aarch64__
+    "sub sp, sp, 208\n"
+    ".irp n,0,1,2,3,4,5,6,7\n str q\\n, [sp, 16*\\n]\n .endr\n"
+    ".irp n,0,1,2,3,4,5,6,7,8\n str x\\n, [sp, 128+8*\\n]\n .endr\n"
+    "str x30, [sp, 200]\n"
+    "mov x0, x17\n"
+    "bl vg_function_of\n"
+    "mov x17, x0\n"
+    "ldr x30, [sp, 200]\n"
+    ".irp n,0,1,2,3,4,5,6,7,8\n ldr x\\n, [sp, 128+8*\\n]\n .endr\n"
+    ".irp n,0,1,2,3,4,5,6,7\n ldr q\\n, [sp, 16*\\n]\n .endr\n"
+    "add sp, sp, 208\n"
+    "br x17\n"
+#else
     ".irp name,rax,rdi,rsi,rdx,rcx,r8,r9\n push %\\name\n .endr\n"
     "sub $128,%rsp\n"
     ".irp n,0,1,2,3,4,5,6,7\n movups %xmm\\n,16*\\n(%rsp)\n .endr\n"
@@ -95,4 +110,5 @@ __asm__(
     "add $128,%rsp\n"
     ".irp name,r9,r8,rcx,rdx,rsi,rdi,rax\n pop %\\name\n .endr\n"
     "jmp *%r11\n"
+#endif
     ".popsection");
