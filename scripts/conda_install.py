@@ -1,6 +1,6 @@
 """Install packages of conda-forge into a folder, to be run from PREFIX.
 
-conda_install.py FOLDER PREFIX CACHE SPEC...
+conda_install.py SUBDIR FOLDER PREFIX CACHE SPEC...
 """
 
 import asyncio
@@ -11,15 +11,21 @@ from pathlib import Path
 import rattler
 
 
-async def main(folder: str, prefix: str, cache: str, *specs: str) -> None:
+async def main(subdir: str, folder: str, prefix: str, cache: str, *specs: str) -> None:
     records = await rattler.solve(
         ["conda-forge"],
         specs,
         gateway=rattler.Gateway(cache_dir=Path(cache)),
+        platforms=[subdir, "noarch"],
         virtual_packages=rattler.VirtualPackage.detect(),
     )
     await rattler.install(
-        records, folder, Path(cache), show_progress=False, alternative_target_prefix=prefix
+        records,
+        folder,
+        Path(cache),
+        platform=rattler.Subdir(subdir),
+        show_progress=False,
+        alternative_target_prefix=prefix,
     )
 
 

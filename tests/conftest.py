@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 
 from smokehouse.files import cache_folder
 from smokehouse.lock.lockfile import current_lock
-from smokehouse.lock.resolve import INSTALLER
+from smokehouse.lock.resolve import INSTALLERS
 from smokehouse.matrix.read import read_matrix
 from smokehouse.oci.engine import Engine, NoEngine
 from smokehouse.run.plan import plan_for
@@ -199,7 +199,7 @@ def installer(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SMOKEHOUSE_CACHE", str(tmp_path_factory.mktemp("installer")))
         stack = read_matrix(root / "matrix.yaml").stacks[0]
-        return fetch(INSTALLER, Catalog(stack, read_sources(root)))
+        return fetch(INSTALLERS["x86_64"], Catalog(stack, read_sources(root)))
 
 
 @pytest.fixture(scope="session")
@@ -360,7 +360,7 @@ def guarded_gate(small, guarded_registry, log_in, monkeypatch):
     log_in(guarded_registry.door)
     repository = f"{guarded_registry.door}/team/{os.urandom(4).hex()}"
     monkeypatch.setenv("SMOKEHOUSE_REGISTRY", repository)
-    guarded_registry.requests_left = guarded_registry.hidden = None
+    guarded_registry.requests_left = guarded_registry.hidden = guarded_registry.refused = None
     return Gate(small, repository)
 
 

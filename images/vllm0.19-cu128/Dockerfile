@@ -44,9 +44,13 @@ RUN --mount=source=cuda-home.sh,target=/mnt/cuda-home.sh \
       /opt/venv/lib/python3.11/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
 ENV CUDA_HOME=/opt/cuda PATH=/opt/cuda/bin:$PATH
 ENV CPATH=/opt/venv/lib/python3.11/site-packages/nvidia/cublas/include:/opt/venv/lib/python3.11/site-packages/nvidia/cuda_nvrtc/include:/opt/venv/lib/python3.11/site-packages/nvidia/curand/include
+# An NVIDIA base asks for the driver of its own CUDA, and NVIDIA's runtime would load its
+# forward-compatible libraries. The wheels use neither, so the entrypoint decides instead.
+RUN rm -rf /usr/local/cuda*/compat
 # Docker's runtime mounts the driver when it sees the first two. Some clusters use /usr/local/nvidia.
 ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
+    NVIDIA_DISABLE_REQUIRE=1 \
     PATH=/usr/local/nvidia/bin:$PATH \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 # All that is written at run time goes under /cache. USER serves a UID with no passwd entry.

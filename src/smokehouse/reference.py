@@ -19,6 +19,15 @@ class Reference:
     tag: str | None
     digest: str | None
 
+    @property
+    def name(self) -> str:
+        return "/".join(filter(None, (self.host, self.repository)))
+
+    @property
+    def version(self) -> str:
+        """What a registry is asked for."""
+        return self.digest or self.tag or "latest"
+
 
 def parse_reference(text: str) -> Reference:
     if not (found := _REFERENCE.fullmatch(text)):

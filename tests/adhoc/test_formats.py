@@ -1,5 +1,6 @@
 """`check --from` and `init --from`, on files that each format's own tool wrote."""
 
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -9,6 +10,7 @@ import yaml
 from uv import find_uv_bin
 
 from smokehouse.adhoc.request import make_request
+from smokehouse.lock.resolve import INSTALLERS
 
 from fixtures import small_stack as stack
 from fixtures.project import BASE
@@ -219,7 +221,7 @@ def test_init_writes_nothing_from_a_file_that_names_no_package(project, tmp_path
     assert list(project.folder.iterdir()) == []
 
 
-def test_aarch64_is_checked_locked_and_audited_and_not_built(project, index, tmp_path):
+def test_aarch64_is_checked_locked_and_audited(project, index, tmp_path):
     for arch, text in (("x86_64", ""), ("aarch64", "import absent")):
         files = {"plugin/__init__.py": text}
         index.add(make_wheel(tmp_path, "plugin", "1", files, tag=f"py3-none-manylinux_2_28_{arch}"))
@@ -231,9 +233,13 @@ def test_aarch64_is_checked_locked_and_audited_and_not_built(project, index, tmp
     assert project.run("check", "plugin==1", "--target=gh200,h200").code == 2
     project.locked(packages=["plugin==1"], targets=["NVIDIA GB10"])
     assert project.lock["packages"][0]["file"].endswith("aarch64.whl")
-    assert [path.name for path in project.images.iterdir()] == ["lock.json"]
     assert "plugin imports absent" in project.run("audit").out
+
+    # An earlier release wrote this lock with x86-64's installer, and rendered nothing.
+    earlier = project.lock | {"installer": INSTALLERS["x86_64"].model_dump(exclude_none=True)}
+    (project.images / "lock.json").write_text(json.dumps(earlier))
+    assert "plugin imports absent" in project.run("audit").out
+    assert "run `smokehouse lock small`" in project.run("render").err
+    project.ok("lock")
+    assert project.lock["packages"] == earlier["packages"]
     project.ok("render", "--check")
-    for command in ("build", "smoke", "release"):
-        run = project.run(command)
-        assert (run.code, "no image can be built or run yet" in run.err) == (3, True)

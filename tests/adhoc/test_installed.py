@@ -22,6 +22,9 @@ def test_an_environment_is_judged_by_the_files_that_are_really_there(compiler, p
         return project.run("check", f"--env={env}", "--target=a100", "--backend=xformers", "--json")
 
     assert check().code == 0
+    (tmp_path / "start.sh").write_text("pip install ray==2.9\nvllm serve org/model\n")
+    run = project.run("check", f"--env={env}", "--target=a100", "--from", tmp_path / "start.sh")
+    assert "its pins of ray" in " ".join(run.out.split())
     (library,) = env.glob("lib/*/site-packages/xformers/_C.so")
     library.write_bytes(small_stack.extension(None, "xformers::attend", torch=3))
     assert errors_of(check()) == {("symbol", "xformers")}

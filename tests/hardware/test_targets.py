@@ -4,7 +4,7 @@ import pytest
 
 from smokehouse.engines.vllm.backends import BACKENDS, find_backend
 from smokehouse.hardware.targets import SPELLINGS, Target, find_product, find_target, nearest_target
-from smokehouse.virtual_gpu.cards import card_named
+from smokehouse.virtual_gpu.cards import card_named, describe
 
 
 @pytest.mark.parametrize(
@@ -82,3 +82,17 @@ def test_a_card_is_known_as_clouds_and_clusters_name_it(name, target, card):
 )
 def test_a_suggestion_never_crosses_architectures(name, suggested):
     assert re.findall(r"mean `(.*)`", nearest_target(name)) == ([suggested] if suggested else [])
+
+
+def test_driver_560_runs_cuda_12_6_and_compiles_the_ptx_of_12_5():
+    driver = describe("a100", "560.35.03").driver
+    assert (driver.cuda, driver.ptx) == (12060, 85)
+
+
+@pytest.mark.parametrize(
+    ("name", "card"),
+    [("NVIDIA GH200 480GB", "gh200"), ("a4x-highgpu-4g", "gb200"), ("DGX Spark", "gb10")],
+)
+def test_a_card_beside_an_arm_processor_is_described(name, card):
+    assert card_named(name) == card
+    assert describe(card, "580").attributes["PAGEABLE_MEMORY_ACCESS"] == 1

@@ -2,12 +2,19 @@
 
 import io
 import json
+import os
+import re
+import sqlite3
+import struct
 import tarfile
+from contextlib import closing
 
 import pytest
 
+from smokehouse.image.inventory import system_packages
 from smokehouse.lock.system import KEPT_FILES, base_in
 from smokehouse.oci.file_tree import FileTree
+from smokehouse.oci.layout import write_image
 
 from fixtures.engines import bare_base
 from fixtures.images import differences
@@ -104,3 +111,46 @@ def test_a_base_with_no_python_and_no_apt_gets_the_same_image_from_both_builders
     project.ok("build", "--oci", tmp_path / "whole", "--builder=dockerfile", "--no-cache")
     assert differences(tmp_path / "spliced", tmp_path / "whole") == {}
     project.ok("smoke", "--require=launch")
+
+
+def test_the_base_that_a_variable_names_is_locked_where_the_matrix_names_none(engine, small):
+    small.locked(python="3.11", base=None)
+    assert small.lock["base"] == os.environ["SMOKEHOUSE_BASE"]
+
+
+def test_a_base_for_another_processor_is_refused(engine, project, publish):
+    publish("vllm", "1.0")
+    project.write(python="3.11", base=os.environ["SMOKEHOUSE_BASE"], targets=["gh200"])
+    assert "has no image for linux/arm64" in project.run("lock").err
+
+
+def rpm_header(texts):
+    """By RPM's format: two counts, a row for each tag, and the strings."""
+    rows, data = b"", b""
+    for tag, text in texts.items():
+        rows += struct.pack(">4i", tag, 6, len(data), 1)
+        data += text.encode() + b"\0"
+    return struct.pack(">2i", len(texts), len(data)) + rows + data
+
+
+@pytest.mark.slow
+def test_syft_lists_the_packages_of_an_rpm_base(project, tmp_path):
+    root = tmp_path / "root"
+    for folder in ("var/lib/rpm", "etc"):
+        (root / folder).mkdir(parents=True)
+    (root / "etc/os-release").write_text(UBI["usr/lib/os-release"])
+    header = rpm_header(
+        {1000: "glibc", 1001: "2.34", 1002: "100.el9", 1014: "LGPLv2+", 1022: "x86_64"}
+    )
+    with closing(sqlite3.connect(root / "var/lib/rpm/rpmdb.sqlite")) as database, database:
+        database.execute("create table Packages (hnum integer primary key, blob blob)")
+        database.execute("insert into Packages values (1, ?)", [header])
+    with tarfile.open(tmp_path / "layer", "w") as archive:
+        archive.add(root, ".")
+    layer = {"digest": "sha256:" + "1" * 64}
+    image = write_image(tmp_path / "layout", {}, [layer], {layer["digest"]: tmp_path / "layer"})
+    found = system_packages(image)
+    assert (found.release, found.versions) == ("9.4", {"glibc": "2.34-100.el9"})
+    assert re.fullmatch(
+        r"pkg:rpm/redhat/glibc@2.34-100.el9\?.*distro=rhel-9.4.*", found.purls["glibc"]
+    )

@@ -65,7 +65,8 @@ def test_an_rtx_4090_is_refused_with_the_reason(launchable, compat_channel, only
         ("l4", "570.86.10", "595.45.04", None),
         ("a100", "550.54.14", "590.48.01", None),
         ("a100", "545", "595.45.04", "535, 570, 580 and 590, and not on 545"),
-        ("rtxa6000", "570", "595.45.04", "data-centre cards"),
+        ("rtxa6000", "570", "595.45.04", "on some workstation cards"),
+        ("rtx3080", "570", "595.45.04", "data-centre cards"),
         ("b200", "535", "595.45.04", "sm100 needs driver 570"),
     ],
 )

@@ -10,6 +10,7 @@ import yaml
 from smokehouse.hardware.targets import TARGETS
 from smokehouse.matrix.read import read_matrix
 from smokehouse.nightly.jobs import HOSTED, smoke_jobs
+from smokehouse.nightly.runner import _keep_other_logins
 
 from fixtures import small_stack
 from fixtures.actions import Rehearsal
@@ -46,7 +47,7 @@ def test_a_thousand_cells_fit_256_jobs_each_on_its_own_runner(project):
             for t in targets
         ]
         wanted = [
-            (s.name, t, ("self-hosted", f"gpu-{t}") if t in TEN[:6] else HOSTED)
+            (s.name, t, ("self-hosted", f"gpu-{t}") if t in TEN[:6] else HOSTED["x86_64"])
             for s in matrix.stacks
             for t in TEN
         ]
@@ -140,3 +141,11 @@ def test_init_writes_the_workflows_that_this_repository_runs(project, request):
             path.read_text()
             == (request.config.rootpath / path.relative_to(project.folder)).read_text()
         )
+
+
+def test_a_job_s_login_keeps_the_runner_s_others_and_stays_out_of_its_store(tmp_path):
+    usual = {"auths": {"bases.example.com": {}, "ours.example.com": {}}, "credsStore": "pass"}
+    (tmp_path / "usual").write_text(json.dumps(usual))
+    _keep_other_logins(tmp_path / "usual", tmp_path / "own", "ours.example.com")
+    own = json.loads((tmp_path / "own").read_text())
+    assert own == {"auths": usual["auths"], "credHelpers": {"bases.example.com": "pass"}}

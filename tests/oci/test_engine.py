@@ -1,5 +1,6 @@
 """A real engine, made to lose a race that it loses by itself about once in 150 times."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,7 +10,9 @@ from docker.errors import NotFound
 from docker.models.containers import ContainerCollection
 
 from smokehouse.errors import Unavailable
-from smokehouse.oci.engine import Container
+from smokehouse.oci.engine import Container, containerd_root
+from smokehouse.oci.layout import MANIFEST_TYPE
+from smokehouse.oci.registry import Manifest
 
 from fixtures.project import eventually
 
@@ -19,7 +22,7 @@ COLLECTED = "parent snapshot sha256:90df4a52ba2d does not exist: not found"
 @pytest.fixture
 def echo(engine, monkeypatch):
     create = ContainerCollection.create
-    base = engine.pull(os.environ["SMOKEHOUSE_BASE"])
+    base = engine.pull(os.environ["SMOKEHOUSE_BASE"], "x86_64")
 
     def run(*refusals):
         waiting = list(refusals)
@@ -45,7 +48,7 @@ def test_a_container_is_created_again_once_if_its_layers_were_just_collected(ech
 
 def test_a_container_does_not_outlive_a_command_that_is_killed(engine, docker):
     base = os.environ["SMOKEHOUSE_BASE"]
-    image = engine.image_id(base) or engine.pull(base)
+    image = engine.image_id(base) or engine.pull(base, "x86_64")
     code = f"""
 from smokehouse.oci.engine import Container, Engine
 wanted = Container({image!r}, ["sh", "-c", "hostname; sleep 600"], ["/work"])
@@ -57,3 +60,30 @@ for chunk in Engine().run(wanted, {{}}, 600):
         assert docker("inspect", container, check=False).returncode == 0
         child.kill()
     eventually(lambda: docker("inspect", container, check=False).returncode)
+
+
+def test_a_pull_that_fails_half_way_does_not_give_the_image_of_an_earlier_day(
+    engine, docker, token_registry
+):
+    """The manifest is served, so the engine has answered 200 before it misses the layer."""
+    name = f"{token_registry.host}/team/half:latest"
+    engine.tag(engine.pull(os.environ["SMOKEHOUSE_BASE"], "x86_64"), name)
+    absent = {"digest": "sha256:" + "1" * 64, "size": 9}
+    manifest = {
+        "schemaVersion": 2,
+        "mediaType": MANIFEST_TYPE,
+        "config": absent | {"mediaType": "application/vnd.oci.image.config.v1+json"},
+        "layers": [absent | {"mediaType": "application/vnd.oci.image.layer.v1.tar"}],
+    }
+    served = Manifest(json.dumps(manifest).encode(), MANIFEST_TYPE)
+    for version in ("latest", served.digest):
+        token_registry.contents[f"manifests/{version}"] = served
+    with pytest.raises(Unavailable, match="could not pull"):
+        engine.pull(name, "x86_64")
+    docker("rmi", name)
+
+
+def test_a_containerd_store_is_where_its_settings_say(tmp_path):
+    assert str(containerd_root(tmp_path / "config.toml")) == "/var/lib/containerd"
+    (tmp_path / "config.toml").write_text('version = 2\nroot = "/data/containerd"\n')
+    assert str(containerd_root(tmp_path / "config.toml")) == "/data/containerd"

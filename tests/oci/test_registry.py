@@ -90,3 +90,26 @@ def test_the_registry_gives_the_digest_that_an_engine_does_not_know(
     assert digest_of(":alone", CONFIG) == digest_of(":listed", CONFIG) == IMAGE.digest
     assert digest_of(f"@{listing.digest}", listing.digest) == IMAGE.digest
     assert digest_of(":alone", "sha256:" + "0" * 64) is None  # The tag has moved since the pull.
+
+
+def test_asking_where_a_tag_points_is_not_counted_as_a_pull(token_registry, client, log_in):
+    log_in(token_registry.host)
+    for _ in range(2):
+        client().put_tag("new", IMAGE)
+    assert (client().digest_of("new"), token_registry.pulls) == (IMAGE.digest, 0)
+
+
+def test_a_limit_of_rate_is_waited_out_unless_it_is_long(token_registry, client, monkeypatch):
+    monkeypatch.delenv("UV_HTTP_RETRIES", raising=False)
+    monkeypatch.setattr("smokehouse.oci.registry.time.sleep", (pauses := []).append)
+    token_registry.limits = [40, "no number"]
+    assert (client().tags(), pauses) == ([], [40, 4])
+    token_registry.limits = [3600]
+    with pytest.raises(Unavailable, match="Try again in 60 minutes"):
+        client().tags()
+
+
+def test_a_registry_out_of_reach_is_reported_in_the_system_s_words(project, client, token_registry):
+    token_registry.close()
+    with pytest.raises(Unavailable, match=r"failed: \[Errno \d+\] Connection refused\n"):
+        client().tags()

@@ -40,6 +40,10 @@ def test_a_release_has_its_tags_its_bill_and_its_evidence_and_can_run_twice(buil
 
     manifest = json.loads(gate.registry.manifest(f"{gate.tag}.evidence").data)
     assert manifest["subject"]["digest"] == gate.digest
+    (referrer,) = json.loads(gate.registry.manifest(gate.digest.replace(":", "-")).data)[
+        "manifests"
+    ]
+    assert referrer["digest"] == tags[f"{gate.tag}.evidence"]  # This registry has no API for them.
     bill, evidence = (
         gate.registry._call("GET", f"blobs/{layer['digest']}").text for layer in manifest["layers"]
     )

@@ -1,14 +1,19 @@
 """Signatures and scans, with the real cosign, the real Grype and a real registry."""
 
+import socket
 import subprocess
 from datetime import timedelta
 
 import pytest
 
+from smokehouse.errors import Unavailable
 from smokehouse.image.inventory import wheel_licenses
 from smokehouse.lock.dates import today
 from smokehouse.lock.lockfile import current_lock
-from smokehouse.matrix.schema import Sign
+from smokehouse.matrix.schema import Sign, Vulnerabilities
+from smokehouse.release.scan import scan
+from smokehouse.release.statements import sbom_of
+from smokehouse.results.builds import builds_of
 from smokehouse.tools.cosign import Cosign
 
 from fixtures.advisories import install_database
@@ -57,6 +62,9 @@ def test_only_signed_results_count_and_verify_refuses_any_mismatch(
     subprocess.run([*plain, "--type=slsaprovenance1", image], check=True, capture_output=True)
     assert project.run("verify", image, f"--key={other_key}").code == 1
     assert project.run("verify", image).code == 2
+    for guarded_registry.refused in (429, 503):  # Neither says anything of a signature.
+        assert project.run("verify", image, f"--key={key}").code == 3
+    guarded_registry.refused = None
 
     signed = gate.registry.manifest("small")
     gate.registry.put_manifest("changed", signed._replace(data=signed.data + b" "))
@@ -74,6 +82,53 @@ def test_only_signed_results_count_and_verify_refuses_any_mismatch(
     run = project.run("verify", image, f"--key={key}")
     blob.write_bytes(sound)  # Other tests' images may have the same.
     assert (run.code, "has other bytes" in run.err) == (1, True)
+
+
+def test_the_public_log_is_given_a_digest_and_nothing_of_the_release(
+    guarded_gate, new_key, monkeypatch
+):
+    """A key stands in for the workflow's identity, which only Sigstore's servers can certify."""
+    gate, key, attested, attest = guarded_gate, new_key(), [], Cosign.attest
+    monkeypatch.setattr(Cosign, "uses_public_log", True)
+    monkeypatch.setattr(
+        Cosign, "attest", lambda *given: attested.append(given[3]) or attest(*given)
+    )
+    gate.project.top["sign"] = {"key": str(key)}
+    gate.build(targets=["sm80"])
+    gate.prove("sm80")
+    image = f"{gate.release()[1]['repository']}:small"
+    assert [list(each) for each in attested] == [["artifact"]]
+    answer = gate.project.ok("verify", image, f"--key={key}", "--json").json
+    assert (answer["tag"], answer["targets"]["sm80"]["proven"]) == (gate.tag, "forward")
+
+
+def test_a_service_that_is_down_is_no_bad_signature(tools, tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        monkeypatch.setenv("VAULT_ADDR", f"http://127.0.0.1:{listener.getsockname()[1]}")
+    monkeypatch.setenv("VAULT_TOKEN", "a")
+    monkeypatch.setenv("VAULT_MAX_RETRIES", "0")
+    (tmp_path / "file").write_text("{}")
+    with pytest.raises(Unavailable, match="public-key"):
+        Cosign(Sign(key="hashivault://ours")).has_signed_file(tmp_path / "file", tmp_path / "file")
+
+
+def test_the_kernel_s_advisories_do_not_block_and_no_variable_hides_a_real_one(
+    tools, small, tmp_path, monkeypatch
+):
+    small.locked()
+    stack = stack_of(small)
+    packages = {"linux-libc-dev": "6.12.1-1", "libc6": "2.41-1"}
+    sources = {"linux-libc-dev": "linux", "libc6": "glibc"}
+    add_build(
+        stack, "sha256:" + "0" * 64, os_packages=packages, os_sources=sources, os_release="13"
+    )
+    advisories = [
+        (f"CVE-2026-{n}", "high", "deb", name, "7") for n, name in enumerate(sources.values())
+    ]
+    install_database(tmp_path / "db", *advisories)
+    monkeypatch.setenv("GRYPE_ONLY_NOTFIXED", "true")
+    found = scan(sbom_of(current_lock(stack), builds_of(stack)[0]), Vulnerabilities())
+    assert [line.partition(" 2.")[0] for line in found.blocking] == ["CVE-2026-1 (high) in libc6"]
 
 
 def test_a_failure_stands_though_its_signature_is_gone(guarded_gate, new_key):

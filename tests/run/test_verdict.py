@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from smokehouse.run.journal import OBSERVATION
 from smokehouse.run.protocol import Account, Comparison, Known, Machine, Probe, Serving
 from smokehouse.run.verdict import judge, numbers_of
+from smokehouse.virtual_gpu.cards import describe
 from smokehouse.virtual_gpu.log import Gap, Kernel, Refusal
 
 PROBE = Probe("launch", "model", "", expect=Serving(()), must_launch=True)
@@ -184,3 +185,16 @@ def test_advice_goes_by_the_error_and_the_log_and_not_by_a_files_name(kind, text
     seen = replace(CRASHED, errors=(replace(error, kind=kind, text=text),), log=log)
     verdict = judge(PROBE, KNOWN, seen)
     assert words in f"{verdict.detail} {verdict.fix}"
+
+
+def test_under_an_emulator_a_crash_or_a_hang_is_not_the_stack_s_and_an_error_is():
+    crash = replace(SERVED, ending="died", account=Account(exit_status=-signal.SIGSEGV))
+    for seen, outcome in ((crash, "not-run"), (HUNG, "not-run"), (CRASHED, "fail")):
+        assert outcome_of(seen) == "fail"
+        assert outcome_of(replace(seen, machine=Machine(is_emulated=True))) == outcome
+
+
+def test_a_card_that_shares_its_host_s_memory_is_not_judged_by_this_machine_s():
+    spark, full = replace(KNOWN, card=describe("gb10", "580")), RECORDED["weights-do-not-fit"]
+    assert outcome_of(full, spark) == "fail"  # The card itself has refused.
+    assert outcome_of(with_card(full, refusals=[]), spark) == "not-run"

@@ -63,6 +63,10 @@ def test_each_cell_gets_a_valid_job_for_its_own_nodes(small):
     assert "--push" in small.run("smoke", "--emit-job").err
 
     (job,) = small.ok("smoke", "--emit-job", "sm75", "--image", IMAGE, "--json").json["jobs"]
+    for flag in ("--tolerate=sku", "--deadline=99"):  # A Job that exists cannot be changed.
+        emitted = small.ok("smoke", "--emit-job", "sm75", "--image", IMAGE, flag, "--json")
+        assert emitted.json["jobs"][0]["metadata"]["name"] != job["metadata"]["name"]
+    assert job["spec"]["ttlSecondsAfterFinished"] == 7 * 24 * 3600
     assert 4 < job["spec"]["activeDeadlineSeconds"] / 3600 < 9
     assert len(json.dumps(job)) < 250_000  # `kubectl apply` keeps a copy in a note of 256 KiB.
     job["spec"]["template"]["spec"]["nodeSelectors"] = {}
@@ -123,6 +127,7 @@ def test_up_to_launch_it_needs_no_card(
     (pod,) = jobs_of(project, "sm75", "--up-to=launch")
     assert pod["nodeSelector"] == {"kubernetes.io/arch": "amd64"}
     assert "limits" not in pod["containers"][0]["resources"]
+    assert pod["containers"][0]["env"] == [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
     (tmp_path / "job.log").write_text(run_pod(docker, pod, tmp_path))
     run = project.ok("smoke", "--collect", tmp_path / "job.log", "--require=launch", "--json")
     assert run.check("launch-serving")["launches"] == 1

@@ -18,6 +18,7 @@ from smokehouse.hardware.systems import COMMON_LIBRARIES, System
 from smokehouse.image import contents
 from smokehouse.matrix.pins import Pin
 from smokehouse.oci.engine import Container, Engine
+from smokehouse.oci.loading import image_for
 from smokehouse.parallel import if_killed
 from smokehouse.progress import Progress
 from smokehouse.run.runners.container import ContainerRunner
@@ -97,10 +98,7 @@ def _copy_out(engine: Engine, image_id: str, folders: Sequence[str], work: Path)
 
 def in_image(request: Request, reference: str, progress: Progress) -> Subject:
     engine = Engine()
-    if not (image_id := engine.image_id(reference)):
-        with progress.step(f"Pulling {reference}"):
-            image_id = engine.pull(reference, request.arch)
-    engine.require_running(image_id)
+    image_id = image_for(engine, reference, request.arch, progress)
     # Our entrypoint takes a model first, as `vllm serve` does. What another takes is not known.
     is_ours = engine.entrypoint(image_id) == list(contents.ENTRYPOINT)
     container = Container(image_id, ["sh", "-c", 'python3 "$@"', "sh", *SCRIPT], (FOLDER,))

@@ -7,7 +7,7 @@ from typing import get_args
 
 from smokehouse.cli.findings import show_report
 from smokehouse.cli.options import image_name
-from smokehouse.cli.selection import add_selection, selected_images
+from smokehouse.cli.selection import add_selection, selected
 from smokehouse.cli.terminal import MARKS, Terminal, worst
 from smokehouse.errors import SmokehouseError
 from smokehouse.image.build import NotClear, build_if_clear, local_name, staging_tag
@@ -76,7 +76,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
-    matrix, selection = selected_images(options, terminal)
+    matrix, selection = selected(options)
     locked = [(stack, current_lock(stack)) for stack, _ in selection]
     for stack, lock in locked:
         current_context(stack, lock)

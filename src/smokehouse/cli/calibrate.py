@@ -2,7 +2,7 @@ import argparse
 from dataclasses import asdict
 
 from smokehouse.cli.options import cards, image_name
-from smokehouse.cli.selection import add_selection, selected_images
+from smokehouse.cli.selection import add_selection, selected
 from smokehouse.cli.terminal import EXIT_CODES, MARKS, Terminal, worst
 from smokehouse.errors import BadInput, Unavailable
 from smokehouse.image.build import local_name
@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
-    matrix, selection = selected_images(options, terminal)
+    matrix, selection = selected(options)
     cells = [(stack, target) for stack, targets in selection for target in targets]
     if len(cells) != 1 or not cells[0][1].is_gpu:
         fix = "name a CUDA stack, and the target of this machine's card."

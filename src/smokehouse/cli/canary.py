@@ -4,7 +4,7 @@ from datetime import date
 
 from smokehouse.cli.build import add_build_options, build_options
 from smokehouse.cli.findings import EXIT_CODES
-from smokehouse.cli.selection import add_selection, selected_images
+from smokehouse.cli.selection import add_selection, selected
 from smokehouse.cli.terminal import MARKS, Terminal, worst
 from smokehouse.errors import BadInput
 from smokehouse.lock.lockfile import current_lock
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
-    matrix, selection = selected_images(options, terminal)
+    matrix, selection = selected(options)
     locked, exit_codes = [], []
     for stack, targets in selection:
         try:

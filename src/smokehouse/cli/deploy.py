@@ -2,10 +2,11 @@ import argparse
 
 import yaml
 
-from smokehouse.cli.selection import one_stack
+from smokehouse.cli.selection import one_entry
 from smokehouse.cli.terminal import Terminal
 from smokehouse.hardware.targets import Target
 from smokehouse.matrix.fields import target_named
+from smokehouse.matrix.stack import cells_named
 from smokehouse.release.deploy import for_compose, for_kubernetes, service_for
 from smokehouse.release.publish import Publisher
 
@@ -20,9 +21,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
-    matrix, stack = one_stack(options)
+    matrix, stacks = one_entry(options)
+    fitting = [each for each in stacks if cells_named(options.target, each)] or stacks
+    stack = next(
+        (each for each in fitting if each.name.lower() == options.stack.lower()), fitting[0]
+    )
     publisher = Publisher(matrix.repository(), dry_run=True)
-    target, history = Target(target_named(options.target)), publisher.history(stack.name)
+    target, history = Target(target_named(options.target)), publisher.history(stack.tag)
     service = service_for(stack, options.model, target, publisher.name, history)
     today = stack.models.get(options.model)
     if today and today.args != service.proof["args"]:

@@ -30,7 +30,8 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     sources = read_sources(matrix.file.parent)
     stacks = [stack for stack, _ in selection]
     old_locks = list(map(read_lock, stacks))
-    asked = Upgrade(options.upgrade, frozenset(options.upgrade_package), options.upgrade_system)
+    packages = frozenset(options.upgrade_package)
+    asked = Upgrade(options.upgrade, packages, options.upgrade_system, options.base)
     upgrades = upgrades_for(old_locks, asked)
     system = Options(options.base, options.apt_mirror, options.network)
     sdist_builder = ContainerSdistBuilder(system, terminal)
@@ -62,7 +63,5 @@ def _report(
     terminal.say((stack.name, "bold"), f": {summary}")
     for line in moved:
         terminal.say(f"  {line}")
-    if not stack.can_be_built:
-        terminal.note(f"{stack.name} can be audited. No image is built for {stack.arch} yet.")
     for remark in remarks(stack, old, new, upgrade):
         terminal.note(remark)

@@ -51,7 +51,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
             terminal.say(github.notice(sentence))
     else:
         publisher = Publisher(matrix.repository(), dry_run=False)
-        for stack in matrix.buildable:
+        for stack in matrix.stacks:
             publisher.exchange_failures(stack)
     return 0
 

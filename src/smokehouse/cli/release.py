@@ -1,10 +1,12 @@
 import argparse
+from itertools import zip_longest
 
-from smokehouse.cli.selection import add_selection, selected_images
+from smokehouse.cli.selection import add_selection, selected_releases
 from smokehouse.cli.terminal import MARKS, Terminal, worst
 from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable
-from smokehouse.lock.lockfile import current_lock
-from smokehouse.release.publish import Publisher, stack_of_release
+from smokehouse.release.gate import Candidate
+from smokehouse.release.publish import Publisher, entry_of_release
+from smokehouse.release.records import record_of
 from smokehouse.results.releases import Release, save_release
 
 
@@ -18,32 +20,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
-    matrix, selection = selected_images(options, terminal)
+    matrix, entries = selected_releases(options)
     publisher = Publisher(matrix.repository(), options.dry_run, matrix.vulnerabilities)
-    stacks = [stack for stack, _ in selection]  # One image serves all targets, so all are judged.
     tag = options.to and options.to.rpartition(":")[2]
     if tag and tag.lower() == "previous":
-        if len(stacks) > 1:
+        if len(entries) > 1:
             raise BadInput("--to previous is for one stack, and several are selected.", "name it.")
-        tag = publisher.history(stacks[0].name).previous()
+        tag = publisher.history(entries[0][0].tag).previous()
     if tag is not None:
-        stacks = [stack_of_release(tag, stacks)]
+        entries = [entry_of_release(tag, entries)]
     exit_codes = []
     terminal.answer["releases"] = []
-    for stack in stacks:
+    for stacks in entries:
+        candidates: list[Candidate] = []
         try:
             if tag:
-                release = publisher.roll_back(stack, tag)
+                release = publisher.roll_back(stacks[0].tag, tag)
             else:
-                release = publisher.release(stack, current_lock(stack))
+                release, candidates = publisher.release(stacks)
         except SmokehouseError as error:
             exit_codes.append(terminal.error(error))
             continue
-        hidden = {"format", "contents", "previous", "earlier", "other_reasons"}
+        hidden = {"format", "contents", "previous", "earlier", "other_reasons", "serving_list"}
         terminal.answer["releases"].append(release.model_dump(mode="json", exclude=hidden))
         _show(release, terminal)
-        if not options.dry_run:
-            save_release(stack, release)
+        for stack, candidate in zip_longest(stacks, candidates) if not options.dry_run else ():
+            save_release(stack, record_of(release, stack, candidate, publisher))
         if release.reasons and not (release.candidate and options.allow_candidates):
             exit_codes.append((Broken if release.is_broken else Unavailable).exit_code)
     return worst(exit_codes)

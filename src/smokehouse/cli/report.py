@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from smokehouse.cli.selection import add_selection, selected_images
+from smokehouse.cli.selection import add_selection, selected
 from smokehouse.cli.terminal import MARKS, Terminal
 from smokehouse.errors import Broken
 from smokehouse.files import write_text
@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
-    grid = grid_of(selected_images(options, terminal)[1])
+    grid = grid_of(selected(options)[1])
     for name, write in _WRITERS.items():
         if path := getattr(options, name):
             write_text(path, write(grid))

@@ -3,14 +3,13 @@
 import argparse
 from pathlib import Path
 
-from smokehouse.errors import BadInput, Unavailable, suggest
+from smokehouse.errors import BadInput, suggest
 from smokehouse.matrix.read import read_matrix
 from smokehouse.matrix.stack import Matrix, Selection, Stack, select
-from smokehouse.progress import Progress
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
-    text = "stack names, globs and targets; none means all"
+    text = "stack names, globs, targets and processors; none means all"
     parser.add_argument("select", nargs="*", metavar="SELECT", help=text)
 
 
@@ -19,22 +18,18 @@ def selected(options: argparse.Namespace) -> tuple[Matrix, Selection]:
     return matrix, select(matrix, options.select)
 
 
-def selected_images(options: argparse.Namespace, progress: Progress) -> tuple[Matrix, Selection]:
-    """Without the stacks that can only be locked and audited."""
+def selected_releases(options: argparse.Namespace) -> tuple[Matrix, list[list[Stack]]]:
+    """The stacks under each tag. One tag serves all their targets, whichever were selected."""
     matrix, selection = selected(options)
-    buildable = [(stack, targets) for stack, targets in selection if stack.can_be_built]
-    for stack in (stack for stack, _ in selection if not stack.can_be_built):
-        message = f"{stack.name} is for {stack.arch}, for which no image can be built or run yet."
-        if not buildable:
-            raise Unavailable(message, "use `lock` and `audit`, which do judge it.", stack.where())
-        progress.note(f"{message} It is left out.")
-    return matrix, buildable
+    by_tag = {stack.tag: matrix.released_with(stack) for stack, _ in selection}
+    return matrix, list(by_tag.values())
 
 
-def one_stack(options: argparse.Namespace) -> tuple[Matrix, Stack]:
+def one_entry(options: argparse.Namespace) -> tuple[Matrix, list[Stack]]:
+    """A stack, with any that is released under the same tag."""
     matrix = read_matrix(Path(options.matrix))
     for stack in matrix.stacks:
         if stack.name.lower() == options.stack.lower():
-            return matrix, stack
+            return matrix, matrix.released_with(stack)
     fix = suggest(options.stack, (stack.name for stack in matrix.stacks))
     raise BadInput(f"there is no stack `{options.stack}`.", fix)

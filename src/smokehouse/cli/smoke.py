@@ -11,7 +11,7 @@ import yaml
 
 from smokehouse.cli.build import add_build_options, build_options
 from smokehouse.cli.options import cards, image_name, seconds
-from smokehouse.cli.selection import add_selection, selected_images
+from smokehouse.cli.selection import add_selection, selected
 from smokehouse.cli.terminal import EXIT_CODES, MARKS, Terminal, worst
 from smokehouse.errors import BadInput, Unavailable
 from smokehouse.matrix.stack import Matrix, Selection, Stack
@@ -58,8 +58,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
-    matrix, selection = selected_images(options, terminal)
-    if options.image and len(selection) > 1:
+    matrix, selection = selected(options)
+    if options.image and len({stack.tag for stack, _ in selection}) > 1:
         raise BadInput("--image is one stack's, and several are selected.", "name that stack.")
     if options.collect and (options.select or options.image):
         fix = "give --collect once for each log, alone."
@@ -161,6 +161,7 @@ def show_cells(cells: Sequence[Cell], required: Rung, terminal: Terminal) -> Non
     for cell, checks in zip(cells, plain, strict=True):
         outcome = cell.outcome(required)
         place = "a Job" if cell.in_job else _PLACES[cell.runner]
+        place += ", under emulation" if cell.emulated else ""
         terminal.say(MARKS[outcome], (f" {cell.stack} on {cell.target}", "bold"), f", in {place}")
         terminal.say(*((f"  {rung} {each}", MARKS[each][1]) for rung, each in cell.rungs.items()))
         for check in checks:

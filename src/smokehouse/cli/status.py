@@ -1,7 +1,7 @@
 import argparse
 from typing import Any
 
-from smokehouse.cli.selection import add_selection, selected_images
+from smokehouse.cli.selection import add_selection, selected_releases
 from smokehouse.cli.terminal import MARKS, Terminal, worst
 from smokehouse.cli.verify import proof_in_words
 from smokehouse.errors import Broken, SmokehouseError
@@ -18,12 +18,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, terminal: Terminal) -> int:
-    matrix, selection = selected_images(options, terminal)
+    matrix, entries = selected_releases(options)
     publisher, exit_codes = Publisher(matrix.repository(), dry_run=True), []
     terminal.answer["stacks"] = []
-    for stack, _ in selection:
+    for stack, *_ in entries:
         try:
-            status = _status(publisher, publisher.history(stack.name))
+            status = _status(publisher, publisher.history(stack.tag))
         except SmokehouseError as error:
             exit_codes.append(terminal.error(error))
             continue
@@ -37,16 +37,20 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
 def _status(publisher: Publisher, history: History) -> dict[str, Any]:
     live = None
     if entry := history.live:
-        evidence = history.evidence_of(entry.tag)
-        sbom = publisher.sbom_at(history.stack, history.serving)
-        versions = versions_in(sbom) if sbom else {}
+        images = []
+        for arch, evidence in history.images_of(entry.tag).items():
+            sbom = history.sbom_of(entry.tag, arch)
+            versions = main_among(versions_in(sbom)) if sbom else {}
+            images.append(
+                {"arch": arch, "versions": versions, "targets": evidence.get("targets", {})}
+            )
         live = {
             "tag": entry.tag,
             "reference": f"{publisher.name}@{history.serving}",
             "since": history.live_since(entry.tag).isoformat(),
-            "versions": main_among(versions),
-            "targets": evidence.get("targets", {}),
-            "notes": evidence.get("notes", []),
+            **images[0],
+            "notes": history.evidence_of(entry.tag).get("notes", []),
+            "images": images,
         }
     was_released = any(e.tag[-12:] in (history.candidate or "") for e in history.releases)
     return {
@@ -68,8 +72,15 @@ def _show(status: dict[str, Any], repository: str, terminal: Terminal) -> None:
         terminal.say(
             MARKS["pass"], (f" {stack}", "bold"), f" serves {live['tag']}, since {since} UTC"
         )
-        lines += [("pull", live["reference"]), ("has", versions_in_words(live["versions"]))]
-        lines += [(target, proof_in_words(proof)) for target, proof in live["targets"].items()]
+        lines.append(("pull", live["reference"]))
+        for image in live["images"]:
+            lines.append(
+                (
+                    image["arch"] if live["images"][1:] else "has",
+                    versions_in_words(image["versions"]),
+                )
+            )
+            lines += [(target, proof_in_words(proof)) for target, proof in image["targets"].items()]
         lines += [("note", note) for note in live["notes"]]
     elif status["serving"]:
         text = f" serves {status['serving']}, which is no release. Find out who moved its tag."

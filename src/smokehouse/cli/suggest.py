@@ -12,7 +12,6 @@ from smokehouse.cli.options import add_fleet, add_model
 from smokehouse.cli.terminal import Terminal
 from smokehouse.engines.vllm.serve_arguments import parse_serve_arguments
 from smokehouse.errors import BadInput
-from smokehouse.hardware.targets import X86
 from smokehouse.models import read_config
 from smokehouse.portable.model_files import CONFIG
 
@@ -44,7 +43,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     if options.model and not any((*fleet.values(), options.serve_args, options.gpus)):
         return _tell_releases(options.model, terminal)
     request = make_request(["vllm"], as_of="release", **fleet)
-    may_need_compat = bool(request.driver) and request.arch == X86
+    may_need_compat = bool(request.driver)
     request = replace(request, compat=may_need_compat and not options.no_compat)
     question = None
     if options.model or options.serve_args or options.gpus:

@@ -8,8 +8,8 @@ from rich.text import Text
 from smokehouse.adhoc.upgrade import compare, propose, tables
 from smokehouse.cli.build import add_system_options
 from smokehouse.cli.findings import EXIT_CODES
-from smokehouse.cli.selection import one_stack
-from smokehouse.cli.terminal import Terminal
+from smokehouse.cli.selection import one_entry
+from smokehouse.cli.terminal import Terminal, worst
 from smokehouse.errors import BadInput, Unavailable
 from smokehouse.files import write_bytes, write_text
 from smokehouse.image.context import context_of
@@ -17,6 +17,7 @@ from smokehouse.image.request import Options
 from smokehouse.image.sdist_builder import ContainerSdistBuilder
 from smokehouse.lock.lockfile import current_lock
 from smokehouse.matrix.edit import with_settings
+from smokehouse.matrix.stack import Stack
 from smokehouse.nightly.github import add_to_summary
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import read_sources
@@ -42,9 +43,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_system_options(parser.add_argument_group("for a dependency that must be built"))
 
 
-def run(options: argparse.Namespace, terminal: Terminal) -> int:
-    matrix, stack = one_stack(options)
-    lock, sources = current_lock(stack), read_sources(matrix.file.parent)
+def _sides(
+    stack: Stack, options: argparse.Namespace, terminal: Terminal
+) -> tuple[compare.Side, compare.Side]:
+    """Before and after."""
+    lock, sources = current_lock(stack), read_sources(stack.matrix_file.parent)
     if lock.source:
         message = f"{stack.name} is built from source, so there is no wheel to compare."
         raise Unavailable(message, f"run `smokehouse canary {stack.name} --only newest`.")
@@ -57,21 +60,32 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         terminal.note(f"{stack.name} has the newest vLLM already.")
     with terminal.step(f"Locking {stack.name} with {vllm}"):
         moved, new_lock = propose.proposed(stack, lock, vllm, catalog, builder)
-    new_catalog = Catalog(moved, sources)
     before = compare.side_of(stack, lock, catalog, terminal)
-    after = compare.with_the_cuda_of_its_torch(
-        compare.side_of(moved, new_lock, new_catalog, terminal)
-    )
-    settings = propose.settings_that_move(stack, after.stack, options.to)
-    original = matrix.file.read_bytes()
-    edited = with_settings(stack, settings) if options.write else None  # It may be refused.
-    if not options.no_run:
-        compare.serve_models(before, catalog, terminal)
-        compare.serve_models(after, new_catalog, terminal)
+    after = compare.side_of(moved, new_lock, Catalog(moved, sources), terminal)
+    return before, compare.with_the_cuda_of_its_torch(after)
 
-    terminal.answer |= (answer := compare.comparison(before, after) | {"settings": settings})
-    show_comparison(answer, terminal)
-    write_markdown(tables.as_markdown(answer), options)
+
+def run(options: argparse.Namespace, terminal: Terminal) -> int:
+    """An entry with both processors has two locks, and they move together."""
+    matrix, stacks = one_entry(options)
+    original, sources = matrix.file.read_bytes(), read_sources(matrix.file.parent)
+    pairs = [_sides(stack, options, terminal) for stack in stacks]
+    settings, *others = (propose.settings_that_move(b.stack, a.stack, options.to) for b, a in pairs)
+    if options.write and any(each != settings for each in others):
+        message = f"the two images of {stacks[0].tag} need other pins, so nothing was written."
+        raise BadInput(message, "compare them without --write, and make two stacks.")
+    edited = with_settings(stacks[0], settings) if options.write else None  # It may be refused.
+    answers = []
+    for sides in pairs:
+        for side in sides if not options.no_run else ():
+            compare.serve_models(side, Catalog(side.stack, sources), terminal)
+        answers.append(compare.comparison(*sides))
+        show_comparison(answers[-1], terminal)
+    code = worst([EXIT_CODES[answer["verdict"]] for answer in answers])
+    verdict = next(each["verdict"] for each in answers if EXIT_CODES[each["verdict"]] == code)
+    terminal.answer |= answers[0] | {"verdict": verdict, "settings": settings}
+    terminal.answer |= {"aarch64": answers[1]} if others else {}
+    write_markdown("\n".join(map(tables.as_markdown, answers)), options)
     moves = ", ".join(f"`{key}: {value}`" for key, value in settings.items())
     if edited and matrix.file.read_bytes() != original:
         raise BadInput(
@@ -79,11 +93,12 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         )
     if edited and settings:
         write_bytes(matrix.file, edited)
-        context_of(one_stack(options)[1], new_lock).write()
+        for stack, (_, after) in zip(one_entry(options)[1], pairs, strict=True):
+            context_of(stack, after.lock).write()
         terminal.say(f"Wrote {moves} into {matrix.file}, and locked.")
     elif settings:
         terminal.say(f"Nothing was changed. --write sets {moves}, and locks.")
-    return EXIT_CODES[after.verdict]
+    return code
 
 
 def show_comparison(answer: dict[str, Any], terminal: Terminal) -> None:

@@ -36,18 +36,16 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     signer = Sign(key=options.key or "", identity=options.identity or "", issuer=options.issuer)
     terminal.answer["verified"] = False
     found = verify(options.image, Cosign(signer), not options.no_layers, terminal)
-    terminal.answer |= {"verified": True, **asdict(found)}
+    terminal.answer |= {"verified": True, **asdict(found.images[0]), **asdict(found)}
     terminal.say(MARKS["pass"], (f" {found.tag}", "bold"), f"\n  {found.image}")
-    lines = {
-        "signed by": found.signer,
-        "built by": found.builder + (f", at {found.commit}" if found.commit else ""),
-        "lock": found.lock,
-        "SBOM": f"{found.components} components",
-        "layers": "all intact" if found.layers_checked else "not read",
-    }
-    for target, proof in found.targets.items():
-        lines[target] = proof_in_words(proof)
-    for label, text in lines.items():
+    lines = [("signed by", found.signer)]
+    lines.append(("layers", "all intact" if found.layers_checked else "not read"))
+    for image in found.images:
+        lines.append(("image for", image.arch))
+        lines.append(("built by", image.builder + (f", at {image.commit}" if image.commit else "")))
+        lines += [("lock", image.lock), ("SBOM", f"{image.components} components")]
+        lines += [(target, proof_in_words(proof)) for target, proof in image.targets.items()]
+    for label, text in lines:
         terminal.paragraph(text, 14, first=(f"  {label}", "dim"))
     for note in found.notes:
         terminal.paragraph(note, 4, first=("  !", "yellow"))

@@ -107,3 +107,8 @@ def find_arch(spelling: str) -> str | None:
 def arches_of(names: Iterable[str]) -> set[str]:
     """A product that shares its board with an Arm processor is never beside another."""
     return {ARM if _product_in(name) in _TABLE["beside-arm"] else X86 for name in names}
+
+
+def host_of(name: str) -> str | None:
+    """The processor beside a product. None for an architecture, which may be beside either."""
+    return None if _product_in(name) == str(find_target(name)) else arches_of([name]).pop()

@@ -5,7 +5,7 @@ import gc
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from smokehouse.audit.findings import Report
 from smokehouse.engines.vllm.audit import audit_image
 from smokehouse.errors import BadInput, Broken, SmokehouseError, Unavailable
 from smokehouse.files import checksum_of, scratch_folder
-from smokehouse.hardware.targets import Target
+from smokehouse.hardware.targets import X86, Target
 from smokehouse.image.baked import Baker, baked_layers, layer_file, locked_layers
 from smokehouse.image.disk import check_disk_for_dockerfile, check_disk_for_splice
 from smokehouse.image.inventory import base_python, system_packages, wheel_licenses
@@ -23,6 +23,7 @@ from smokehouse.image.source import built_wheel
 from smokehouse.image.splice.assemble import Splice, obstacle
 from smokehouse.image.splice.layers import missing_of
 from smokehouse.lock.lockfile import Lock
+from smokehouse.lock.system import base_image
 from smokehouse.matrix.stack import Stack
 from smokehouse.oci import buildkit
 from smokehouse.oci.engine import Engine
@@ -99,6 +100,9 @@ def build_image(job: BuildJob, report: Report, baker: Baker, progress: Progress)
             save_build(stack, earlier)
         return earlier
     _check_disk(job, builder)
+    if stack.arch != X86 and (options.base or not lock.system):  # Locking has not read it.
+        with suppress(Unavailable):  # The engine may have one that no registry has.
+            base_image(stack, job.base)
     started = time.monotonic()
     with scratch_folder() as work:
         if builder == "splice":
@@ -123,6 +127,7 @@ def build_image(job: BuildJob, report: Report, baker: Baker, progress: Progress)
             os_packages=system.versions,
             os_release=system.release,
             os_sources=system.sources,
+            os_purls=system.purls or None,
             licenses=system.licenses | wheel_licenses(wheels),
             python=base_python(image),
             built_by=actions.this_run() or {"builder": socket.gethostname()},

@@ -118,8 +118,11 @@ def source_texts(stack: Stack, source: Source) -> dict[str, str]:
 
 
 def context_of(stack: Stack, lock: Lock) -> Context:
-    if not stack.can_be_built:
-        return Context(stack.folder, {"lock.json": lock.to_json()}, {})
+    if stack.arch not in lock.installer.file:
+        message = f"the lock of {stack.name} was made for the audit alone, and gives no image."
+        raise BadInput(
+            message, f"run `smokehouse lock {stack.name}`. No wheel moves.", stack.where()
+        )
     scripts = ["apt-install.sh", "bytecode.py", "install_wheels.py", "prepare_python.py"]
     scripts += contents.bake_hooks(stack, lock)
     if contents.toolkit(lock):

@@ -11,6 +11,7 @@ from typing import Literal
 
 from smokehouse.credentials import redact
 from smokehouse.files import link_or_copy, scratch_folder, sha256_of, write_text
+from smokehouse.hardware.targets import X86
 from smokehouse.image.context import Context, current_context
 from smokehouse.image.splice import cache
 from smokehouse.lock.lockfile import Lock
@@ -76,7 +77,8 @@ class BuildJob:
     def base_identity(self) -> str:
         """For cache keys. A tag may have moved, so one that the engine lacks matches nothing."""
         digest = parse_reference(self.base).digest
-        return digest or self.engine.image_id(self.base) or secrets.token_hex()
+        image = digest or self.engine.image_id(self.base) or secrets.token_hex()
+        return image if self.stack.arch == X86 else f"{image} {self.stack.arch}"
 
 
 def apt_source(mirror: str) -> str:
@@ -123,7 +125,13 @@ def request_of(
     if lock.conda:
         folders["conda"] = unpacked_parts(lock.conda, catalog)
     return buildkit.Request(
-        folder, folders, arguments, secret_files, options.network, options.no_cache
+        folder,
+        folders,
+        arguments,
+        secret_files,
+        options.network,
+        options.no_cache,
+        lock.arch or X86,
     )
 
 

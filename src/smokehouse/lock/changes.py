@@ -60,7 +60,7 @@ def _moves(before: Mapping[str, str], after: Mapping[str, str]) -> Iterator[str]
 def remarks(stack: Stack, old: Lock | None, new: Lock, upgrade: Upgrade) -> Iterator[str]:
     if new.conda_part("python") and not (old and old.conda_part("python")):
         yield f"The base has no whole Python {stack.python}, so conda-forge's is added."
-    if stack.can_be_built and not (new.system or is_official(stack.base)):
+    if not (new.system or is_official(stack.base)):
         yield (
             f"{stack.where('base')}: the base was not read from its registry, so it is taken for "
             "a Debian that has the Python. Check `docker login`, and lock again."
@@ -71,8 +71,7 @@ def remarks(stack: Stack, old: Lock | None, new: Lock, upgrade: Upgrade) -> Iter
             f'{stack.python}, so its image will not build. Write `python: "{has}"`, or name a base '
             f"with {stack.python}."
         )
-    has_snapshot = stack.can_be_built and new.takes_apt
-    if has_snapshot and (age := (today() - new.apt_snapshot).days) > _OLD_SNAPSHOT_DAYS:
+    if new.takes_apt and (age := (today() - new.apt_snapshot).days) > _OLD_SNAPSHOT_DAYS:
         yield (
             f"The system packages of {stack.name} are those of {new.apt_snapshot}, and lack "
             f"{age // 30} months of security fixes. `lock --upgrade-system` moves them alone."

@@ -130,7 +130,7 @@ class DependencyBuilder:
 
     def _only_sdists(self, name: str) -> dict[Version, Offer]:
         """A release with wheels for other systems alone is no sdist's job, and nor is torch."""
-        if name in PIN_KEYS.values() or not self.stack.can_be_built:
+        if name in PIN_KEYS.values():
             return {}
         with_wheels = {offer.version for offer in self.catalog.anywhere(name)}
         sdists = self.catalog.anywhere(name, SDIST_SUFFIX)

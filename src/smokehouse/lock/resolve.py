@@ -23,7 +23,7 @@ from smokehouse.wheels.store import measure
 from smokehouse.wheels.wheel import Wheel
 
 KNOWN = own_table("lock/known.toml")
-INSTALLER = Wheel(**KNOWN["installer"])
+INSTALLERS = {arch: Wheel(**fields) for arch, fields in KNOWN["installer"].items()}
 NEWEST_GLIBC = "2.99"
 _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 

@@ -9,11 +9,13 @@ from collections.abc import Iterator, Mapping
 from smokehouse.errors import BadInput, Unavailable
 from smokehouse.files import scratch_folder
 from smokehouse.hardware import compat, cuda, systems
+from smokehouse.hardware.targets import OCI_ARCHES
 from smokehouse.lock.lockfile import Lock
 from smokehouse.lock.resolve import KNOWN
+from smokehouse.matrix.expand import DEFAULT_BASE
 from smokehouse.matrix.stack import Stack
 from smokehouse.oci.file_tree import FileTree
-from smokehouse.oci.registry import Repository
+from smokehouse.oci.registry import Identity, Repository
 from smokehouse.reference import parse_reference
 from smokehouse.wheels import conda
 from smokehouse.wheels.wheel import CondaPackage
@@ -21,7 +23,7 @@ from smokehouse.wheels.wheel import CondaPackage
 KEPT_FILES = re.compile(r"os-release|.*\.conf|libc(\.so\.6|-2\.\d+\.so)|libstdc\+\+\.so\.6.*")
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # Docker's default
 _LIBRARY_FOLDERS = (
-    *("/lib/x86_64-linux-gnu", "/usr/lib/x86_64-linux-gnu"),
+    *(f"{top}/{arch}-linux-gnu" for arch in OCI_ARCHES for top in ("/lib", "/usr/lib")),
     *("/lib64", "/usr/lib64", "/lib", "/usr/lib"),
 )
 _CERTIFICATES = (
@@ -32,12 +34,24 @@ _CERTIFICATES = (
 _ON_DOCKER_HUB = re.compile(r"(docker\.io/)?(library/)?python:")
 
 
-def read_base(stack: Stack, by_digest: str) -> systems.Base:
-    reference = parse_reference(by_digest)
-    repository = Repository(reference)
-    if not (image := repository.image_at(reference.digest or "")):
-        message = f"the registry has no x86-64 image {by_digest}."
+def base_image(stack: Stack, name: str) -> Identity:
+    """The one for the stack's processor. BuildKit would only warn of any other."""
+    reference = parse_reference(name)
+    repository, wanted = Repository(reference), OCI_ARCHES[stack.arch]
+    if not repository.digest_at(reference.version):
+        message = f"the registry has no image {name}."
         raise Unavailable(message, "correct the base's name.", stack.where("base"))
+    image = repository.image_at(reference.version, stack.arch)
+    if not image or repository.config_of(image.digest).get("architecture", wanted) != wanted:
+        fix = "name one that has. A list of images serves both processors, by the list's digest."
+        raise BadInput(
+            f"the base {name} has no image for linux/{wanted}.", fix, stack.where("base")
+        )
+    return image
+
+
+def read_base(stack: Stack, by_digest: str) -> systems.Base:
+    repository, image = Repository(parse_reference(by_digest)), base_image(stack, by_digest)
     files = FileTree(KEPT_FILES)
     for digest in repository.layers_of(image.digest):
         with scratch_folder() as work:
@@ -105,12 +119,14 @@ def _whole_pythons(files: FileTree, programs: Mapping[str, str]) -> Iterator[str
             yield name.removeprefix("python")
 
 
-def base_by_digest(stack: Stack) -> str:
-    reference = parse_reference(stack.base)
+def base_by_digest(stack: Stack, default: str | None) -> str:
+    is_named = stack.base != DEFAULT_BASE.format(python=stack.python)
+    name = stack.base if is_named else default or stack.base
+    reference = parse_reference(name)
     if reference.digest:
-        return stack.base
+        return name
     try:
-        return f"{stack.base}@{Repository(reference).digest_of(reference.tag or 'latest')}"
+        return f"{name}@{Repository(reference).digest_of(reference.version)}"
     except Unavailable as error:
         fix = f"{error.fix} A base that is written with its digest needs no registry."
         raise Unavailable(error.message, fix, stack.where("base")) from None
@@ -126,8 +142,6 @@ def facts_of_base(stack: Stack, by_digest: str, old: Lock | None) -> systems.Bas
     """None for one that is written with its digest, and is Docker's own or is out of reach."""
     if old and old.base == by_digest and (old.system or is_known_by_name(stack)):
         return old.system
-    if not stack.can_be_built:
-        return None
     if by_digest != stack.base:
         return read_base(stack, by_digest)
     if _ON_DOCKER_HUB.match(stack.base) and systems.is_official(stack.base):
@@ -147,7 +161,7 @@ def python_for(stack: Stack, base: systems.Base | None, held: Lock | None) -> li
 
 
 def compat_for(stack: Stack, glibc: str, held: Lock | None) -> list[CondaPackage]:
-    if not (stack.compat and stack.can_be_built):
+    if not stack.compat:
         return []
     if held and held.compat:
         return held.conda_part("compat")
@@ -159,7 +173,7 @@ def compat_for(stack: Stack, glibc: str, held: Lock | None) -> list[CondaPackage
 def toolkit_for(
     stack: Stack, versions: Mapping[str, str], glibc: str, held: Lock | None
 ) -> list[CondaPackage]:
-    if not (stack.toolkit and stack.can_be_built) or cuda.NVCC in versions:
+    if not stack.toolkit or cuda.NVCC in versions:
         return []
     if not (release := cuda.runtime_release(versions)):
         message = f"`toolkit` matches the CUDA runtime of the wheels, and {stack.name} has none."

@@ -15,7 +15,7 @@ from smokehouse.lock.dependencies import DependencyBuilder, SdistBuilder
 from smokehouse.lock.explain import explain
 from smokehouse.lock.lockfile import Entry, Lock, inputs_of
 from smokehouse.lock.patches import with_patches
-from smokehouse.lock.resolve import INSTALLER
+from smokehouse.lock.resolve import INSTALLERS
 from smokehouse.lock.source import at_run_time, sdist_for, source_entry
 from smokehouse.lock.uv import ResolverInput, Unresolved
 from smokehouse.matrix.pins import PIN_KEYS
@@ -32,6 +32,7 @@ class Upgrade:
     everything: bool = False
     packages: frozenset[str] = frozenset()
     system: bool = False
+    default_base: str | None = None  # for a stack that names none
 
 
 def upgrades_for(locks: Sequence[Lock | None], asked: Upgrade) -> list[Upgrade]:
@@ -52,9 +53,13 @@ def updated_lock(
     before = old.inputs if old else {}
     changed = {key for key in {*inputs, *before} if inputs.get(key) != before.get(key)}
     moves_system = upgrade.everything or upgrade.system
-    held = None if moves_system else old  # the lock whose system stays
-    base = held.base if held and "base" not in changed else system.base_by_digest(stack)
-    facts = system.facts_of_base(stack, base, old)
+    same_arch = None if "arch" in changed else old
+    held = None if moves_system else same_arch  # the lock whose system stays
+    if old and not moves_system and "base" not in changed:
+        base = old.base
+    else:
+        base = system.base_by_digest(stack, upgrade.default_base)
+    facts = system.facts_of_base(stack, base, same_arch)
     glibc = facts.glibc if facts else glibc_of(stack.base)
     as_of = _as_of(stack, catalog, old, bool(changed - _NOT_OF_PACKAGES), upgrade.everything)
     wanted = ResolverInput(
@@ -64,6 +69,7 @@ def updated_lock(
         changed.add("platform")
     earliest = first_snapshot(stack.base, facts)
     python = system.python_for(stack, facts, held)
+    keeps_installer = old and stack.arch in old.installer.file and not upgrade.everything
     # A dependency with no wheel is built on this much of the lock.
     draft = Lock(
         stack=stack.name,
@@ -74,7 +80,7 @@ def updated_lock(
         as_of=as_of,
         base=base,
         apt_snapshot=today() if old and moves_system else _snapshot(as_of, old, earliest),
-        installer=old.installer if old and not upgrade.everything else INSTALLER,
+        installer=old.installer if old and keeps_installer else INSTALLERS[stack.arch],
         packages=(),
         models=_models(stack, None if upgrade.everything else old),
         conda=tuple(python) or None,

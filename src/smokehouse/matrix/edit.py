@@ -22,7 +22,7 @@ def _scalar(text: str) -> str:
 
 
 def _with_setting(text: str, stack: Stack, key: str, value: str) -> str:
-    entry = _child(_child(yaml.compose(text, yaml.SafeLoader), "stacks"), stack.name)
+    entry = _child(_child(yaml.compose(text, yaml.SafeLoader), "stacks"), stack.tag)
     own = _child(entry, key)
     # What an alias leads to is another stack's too.
     is_its_own = isinstance(entry, yaml.MappingNode) and text[entry.start_mark.index] != "&"

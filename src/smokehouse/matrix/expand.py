@@ -12,7 +12,7 @@ from typing import Any, Literal
 from smokehouse.document import Node, fold_key
 from smokehouse.engines.vllm.backends import BACKEND_VARIABLE, BACKENDS, find_backend
 from smokehouse.errors import BadInput, suggest
-from smokehouse.hardware.targets import X86, Target, arches_of, find_target
+from smokehouse.hardware.targets import ARM, X86, Target, find_target
 from smokehouse.matrix.pins import (
     PIN_KEYS,
     Invalid,
@@ -21,6 +21,7 @@ from smokehouse.matrix.pins import (
     parse_pin,
     parse_requirement,
 )
+from smokehouse.matrix.processors import arches_in, for_processor
 from smokehouse.matrix.schema import Settings
 from smokehouse.matrix.stack import Stack
 from smokehouse.reference import parse_reference
@@ -28,6 +29,7 @@ from smokehouse.reference import parse_reference
 MAX_STACKS = 1000
 AXES = ("python", "cuda", *PIN_KEYS)
 DEFAULT_BASE = "python:{python}-slim-trixie"
+_ARM_HALF = "-arm64"
 _ADDITIVE = ("packages", "constraints", "overrides", "apt", "exclude", "waive", "waive_failures")
 
 
@@ -42,10 +44,36 @@ def with_defaults(defaults: Settings, own: Settings) -> Settings:
     return defaults.model_copy(update=changes)
 
 
+def stacks_of(
+    file: Path, root: Node, name: str, defaults: Settings, own: Settings
+) -> Iterator[tuple["Entry", Stack]]:
+    whole = with_defaults(defaults, own)
+    arches = arches_in(whole) or [X86]
+    for arch in arches:
+        parts = (for_processor(each, arch, whole) for each in (defaults, own))
+        entry = Entry(file, root, name, *parts, arch=arch, is_split=len(arches) > 1)
+        stacks = list(entry.stacks())
+        if not stacks:
+            raise entry.refuse("exclude", "every combination is excluded.", "remove an exclusion.")
+        yield from ((entry, stack) for stack in stacks)
+
+
 class Entry:
-    def __init__(self, file: Path, root: Node, name: str, defaults: Settings, own: Settings):
+    """For one processor."""
+
+    def __init__(
+        self,
+        file: Path,
+        root: Node,
+        name: str,
+        defaults: Settings,
+        own: Settings,
+        *,
+        arch: str,
+        is_split: bool,
+    ) -> None:
         self.file, self.name, self.defaults, self.own = file, name, defaults, own
-        self.settings = with_defaults(defaults, own)
+        self.settings, self.arch, self.is_split = with_defaults(defaults, own), arch, is_split
         self.node = root.nearest("stacks", name)
         self.lines = {"": self.node.line}
         for section in (root.child("defaults"), self.node):
@@ -129,13 +157,14 @@ class Entry:
         lines = {pin.name: self.lines["packages"] for pin in extra}
         lines |= {pin.name: self.lines[key] for key, pin in named.items()}
         return Stack(
-            name=name,
+            name=name + _ARM_HALF if self.is_split and self.arch == ARM else name,
+            shared_tag=name if self.is_split else None,
             python=choice["python"],
             base=base,
             pins=pins,
             targets=targets,
             matrix_file=self.file,
-            arch=self.arch(targets),
+            arch=self.arch,
             cuda=choice.get("cuda"),
             as_of=self.as_of(),
             promises=self.promises(targets),
@@ -173,16 +202,12 @@ class Entry:
         if len({target.is_gpu for target in targets}) > 1:
             message = "a build of vLLM is for GPUs or for CPUs, and `targets` has both."
             raise self.refuse("targets", message, "make two stacks.")
+        if not targets[0].is_gpu and (self.is_split or self.arch != X86):
+            key = "targets" if self.is_split else "arch"
+            raise self.refuse(
+                key, "the CPU targets are x86-64's.", "give them a stack of their own."
+            )
         return targets
-
-    def arch(self, targets: tuple[Target, ...]) -> str:
-        arches = {self.settings.arch} if self.settings.arch else arches_of(self.settings.targets)
-        if len(arches) > 1:
-            message = "`targets` has cards of x86-64 hosts, and others of aarch64 hosts."
-            raise self.refuse("targets", message, "make two stacks, or write `arch`.")
-        if arches != {X86} and not targets[0].is_gpu:
-            raise self.refuse("arch", "the CPU targets are x86-64's.", "remove `arch`.")
-        return arches.pop()
 
     def for_gpus(self, key: str, targets: tuple[Target, ...]) -> bool:
         """In the defaults it passes over a CPU stack. In that stack itself it is a slip."""

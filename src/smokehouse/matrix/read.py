@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 from smokehouse.document import Node, fold_key, read_document
 from smokehouse.errors import BadInput, suggest
 from smokehouse.matrix import schema
-from smokehouse.matrix.expand import MAX_STACKS, Entry
+from smokehouse.matrix.expand import MAX_STACKS, stacks_of
 from smokehouse.matrix.pins import Invalid
 from smokehouse.matrix.stack import Matrix, Stack
 
@@ -46,16 +46,12 @@ def read_matrix(file: Path) -> Matrix:
         raise _refusal(file, root, min(error.errors(), key=_precedence)) from None
     stacks: dict[str, Stack] = {}
     for name, settings in written.stacks.items():
-        entry = Entry(file, root, name, written.defaults, settings)
-        before = len(stacks)
-        for stack in entry.stacks():
+        for entry, stack in stacks_of(file, root, name, written.defaults, settings):
             # Folder names ignore case on some systems.
             if stacks.setdefault(stack.name.lower(), stack) is not stack:
                 raise entry.refuse("", f"two stacks are named {stack.name}.", "rename one.")
-        if len(stacks) == before:
-            raise entry.refuse("exclude", "every combination is excluded.", "remove an exclusion.")
-        if len(stacks) > MAX_STACKS:
-            raise entry.refuse("", f"more than {MAX_STACKS} stacks.", "split the matrix.")
+            if len(stacks) > MAX_STACKS:
+                raise entry.refuse("", f"more than {MAX_STACKS} stacks.", "split the matrix.")
     sign = written.sign
     if sign and sign.key and "://" not in sign.key:
         sign = sign.model_copy(update={"key": str(file.parent.absolute() / sign.key)})

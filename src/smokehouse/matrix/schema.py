@@ -14,12 +14,12 @@ from pydantic import (
 
 from smokehouse.document import fold_key
 from smokehouse.engines.vllm.backends import find_backend
-from smokehouse.hardware.targets import find_target
+from smokehouse.hardware.targets import arches_of, find_target
 from smokehouse.matrix import fields as f
 from smokehouse.matrix.pins import Invalid
 
 GITHUB_ISSUER = "https://token.actions.githubusercontent.com"
-_BY_TARGET = f.distinct_keys(lambda key: str(find_target(key) or key))
+_BY_TARGET = f.distinct_keys(lambda key: f"{find_target(key) or key} {arches_of([key])}")
 _BY_BACKEND = f.distinct_keys(lambda key: str(find_backend(key) or key))
 _BY_PACKAGE = f.distinct_keys(canonicalize_name)
 
@@ -104,7 +104,7 @@ class Settings(_Section):
     xformers: Pins = Field([], description="Left out, it follows what vLLM declares.")
     flashinfer: Pins = Field([], description="Left out, it follows what vLLM declares.")
     as_of: f.AsOf = Field("", description="Nothing uploaded after this day is resolved; or none.")
-    targets: Annotated[list[f.TargetAsWritten], f.ONE_OR_MORE] = Field(
+    targets: Annotated[list[f.TargetName], f.ONE_OR_MORE] = Field(
         [], description="The hardware that the image is for."
     )
     backends: Annotated[dict[f.BackendName, Targets], _BY_BACKEND] = Field(
@@ -180,7 +180,7 @@ class Vulnerabilities(_Section):
     only_fixed: f.Switch = Field(False, description="Let only findings that have a fix block.")
     database_days: f.Count = Field(5, description="An older database gives no pass.")
     waive: list[VulnerabilityWaiver] = Field([], description="Findings that are accepted.")
-    skip_base: f.Reason | None = Field(None, description="Why a base without dpkg needs no scan.")
+    skip_base: f.Reason | None = Field(None, description="Why an unlisted base needs no scan.")
 
 
 class MatrixFile(_Section):

@@ -12,7 +12,7 @@ from smokehouse import actions
 from smokehouse.engines.vllm.requests import read_requests
 from smokehouse.engines.vllm.source import RUN_TIME_APT
 from smokehouse.errors import BadInput, suggest
-from smokehouse.hardware.targets import X86, Target, find_target
+from smokehouse.hardware.targets import X86, Target, find_arch, find_target, host_of
 from smokehouse.matrix import schema
 from smokehouse.matrix.pins import Pin
 from smokehouse.reference import parse_reference
@@ -47,6 +47,7 @@ class Stack:
     target_names: tuple[str, ...] = ()  # as they were written, since a product names its card
     runners: Mapping[str, list[str]] = field(default_factory=dict)
     arch: str = X86
+    shared_tag: str | None = None  # if its entry has an image for each processor
     patches: Mapping[str, list[str]] = field(default_factory=dict)  # files, by package
     compat: bool = False
     toolkit: bool = False
@@ -69,8 +70,9 @@ class Stack:
         return () if self.is_gpu else RUN_TIME_APT
 
     @property
-    def can_be_built(self) -> bool:
-        return self.arch == X86
+    def tag(self) -> str:
+        """The one that it is released under, which is its entry's name."""
+        return self.shared_tag or self.name
 
     def models_on(self, target: Target) -> list[str]:
         models = self.models.items()
@@ -114,9 +116,9 @@ class Matrix:
     sign: schema.Sign | None = None
     vulnerabilities: schema.Vulnerabilities | None = None
 
-    @property
-    def buildable(self) -> list[Stack]:
-        return [stack for stack in self.stacks if stack.can_be_built]
+    def released_with(self, stack: Stack) -> list[Stack]:
+        """Those of its tag: itself, and any for the other processor."""
+        return [each for each in self.stacks if each.tag == stack.tag]
 
     @property
     def chosen_registry(self) -> str | None:
@@ -139,37 +141,49 @@ Selection = list[tuple[Stack, tuple[Target, ...]]]
 
 
 def select(matrix: Matrix, words: Sequence[str]) -> Selection:
-    """The cells of any named stack on any named target. Every word must count for something."""
+    """The cells of any named stack, target and processor. Every word must count for something."""
     stacks: dict[str, set[str]] = {}
-    targets: dict[str, set[str]] = {}
-    stack_names = [stack.name for stack in matrix.stacks]
+    targets: list[str] = []
+    arches = set(filter(None, map(find_arch, words)))
     target_names = list(dict.fromkeys(t.name for stack in matrix.stacks for t in stack.targets))
     for word in words:
-        if matching := _matching(word, stack_names):
+        if matching := {s.name for s in matrix.stacks if _matches(word, s.name, s.tag)}:
             stacks[word] = matching
-        elif matching := _matching(str(find_target(word) or word), target_names):
-            targets[word] = matching
-        else:
-            fix = suggest(word, [*stack_names, *target_names])
+            arches.discard(str(find_arch(word)))
+        elif _matches(str(find_target(word) or word), *target_names):
+            targets.append(word)
+        elif not find_arch(word):
+            fix = suggest(word, [*(stack.name for stack in matrix.stacks), *target_names])
             raise BadInput(f"`{word}` matches no stack and no target.", fix, matrix.file)
-    wanted_stacks = set().union(*stacks.values()) or set(stack_names)
-    wanted_targets = set().union(*targets.values()) or set(target_names)
-    named = [stack for stack in matrix.stacks if stack.name in wanted_stacks]
-    chosen = [(s, tuple(t for t in s.targets if t.name in wanted_targets)) for s in named]
-    offered = list(dict.fromkeys(t.name for stack in named for t in stack.targets))
-    for word, matching in targets.items():
-        if matching.isdisjoint(offered):
+    wanted = set().union(*stacks.values())
+    named = [stack for stack in matrix.stacks if stack.name in wanted or not wanted]
+    if not (named := [stack for stack in named if stack.arch in arches or not arches]):
+        raise BadInput(f"no such stack is for {min(arches)}.", "leave that word out.", matrix.file)
+    for word in targets:
+        if not any(cells_named(word, stack) for stack in named):
+            offered = (target.name for stack in named for target in stack.targets)
             message = f"{named[0].name} has no target `{word}`."
             raise BadInput(message, suggest(word, offered), named[0].where("targets"))
-    selection = [(stack, cells) for stack, cells in chosen if cells]
+    selection = []
+    for stack in named:
+        chosen = {target for word in targets or ["*"] for target in cells_named(word, stack)}
+        if chosen:
+            selection.append((stack, tuple(each for each in stack.targets if each in chosen)))
     for word, matching in stacks.items():
         if matching.isdisjoint(stack.name for stack, _ in selection):
-            stack = next(stack for stack in named if stack.name in matching)
-            message = f"`{word}` has none of the targets {', '.join(targets)}."
+            stack = next(stack for stack in matrix.stacks if stack.name in matching)
+            message = f"`{word}` has none of the targets {', '.join([*targets, *arches])}."
             fix = f"name one of {', '.join(map(str, stack.targets))}, or leave that stack out."
             raise BadInput(message, fix, stack.where("targets"))
     return selection
 
 
-def _matching(word: str, names: list[str]) -> set[str]:
-    return {name for name in names if fnmatchcase(name.lower(), word.lower())}
+def cells_named(word: str, stack: Stack) -> list[Target]:
+    """Of an entry's two images, a product names the one for its own host."""
+    if stack.shared_tag and find_target(word) and host_of(word) not in (None, stack.arch):
+        return []
+    return [each for each in stack.targets if _matches(str(find_target(word) or word), each.name)]
+
+
+def _matches(word: str, *names: str) -> bool:
+    return any(fnmatchcase(name.lower(), word.lower()) for name in names)

@@ -73,7 +73,7 @@ class Doctor:
     @cached_property
     def _locks(self) -> dict[str, Lock | BadInput]:
         locks: dict[str, Lock | BadInput] = {}
-        for stack in self.matrix.buildable:
+        for stack in self.matrix.stacks:
             try:
                 current_context(stack, lock := current_lock(stack))
                 locks[stack.name] = lock
@@ -102,7 +102,7 @@ class Doctor:
         return f"there is room for the largest stack, {largest.stack}."
 
     def _gpu_runtime(self) -> str:
-        if not any(stack.is_gpu for stack in self.matrix.buildable):
+        if not any(stack.is_gpu for stack in self.matrix.stacks):
             return "no stack needs one."
         if not shutil.which("nvidia-smi"):
             message = "this machine has no NVIDIA driver, so its cells stop at launch."
@@ -147,7 +147,7 @@ class Doctor:
     def _runners(self) -> str:
         without = dict.fromkeys(
             target.name
-            for stack in self.matrix.buildable
+            for stack in self.matrix.stacks
             for target in stack.targets
             if stack.required.get(target.name, "forward") == "forward"
             if target.name not in stack.runners

@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import Any
 
 from smokehouse.errors import BadInput, SmokehouseError, Unavailable
-from smokehouse.hardware.targets import Target
+from smokehouse.hardware.targets import ARM, X86, Target
 from smokehouse.image.context import context_of
 from smokehouse.image.disk import check_disk_for_pull
 from smokehouse.image.request import Options
@@ -27,8 +27,8 @@ from smokehouse.smoke.cluster import image_by_digest
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import Sources, read_sources
 
-HOSTED = ("ubuntu-latest",)
-# With the plan, the gate and the canary's job for the newest vLLM, that is 253 of GitHub's 256.
+HOSTED = {X86: ("ubuntu-latest",), ARM: ("ubuntu-24.04-arm",)}
+# With the plan, the gate and the canary's jobs for the newest vLLM, that is 254 of GitHub's 256.
 MAX_STACK_JOBS, MAX_SMOKE_JOBS = 50, 150
 # A cell serves the built-in model and each of the user's. With nothing compiled, each may take a
 # quarter of an hour, and so many leave a job far from its limit of three hours.
@@ -52,16 +52,24 @@ class Job:
         (stack, targets), *others = self.work
         title = f"{stack.name} and {len(others)} more" if others else stack.name
         if others:
-            return title if self.runner == HOSTED else f"{title} on {self.runner[-1]}"
-        if self.runner == HOSTED and targets == stack.targets:
+            return title if self.runner in HOSTED.values() else f"{title} on {self.runner[-1]}"
+        if self.runner in HOSTED.values() and targets == stack.targets:
             return title
         return f"{title} on {', '.join(map(str, targets))}"
 
 
 def stack_jobs(matrix: Matrix) -> list[Job]:
-    work = [(stack, stack.targets) for stack in matrix.buildable]
-    count = min(MAX_STACK_JOBS, len(work))
-    return [Job(HOSTED, work[start::count]) for start in range(count)]
+    """Each is on a runner with the processor of its stacks."""
+    arches, jobs = _arches_of(matrix), []
+    for arch in arches:
+        work = [(stack, stack.targets) for stack in matrix.stacks if stack.arch == arch]
+        count = min(MAX_STACK_JOBS // len(arches), len(work))
+        jobs += [Job(HOSTED[arch], work[start::count]) for start in range(count)]
+    return jobs
+
+
+def _arches_of(matrix: Matrix) -> list[str]:
+    return [arch for arch in HOSTED if any(stack.arch == arch for stack in matrix.stacks)]
 
 
 def _parts_of(stack: Stack, targets: list[Target]) -> Iterator[Work]:
@@ -88,10 +96,11 @@ def _joined(parts: list[Work]) -> list[Work]:
 def smoke_jobs(matrix: Matrix) -> list[Job]:
     """Where GitHub allows too few jobs, each takes several parts."""
     by_runner: dict[tuple[str, ...], list[Work]] = {}
-    for stack in matrix.buildable:
+    for stack in matrix.stacks:
         own: dict[tuple[str, ...], list[Target]] = {}
         for target in stack.targets:
-            own.setdefault(tuple(stack.runners.get(target.name, HOSTED)), []).append(target)
+            labels = stack.runners.get(target.name, HOSTED[stack.arch])
+            own.setdefault(tuple(labels), []).append(target)
         for runner, targets in own.items():
             by_runner.setdefault(runner, []).extend(_parts_of(stack, targets))
     spare, wanted = MAX_SMOKE_JOBS - len(by_runner), sum(map(len, by_runner.values()))
@@ -115,11 +124,14 @@ def plan_of(matrix: Matrix, skipped: Container[str]) -> dict[str, list[dict[str,
         return [{"number": n, "title": job.title, "runner": job.runner} for n, job in busy]
 
     builds = stack_jobs(matrix)
-    newest = {"number": len(builds), "title": "the newest vLLM", "runner": HOSTED}
+    newest = []
+    for number, arch in enumerate(_arches_of(matrix), start=len(builds)):
+        title = "the newest vLLM" if arch == X86 else f"the newest vLLM on {arch}"
+        newest.append({"number": number, "title": title, "runner": HOSTED[arch]})
     return {
         "build": listed(builds),
         "smoke": listed(smoke_jobs(matrix)),
-        "canary": [*listed(builds), newest],
+        "canary": [*listed(builds), *newest],
     }
 
 
@@ -145,7 +157,7 @@ def lacking_setting(stack: Stack, sources: Sources) -> str | None:
 def skipped_stacks(matrix: Matrix) -> dict[str, str]:
     """Each with its reason."""
     sources = read_sources(matrix.file.parent)
-    reasons = {stack.name: lacking_setting(stack, sources) for stack in matrix.buildable}
+    reasons = {stack.name: lacking_setting(stack, sources) for stack in matrix.stacks}
     return {name: reason for name, reason in reasons.items() if reason}
 
 
@@ -163,14 +175,17 @@ def commands_of_job(
     matrix: Matrix, step: str, number: int | None, ends_at: float, progress: Progress
 ) -> Iterator[Preparation]:
     skipped = skipped_stacks(matrix)
-    wanted = [stack for stack in matrix.buildable if stack.name not in skipped]
+    wanted = [stack for stack in matrix.stacks if stack.name not in skipped]
     jobs = smoke_jobs(matrix) if step == "smoke" else stack_jobs(matrix)
     if step == "release":
         yield partial(_for_all, ["release", "--allow-candidates"], wanted, progress)
     elif step == "scan":
         yield from [lambda: ["scan"]] if matrix.vulnerabilities else []
-    elif step == "canary" and number == len(jobs):
-        yield partial(_for_all, ["canary", "--only=newest"], wanted, progress)
+    elif step == "canary" and (
+        arch := dict(enumerate(_arches_of(matrix), len(jobs))).get(number or 0)
+    ):
+        if stacks := [stack for stack in wanted if stack.arch == arch]:
+            yield partial(_for_all, ["canary", "--only=newest", arch], stacks, progress)
     elif number is None or number not in range(len(jobs)):
         fix = "see `smokehouse nightly plan`."
         raise BadInput(f"--job must be from 0 to {len(jobs) - 1}.", fix)
@@ -194,10 +209,11 @@ def _prepare(
     if not is_first:
         forget_images()
     lock_if_it_never_was(stack, progress)
+    alone = [stack.name, stack.arch] if stack.shared_tag else [stack.name]
     if step == "build":
-        return ["build", stack.name, "--push"]
+        return ["build", *alone, "--push"]
     if step == "canary":
-        return ["canary", stack.name, "--only=today"]
+        return ["canary", *alone, "--only=today"]
     if (minutes := (ends_at - time.time()) / 60) <= 0:
         message = f"this job's time was up before it came to {stack.name}."
         raise Unavailable(message, "raise --minutes and the job's limit, or split the matrix.")
@@ -207,4 +223,4 @@ def _prepare(
         check_disk_for_pull(lock, engine.data_folder)
     # What each cell must reach is the gate's to say. Here, only a failure is one.
     options = [f"--image={image}", "--require=audit", f"--minutes={minutes}", "--push-caches"]
-    return ["smoke", stack.name, *map(str, targets), *options]
+    return ["smoke", *alone, *map(str, targets), *options]

@@ -1,10 +1,12 @@
 """Make a runner ready for a job: room on its disk, and a login to the registry."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
 from pathlib import Path
+from typing import Any
 
 from smokehouse import actions
 from smokehouse.cache import prune
@@ -13,6 +15,7 @@ from smokehouse.nightly import github
 from smokehouse.parallel import run_child
 from smokehouse.progress import Progress, human_size
 from smokehouse.reference import parse_reference
+from smokehouse.stored import read_json
 
 # The toolchains on GitHub's Ubuntu image that take the most room, and that no job here uses.
 _UNUSED = (
@@ -26,6 +29,7 @@ _UNUSED = (
 BUILDKIT = (
     "moby/buildkit:v0.29.0@sha256:0039c1d47e8748b5afea56f4e85f14febaf34452bd99d9552d2daa82262b5cc5"
 )
+_LARGEST_SETTINGS = 2**22
 _AMAZON = re.compile(r"\d+\.dkr\.ecr\.([\w-]+)\.amazonaws\.com")
 
 
@@ -77,6 +81,20 @@ def login_for(host: str) -> tuple[str | None, str | None]:
     return None, None
 
 
+def _keep_other_logins(usual: Path, own: Path, host: str) -> None:
+    """A base may be in another registry. A store that outlasts the job is not taken along."""
+    if not usual.is_file() or usual == own:
+        return
+    settings: Any = read_json(usual, _LARGEST_SETTINGS, "mend the runner's Docker settings.")
+    helpers = dict(settings.get("credHelpers", {}))
+    if store := settings.pop("credsStore", None):
+        helpers = dict.fromkeys(settings.get("auths", {}), store) | helpers
+    is_other = {name: helper for name, helper in helpers.items() if host not in name}
+    settings.pop("currentContext", None)
+    own.touch(mode=0o600)
+    own.write_text(json.dumps(settings | {"credHelpers": is_other}), encoding="utf-8")
+
+
 def log_in(repository: str, progress: Progress) -> None:
     """Into a Docker configuration that ends with the job, so the runner's own is not touched."""
     host = parse_reference(repository).host or "docker.io"
@@ -90,6 +108,7 @@ def log_in(repository: str, progress: Progress) -> None:
     for name in ("cli-plugins", "certs.d"):
         if (usual / name).is_dir() and not (own / name).exists():
             (own / name).symlink_to((usual / name).resolve())
+    _keep_other_logins(usual / "config.json", own / "config.json", host)
     done = run_child(
         "docker",
         f"--config={own}",

@@ -36,7 +36,7 @@ def pushed_artifact(
         "artifactType": list(files)[-1],
         "config": pushed("application/vnd.oci.empty.v1+json", {}),
         "layers": [pushed(kind, content) for kind, content in files.items()],
-        "subject": {"mediaType": image.media_type, "digest": image.digest, "size": len(image.data)},
+        "subject": image.descriptor,
     }
     return Manifest(json.dumps(manifest).encode(), MANIFEST_TYPE)
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from smokehouse.errors import Broken, SmokehouseError, Unavailable, tail
 from smokehouse.hardware.systems import numbers
-from smokehouse.oci.engine import Engine
+from smokehouse.hardware.targets import OCI_ARCHES
+from smokehouse.oci.engine import EMULATE, Engine
 from smokehouse.oci.layout import EPOCH, Image
 from smokehouse.parallel import run_child
 
@@ -28,6 +29,7 @@ _INFRASTRUCTURE = {
         "An engine with no bridge needs --network host."
     ),
     r"Killed signal terminated": "give the engine more memory, or set MAX_JOBS in `source: env:`.",
+    r"exec format error": EMULATE,
     r"network bridge not found": "this engine has no bridge: pass --network host.",
     r"rpc error|error reading from server|Cannot connect to": "check the engine, and try again.",
 }
@@ -41,6 +43,7 @@ class Request:
     secrets: Mapping[str, Path]
     network: str | None
     no_cache: bool
+    arch: str
 
 
 def check_builder(engine: Engine) -> None:
@@ -87,7 +90,8 @@ def build_files(request: Request, stage: str, folder: Path) -> None:
 
 
 def _run(request: Request, stage: str | None, output: str) -> None:
-    command = ["docker", "buildx", "build", "--platform=linux/amd64", "--progress=plain"]
+    command = ["docker", "buildx", "build", "--progress=plain"]
+    command.append(f"--platform=linux/{OCI_ARCHES[request.arch]}")
     command += ["--provenance=false", "--sbom=false", f"--output={output}"]
     command += [f"--target={stage}"] if stage else []
     command += [f"--build-context={name}={path}" for name, path in request.named_contexts.items()]

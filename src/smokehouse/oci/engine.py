@@ -5,6 +5,7 @@ import io
 import sys
 import tarfile
 import threading
+import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -25,6 +26,8 @@ from smokehouse.parallel import if_killed
 from smokehouse.verbose import cache_hit
 
 CONTAINER_LABEL = "io.smokehouse.probe"
+EMULATE = "use a machine with that processor, or install qemu-user-static where the engine runs."
+_SYSTEM_CONTAINERD = "/run/containerd/containerd.sock"
 _PATIENCE = 3600  # seconds; an engine unpacks a large image before it answers
 _REMOVE = (
     "import docker, sys\n"
@@ -40,11 +43,6 @@ class NotStarted(Unavailable):
     def __init__(self, reason: str) -> None:
         super().__init__(f"the engine could not start a container: {reason}", "check its log.")
         self.reason = reason
-
-
-def no_emulator(arch: str) -> Unavailable:
-    fix = f"use a machine with {arch}, or install qemu-user-static where the engine runs."
-    return Unavailable(f"this engine cannot run programs for {arch}.", fix)
 
 
 @dataclass(frozen=True)
@@ -112,7 +110,16 @@ class Engine:
     def data_folder(self) -> Path | None:
         """Where the engine keeps images, if that is on this machine."""
         folder = Path(self._info["DockerRootDir"])
+        if self.has_containerd_store and self._uses_system_containerd:
+            folder = containerd_root(Path("/etc/containerd/config.toml"))
         return folder if self.is_local and folder.exists() else None
+
+    @property
+    def _uses_system_containerd(self) -> bool:
+        """Or else it runs one of its own, under its own folder. Docker 27 began to say which."""
+        if said := self._info.get("Containerd"):
+            return bool(said.get("Address") == _SYSTEM_CONTAINERD)
+        return Path(_SYSTEM_CONTAINERD).exists()
 
     def image_id(self, reference: str) -> str | None:
         with _asking_to(f"look for {reference}"):
@@ -147,7 +154,7 @@ class Engine:
         with contextlib.suppress(NotStarted):
             if b"".join(self.run(trial, {}, 120)).strip() == b"42":
                 return
-        raise no_emulator(str(arch))
+        raise Unavailable(f"this engine cannot run programs for {arch}.", EMULATE)
 
     def tag(self, image_id: str, name: str) -> None:
         with _asking_to(f"tag {name}"):
@@ -269,6 +276,12 @@ class Engine:
         # An image that replaced one with the same layers only borrows their unpacked files, and a
         # containerd store may collect those just now. Asked again, the engine unpacks them anew.
         return create()
+
+
+def containerd_root(settings: Path) -> Path:
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        return Path(tomllib.loads(settings.read_text(encoding="utf-8"))["root"])
+    return Path("/var/lib/containerd")
 
 
 class _Stream(io.RawIOBase):

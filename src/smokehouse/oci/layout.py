@@ -19,6 +19,7 @@ from smokehouse.files import chunks_of, link_or_copy, write_text
 EPOCH = 315532800
 REF_NAME = "org.opencontainers.image.ref.name"
 MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
+INDEX_TYPE = "application/vnd.oci.image.index.v1+json"
 _LAYOUT_MARK = '{"imageLayoutVersion":"1.0.0"}'
 
 Descriptor = dict[str, Any]
@@ -28,9 +29,8 @@ def _blob_name(digest: str) -> str:
     return "blobs/" + digest.replace(":", "/")
 
 
-def _index(manifests: list[Descriptor]) -> str:
-    media_type = "application/vnd.oci.image.index.v1+json"
-    return json.dumps({"schemaVersion": 2, "mediaType": media_type, "manifests": manifests})
+def index_of(manifests: list[Descriptor]) -> str:
+    return json.dumps({"schemaVersion": 2, "mediaType": INDEX_TYPE, "manifests": manifests})
 
 
 def check_destination(folder: Path) -> None:
@@ -95,7 +95,7 @@ class Image:
             listed = json.loads(index.read_bytes())["manifests"] if index.exists() else []
             others = [m for m in listed if m.get("annotations", {}).get(REF_NAME) != name]
             named = self.descriptor | {"annotations": {REF_NAME: name}}
-            write_text(index, _index([*others, named]))
+            write_text(index, index_of([*others, named]))
 
     def archive(self, name: str, without: Sequence[str] = ()) -> Iterator[bytes]:
         """A tar stream for `docker load`. manifest.json is for engines with no containerd store."""
@@ -110,7 +110,7 @@ class Image:
         }
         texts = {
             "oci-layout": _LAYOUT_MARK,
-            "index.json": _index([self.descriptor | {"annotations": annotations}]),
+            "index.json": index_of([self.descriptor | {"annotations": annotations}]),
             "manifest.json": json.dumps([legacy]),
         }
         for file, text in texts.items():
@@ -139,7 +139,7 @@ def write_image(
     manifest["config"] = add("application/vnd.oci.image.config.v1+json", config)
     image = Image(folder, add(MANIFEST_TYPE, manifest))
     write_text(folder / "oci-layout", _LAYOUT_MARK)
-    write_text(folder / "index.json", _index([image.descriptor]))
+    write_text(folder / "index.json", index_of([image.descriptor]))
     return image
 
 

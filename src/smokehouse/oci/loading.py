@@ -11,10 +11,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from smokehouse.errors import Unavailable
+from smokehouse.errors import BadInput, Unavailable
 from smokehouse.files import cache_folder, write_text
 from smokehouse.oci.engine import Engine
 from smokehouse.oci.layout import Image
+from smokehouse.oci.registry import Repository
+from smokehouse.progress import Progress
+from smokehouse.reference import parse_reference
 from smokehouse.stored import Frozen
 from smokehouse.verbose import cache_hit
 
@@ -61,4 +64,22 @@ def load(engine: Engine, image: Image, name: str, advance: Callable[[int], None]
     with suppress(FileNotFoundError):
         for old in sorted(_notes(), key=lambda path: path.stat().st_mtime)[:-_NOTES_KEPT]:
             old.unlink()
+    return image_id
+
+
+def image_for(engine: Engine, name: str, arch: str, progress: Progress) -> str:
+    """The engine's image of that name for a processor, pulled if it has none."""
+    image_id = engine.image_id(name)
+    if not (image_id and engine.arch_of(image_id) == arch):
+        reference = parse_reference(name)
+        # Of a list of images, an engine starts the one for its own processor.
+        if arch != engine.arch and (reference.host or not image_id):
+            own = Repository(reference).image_at(reference.version, arch)
+            name = f"{reference.name}@{own.digest}" if own else name
+        if reference.host or not image_id:
+            with progress.step(f"Pulling {name}"):
+                image_id = engine.pull(name, arch)
+    if not image_id or engine.arch_of(image_id) != arch:
+        raise BadInput(f"{name} is no image for {arch}.", "name one that is, or other targets.")
+    engine.require_running(image_id)
     return image_id

@@ -1,10 +1,15 @@
-"""The few calls of the distribution API that we need, with the user's Docker credentials."""
+"""The few calls of the distribution API that we need, with the user's Docker credentials.
+
+A release turns on whether a tag is absent or the registry is down. crane exits with 1 for both,
+and oras-py raises one ValueError for both. Neither waits as `Retry-After` asks, or reads Docker's
+certs.d. So these calls are our own.
+"""
 
 import hashlib
 import json
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -12,13 +17,15 @@ from urllib.parse import urljoin, urlsplit
 
 import docker.auth
 import requests
+import urllib3
 from docker.errors import DockerException
 from requests.utils import parse_dict_header
 
 from smokehouse import actions
 from smokehouse.errors import BadInput, Unavailable
 from smokehouse.files import CHUNK, replacing, sha256_of
-from smokehouse.oci.layout import MANIFEST_TYPE, Descriptor, Image
+from smokehouse.hardware.targets import OCI_ARCHES, find_arch
+from smokehouse.oci.layout import INDEX_TYPE, MANIFEST_TYPE, Descriptor, Image, index_of
 from smokehouse.oci.trust import RegistryTrust
 from smokehouse.parallel import in_threads
 from smokehouse.reference import Reference
@@ -27,8 +34,8 @@ from smokehouse.wheels.session import retries
 _HUB = ("docker.io", "index.docker.io")
 _HUB_API = "registry-1.docker.io"
 _MANIFEST_TYPES = (
-    "application/vnd.oci.image.index.v1+json",
-    "application/vnd.oci.image.manifest.v1+json",
+    INDEX_TYPE,
+    MANIFEST_TYPE,
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 )
@@ -36,6 +43,9 @@ _ACCEPT = {"Accept": ", ".join(_MANIFEST_TYPES)}
 _TIMEOUT = (15, 300)
 _UPLOAD_TIMEOUT = 300  # The first of two timeouts would also limit each write.
 _PARALLEL = 4
+_WRAPPERS = (requests.ConnectionError, urllib3.exceptions.HTTPError)
+_NO_SUCH_API = (400, 404, 405, 406)
+_LONGEST_WAIT = 300  # seconds. A limit that lasts longer is reported at once.
 _LINK_THE_PACKAGE = (
     " A workflow may write a package that was first pushed from a shell only if the two are "
     "linked: set `repository` in the matrix, or give the repository Actions access to the package."
@@ -52,6 +62,25 @@ class Manifest(NamedTuple):
     @property
     def digest(self) -> str:
         return f"sha256:{hashlib.sha256(self.data).hexdigest()}"
+
+    @property
+    def config_digest(self) -> str:
+        return str(json.loads(self.data)["config"]["digest"])
+
+    @property
+    def descriptor(self) -> Descriptor:
+        return {"mediaType": self.media_type, "digest": self.digest, "size": len(self.data)}
+
+
+def joined(images: Mapping[str, Manifest]) -> Manifest:
+    """What one tag names for these, by processor: a list of them, or the only one."""
+    if len(images) == 1:
+        return next(iter(images.values()))
+    entries = [
+        image.descriptor | {"platform": {"architecture": OCI_ARCHES[arch], "os": "linux"}}
+        for arch, image in images.items()
+    ]
+    return Manifest(index_of(entries).encode(), INDEX_TYPE)
 
 
 class Identity(NamedTuple):
@@ -87,10 +116,42 @@ class Repository:
             raise self._other_bytes(name)
         return manifest
 
+    def digest_at(self, name: str) -> str | None:
+        """By HEAD, which Docker Hub does not count as a pull."""
+        response = self._call("HEAD", f"manifests/{name}", headers=_ACCEPT, allow=(404,))
+        if response.status_code == 404:
+            return None
+        if digest := response.headers.get("Docker-Content-Digest"):
+            return digest
+        return manifest.digest if (manifest := self.manifest(name)) else None
+
     def digest_of(self, tag: str) -> str:
-        if not (manifest := self.manifest(tag)):
+        if not (digest := self.digest_at(tag)):
             raise BadInput(f"{self._url} has no tag `{tag}`.", "correct the image's name.")
-        return manifest.digest
+        return digest
+
+    def referrers(self, digest: str) -> list[Descriptor]:
+        """The artifacts whose subject it is. A registry without that API has them under a tag."""
+        found: list[Descriptor] = []
+        page: str | None = f"referrers/{digest}"
+        while page:
+            response = self._call("GET", page, allow=() if found else _NO_SUCH_API)
+            if not response.ok:
+                listing = self.manifest(digest.replace(":", "-"))
+                return list(json.loads(listing.data).get("manifests", ())) if listing else []
+            found += self._parsed(response).get("manifests") or []
+            page = response.links.get("next", {}).get("url")
+        return found
+
+    def list_as_referrer(self, artifact: Manifest) -> None:
+        """Under that tag, unless the registry lists it by itself."""
+        document = json.loads(artifact.data)
+        subject = document["subject"]["digest"]
+        listed = self.referrers(subject)
+        if all(each["digest"] != artifact.digest for each in listed):
+            entry = artifact.descriptor | {"artifactType": document["artifactType"]}
+            listing = Manifest(index_of([*listed, entry]).encode(), INDEX_TYPE)
+            self.put_manifest(subject.replace(":", "-"), listing)
 
     def tags(self) -> list[str]:
         tags: list[str] = []
@@ -108,7 +169,7 @@ class Repository:
 
     def put_tag(self, tag: str, manifest: Manifest) -> None:
         """Where tags are immutable, even writing the same image again is refused."""
-        if (found := self.manifest(tag)) is None or found.digest != manifest.digest:
+        if self.digest_at(tag) != manifest.digest:
             self.put_manifest(tag, manifest)
 
     def put_blob(self, digest: str, content: Path | bytes) -> bool:
@@ -162,7 +223,7 @@ class Repository:
     def config_of(self, digest: str) -> dict[str, Any]:
         manifest = self._parsed(self._call("GET", f"manifests/{digest}", headers=_ACCEPT))
         if "config" not in manifest:
-            raise BadInput(f"{digest} is a list of images.", "name the digest of the amd64 image.")
+            raise BadInput(f"{digest} is a list of images.", "name the digest of one of them.")
         return self._parsed(self._call("GET", f"blobs/{manifest['config']['digest']}"))
 
     def download_blob(self, digest: str, path: Path) -> None:
@@ -187,20 +248,32 @@ class Repository:
         manifest = self._parsed(self._call("GET", f"manifests/{digest}", headers=_ACCEPT))
         return [layer["digest"] for layer in manifest["layers"]]
 
-    def image_at(self, name: str) -> Identity | None:
-        """The x86-64 Linux image that a tag or a digest names, alone or in a list of images."""
+    def image_at(self, name: str, arch: str) -> Identity | None:
+        """The image that a tag or a digest names. Of a list, the one for Linux on `arch`."""
         if not (named := self.manifest(name)):
             return None
         try:
             document, digest = json.loads(named.data), named.digest
             for entry in document.get("manifests", []):
-                if entry.get("platform", {}).get("architecture") == "amd64":
+                where = {"os": "linux"} | entry.get("platform", {})
+                if (where["os"], where.get("architecture")) == ("linux", OCI_ARCHES[arch]):
                     image = self.manifest(digest := entry["digest"])
                     document = json.loads(image.data) if image else {}
                     break
             return Identity(digest, document["config"]["digest"], named.digest)
         except (ValueError, KeyError):
             return None
+
+    def images_at(self, name: str) -> dict[str, Identity]:
+        """Each by its processor."""
+        found: dict[str, Identity] = {}
+        for arch in OCI_ARCHES:
+            image = self.image_at(name, arch)
+            if image and image.digest == image.listed_in:
+                in_oci = self.config_of(image.digest).get("architecture", "amd64")
+                return {find_arch(in_oci) or in_oci: image}
+            found |= {arch: image} if image else {}
+        return found
 
     def push(self, image: Image, tag: str, advance: Callable[[int], None]) -> int:
         """Returns how many bytes the registry lacked."""
@@ -227,9 +300,10 @@ class Repository:
             try:
                 return work()
             except (requests.RequestException, DockerException) as error:
-                if not _may_pass(error) or attempt >= retries():
+                pause = _asked_to_wait(error) or 4**attempt
+                if not _may_pass(error) or attempt >= retries() or pause > _LONGEST_WAIT:
                     raise self._failure(error) from None
-            time.sleep(2**attempt / 2)
+            time.sleep(pause)
             attempt += 1
 
     def _failure(self, error: Exception) -> Unavailable:
@@ -244,7 +318,9 @@ class Repository:
             fix = f"check the repository's name, and run `docker login {self.host}`."
             if self.host == actions.own_registry():
                 fix += _LINK_THE_PACKAGE
-        return Unavailable(f"the registry {self.host} failed: {error}{said}", fix)
+        elif seconds := _asked_to_wait(error):
+            fix = f"it limits its rate. Try again in {seconds / 60:.0f} minutes, or log in."
+        return Unavailable(f"the registry {self.host} failed: {_root_of(error)}{said}", fix)
 
     def _call_once(
         self, method: str, path: str, allow: tuple[int, ...] = (), **options: Any
@@ -297,6 +373,22 @@ class Repository:
             signed = requests.Request("GET", self._url, auth=login).prepare()
             self._authorization = str(signed.headers["Authorization"])
         self._may_push = to_push
+
+
+def _root_of(error: BaseException) -> BaseException:
+    """requests wraps the system's own words in those of two libraries."""
+    while isinstance(error, _WRAPPERS) and (inner := error.__cause__ or error.__context__):
+        error = inner
+    return error
+
+
+def _asked_to_wait(error: Exception) -> float | None:
+    response = getattr(error, "response", None)
+    if response is None or not (header := response.headers.get("Retry-After")):
+        return None
+    with suppress(urllib3.exceptions.InvalidHeader):
+        return urllib3.Retry().parse_retry_after(header)
+    return None
 
 
 def _may_pass(error: Exception) -> bool:

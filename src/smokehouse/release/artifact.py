@@ -64,13 +64,13 @@ def pull_failures(stack: Stack, registry: Repository, tags: Collection[str]) -> 
     pattern = re.compile(rf"{re.escape(stack.name)}-([0-9a-f]{{12}})\.failure-(\w+)")
     failures = list(filter(None, map(pattern.fullmatch, tags)))
     built = [build.digest for build in builds_of(stack)[:1]]
-    if not tags and any(map(registry.manifest, [stack.name, *built])):
+    if not tags and any(map(registry.digest_at, [stack.tag, *built])):
         # A push always writes a tag, so the list is at fault, and it may hide a failure.
         raise Unavailable("the registry holds the image, and lists no tag.", _TRY_AGAIN)
     if not failures:
         return
     digests = {digest for build in builds_of(stack) for digest in build.digests}
-    wanted = set(map(short_digest, digests.union(registry.image_at(stack.name) or ())))
+    wanted = set(map(short_digest, digests.union(registry.image_at(stack.tag, stack.arch) or ())))
     held = _tagged(stack)
     for found in (each for each in failures if each[1] in wanted and each[0] not in held):
         if not (data := file_of(registry, found[0], FAILURE_TYPE)):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from smokehouse.errors import BadInput, Unavailable, suggest
-from smokehouse.hardware.targets import Target
+from smokehouse.hardware.targets import X86, Target
 from smokehouse.image.contents import CACHE
 from smokehouse.lock.lockfile import current_lock
 from smokehouse.matrix.stack import Stack
@@ -26,6 +26,7 @@ _ASK_HEALTH = "import urllib.request as r; r.urlopen('http://127.0.0.1:{}/health
 class Service:
     model: str
     target: Target
+    arch: str
     image: str  # by digest
     proof: dict[str, Any]  # see `proven_models`
     folder: Path  # that a model's path starts from
@@ -34,6 +35,7 @@ class Service:
     def name(self) -> str:
         """As a name in DNS, which begins with a letter."""
         name = re.sub("[^a-z0-9]+", "-", f"{self.model[:45]}-{self.target}".lower()).strip("-")
+        name += "" if self.arch == X86 else "-arm"
         return name if name[0].isalpha() else f"model-{name}"
 
     @property
@@ -72,8 +74,11 @@ def service_for(
         raise Unavailable(
             f"{stack.name} has no live release.", f"see `smokehouse status {stack.name}`."
         )
-    proven = history.evidence_of(history.live.tag).get("models", {}).get(target.name, {})
-    proven = proven | _proven_here(stack, target, history.serving)
+    if not (evidence := history.images_of(history.live.tag).get(stack.arch)):
+        message = f"{history.live.tag} has no image for {stack.arch}."
+        raise Unavailable(message, f"see `smokehouse status {stack.tag}`.")
+    proven = evidence.get("models", {}).get(target.name, {})
+    proven = proven | _proven_here(stack, target, evidence["digest"])
     if model not in proven and model not in stack.models:
         raise BadInput(
             f"{stack.name} has no model `{model}`.", suggest(model, [*stack.models, *proven])
@@ -82,7 +87,7 @@ def service_for(
         message = f"{model} is not proven on {target} with {history.live.tag}."
         raise Unavailable(message, f"run `smokehouse smoke {stack.name} {target}` on that image.")
     image = f"{repository}@{history.serving}"
-    return Service(model, target, image, proven[model], stack.matrix_file.parent)
+    return Service(model, target, stack.arch, image, proven[model], stack.matrix_file.parent)
 
 
 def for_kubernetes(service: Service) -> list[dict[str, Any]]:
@@ -123,7 +128,7 @@ def for_kubernetes(service: Service) -> list[dict[str, Any]]:
     pod = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # A Service named vllm would set VLLM_PORT, which vLLM reads.
-        **placement_of(service.target, Nodes({})),
+        **placement_of(service.target, service.arch, Nodes({})),
         "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
         "containers": [container],
     }

@@ -152,6 +152,9 @@ def _notes(stack: Stack, evidence: TargetEvidence) -> Iterator[str]:
     if evidence.proven == "launch":
         own = " The numbers of the stack's own `models` were not compared." if stack.models else ""
         yield f"its numbers were right on a virtual card, which runs no machine code.{own}"
+    passes = (run for run in evidence.checks if run.check.outcome == "pass")
+    if any(run.cell and run.cell.emulated for run in passes if run.check.rung != "audit"):
+        yield f"it was probed under an emulator of {stack.arch}."
     yield from describe_disputes(evidence)
     failures = (*evidence.failures, *evidence.unplaced)
     for check, reason in {run.check.name: run.waived for run in failures if run.waived}.items():

@@ -112,7 +112,7 @@ class Row:
         if not (self.release and self.release.serving):
             return None
         tag = f":{self.release.live}" if self.release.live else ""
-        return f"{self.release.repository}{tag}@{self.release.serving}"
+        return f"{self.release.repository}{tag}@{self.release.serving_list or self.release.serving}"
 
 
 @dataclass(frozen=True)

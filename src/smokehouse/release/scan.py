@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
@@ -17,6 +18,7 @@ from smokehouse.results.cells import Outcome
 from smokehouse.tools import program
 
 _MOST_LISTED = 20
+_OF_A_SYSTEM = ("pkg:deb/", "pkg:rpm/")
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,14 @@ class Scan:
 
 
 def _run_grype(sbom: dict[str, Any]) -> dict[str, Any]:
-    """A file of settings could hide findings, so it is given an empty one. Its variables hold."""
+    """Settings could hide findings, so it gets only the variables about its database."""
+    given = {k: v for k, v in os.environ.items() if not re.match("GRYPE_(?!DB_)", k)}
     ours = {"GRYPE_CHECK_FOR_APP_UPDATE": "false", "GRYPE_DB_VALIDATE_AGE": "false"}
     with scratch_folder() as work:
         write_text(work / "sbom.json", json.dumps(sbom))
         write_text(work / "none.yaml", "{}")
         command = [program("grype"), "sbom:sbom.json", "--config=none.yaml", "--output=json"]
-        done = run_child(*command, cwd=work, env=os.environ | ours)
+        done = run_child(*command, cwd=work, env=given | ours)
     if done.returncode:
         raise Unavailable(f"Grype fails:\n{tail(done.stderr, 4)}", "let it fetch its database.")
     return dict(json.loads(done.stdout))
@@ -59,7 +62,8 @@ def scan(sbom: dict[str, Any], policy: Vulnerabilities) -> Scan:
     database = report["descriptor"]["db"]
     built = datetime.fromisoformat(database.get("status", database)["built"])
     blocking, waived, below = [], [], 0
-    for match in [*report["matches"], *report.get("ignoredMatches", ())]:
+    # What Grype ignores by itself is the kernel's, matched through the package of its headers.
+    for match in report["matches"]:
         found = match["vulnerability"]
         fixes = found["fix"]["versions"]
         blocks = found["severity"].lower() in SEVERITIES[SEVERITIES.index(policy.severity) :]
@@ -77,8 +81,8 @@ def scan(sbom: dict[str, Any], policy: Vulnerabilities) -> Scan:
         blocking.append(f"{subject}. {fix}{ended}")
     summary = f"scanned with the database of {built:%Y-%m-%d}; {below} findings do not block."
     notes, trouble = [summary, *sorted(set(waived))], None
-    if not any(each.get("purl", "").startswith("pkg:deb/") for each in sbom["components"]):
-        unseen = "the base has no list of dpkg's, so its own packages were not scanned"
+    if not any(each.get("purl", "").startswith(_OF_A_SYSTEM) for each in sbom["components"]):
+        unseen = "the base has no list of dpkg's or RPM's, so its own packages were not scanned"
         if policy.skip_base:
             notes.append(f"{unseen}: {policy.skip_base}")
         else:

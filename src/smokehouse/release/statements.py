@@ -5,7 +5,6 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from smokehouse import __version__
-from smokehouse.errors import Broken
 from smokehouse.lock.lockfile import Entry, Lock
 from smokehouse.portable.baked import FOLDER
 from smokehouse.release.evidence import TargetEvidence
@@ -13,11 +12,9 @@ from smokehouse.release.gate import Candidate
 from smokehouse.release.servings import serving_of
 from smokehouse.results import now
 from smokehouse.results.builds import Baked, Build
-from smokehouse.tools.cosign import Cosign
 from smokehouse.wheels.wheel import CondaPackage
 
 _MAIN_PACKAGES = ("vllm", "torch", "flashinfer-python", "xformers", "transformers")
-PROVENANCE, SBOM, EVIDENCE = "slsaprovenance1", "cyclonedx", "urn:smokehouse:evidence:v1"
 
 
 def _component(kind: str, name: str, version: str, qualifier: str = "") -> dict[str, Any]:
@@ -43,9 +40,13 @@ def _of_python(version: str) -> dict[str, str]:
     return {"cpe": f"cpe:2.3:a:python:python:{version}:*:*:*:*:*:*:*"}
 
 
-def _of_dpkg(build: Build, distribution: str, release: str | None) -> list[dict[str, Any]]:
+def _of_the_system(build: Build, distribution: str, release: str | None) -> list[dict[str, Any]]:
     components = []
     for name, version in sorted(build.os_packages.items()):
+        if purl := (build.os_purls or {}).get(name):
+            component = _component("rpm", name, version) | {"bom-ref": purl, "purl": purl}
+            components.append(component | _licensed(build, f"rpm/{name}"))
+            continue
         source = (build.os_sources or {}).get(name)
         qualifiers = {"distro": release and f"{distribution}-{release}", "upstream": source}
         query = urlencode({key: value for key, value in qualifiers.items() if value})
@@ -103,6 +104,8 @@ def sbom_of(lock: Lock, build: Build) -> dict[str, Any]:
     distribution, release = "debian", build.os_release
     if lock.system and "base" not in build.overrides:
         distribution, release = lock.system.distribution, lock.system.release
+    elif build.os_purls:
+        distribution = next(iter(build.os_purls.values())).split("/")[1]
     image = {
         "type": "container",
         "bom-ref": build.digest,
@@ -113,7 +116,7 @@ def sbom_of(lock: Lock, build: Build) -> dict[str, Any]:
     components = [_package(entry, build) for entry in lock.packages]
     components += map(_of_conda, lock.conda or ())
     components += [_baked(target, baked) for target, baked in (build.baked or {}).items()]
-    components += _of_dpkg(build, distribution, release)
+    components += _of_the_system(build, distribution, release)
     if build.python:
         components.append(_component("generic", "python", build.python) | _of_python(build.python))
     if release:
@@ -163,7 +166,8 @@ def evidence_of(
     left_out: Any = None if with_logs else {"checks": {"__all__": {"log", "kernels"}}}
     return {
         "format": 1,
-        "stack": candidate.stack.name,
+        "stack": candidate.stack.tag,
+        "arch": candidate.stack.arch,
         "tag": tag,
         "digest": build.digest,
         "time": now().isoformat(),
@@ -174,6 +178,21 @@ def evidence_of(
         "cells": [
             cell.model_dump(mode="json", exclude_none=True, exclude=left_out) for cell in own
         ],
+    }
+
+
+def evidence_of_list(
+    candidates: Sequence[Candidate], digest: str, tag: str, notes: Sequence[str]
+) -> dict[str, Any]:
+    """Of a release for both processors. Each of its images has evidence of its own."""
+    return {
+        "format": 1,
+        "stack": candidates[0].stack.tag,
+        "tag": tag,
+        "digest": digest,
+        "time": now().isoformat(),
+        "notes": list(notes),
+        "images": {each.stack.arch: each.build.digest for each in candidates if each.build},
     }
 
 
@@ -203,14 +222,3 @@ def provenance_of(candidate: Candidate, build: Build) -> dict[str, Any]:
             "metadata": {"finishedOn": f"{build.time:%Y-%m-%dT%H:%M:%SZ}", **run},
         },
     }
-
-
-def sign_release(cosign: Cosign, image: str, statements: dict[str, dict[str, Any]]) -> None:
-    """The signature comes last, so an image that has one has all. It is made once."""
-    try:
-        cosign.verify_image(image)
-    except Broken:
-        for kind, predicate in statements.items():
-            cosign.attest(image, kind, predicate)
-        cosign.sign_image(image)
-        cosign.verify_image(image)

@@ -13,7 +13,7 @@ from smokehouse.results.signatures import is_trusted, sign_result
 from smokehouse.stored import Frozen, Stored
 from smokehouse.wheels.wheel import Wheel
 
-IMAGE_REVISION = 2  # It goes up when a release of Smokehouse makes other images of the same lock.
+IMAGE_REVISION = 3  # It goes up when a release of Smokehouse makes other images of the same lock.
 
 
 class Audited(Frozen):
@@ -49,6 +49,7 @@ class Build(Stored):
     os_packages: dict[str, str]
     os_release: str | None = None  # such as 13
     os_sources: dict[str, str] | None = None  # of each package that has one of another name
+    os_purls: dict[str, str] | None = None  # of RPM packages, as Syft gives them
     licenses: dict[str, list[str]] | None = None  # by kind and name, such as pypi/vllm
     python: str | None = None  # the version of a base's Python that no package manager knows
     built_by: dict[str, str] | None = None  # the workflow and its run, or the machine

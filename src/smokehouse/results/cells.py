@@ -128,6 +128,7 @@ class Cell(Stored):
     target: str
     runner: Runner
     in_job: bool = False
+    emulated: bool | None = None  # Its image is for another processor than the machine had.
     machine: str | None = None  # the name of the host or the CI runner
     lock: str
     asked: str | None = None  # a checksum of what the matrix asked of the cell

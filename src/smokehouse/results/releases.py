@@ -19,6 +19,8 @@ class Release(Stored):
     digest: str | None = None  # what was judged
     tag: str | None = None  # the one that never moves
     serving: str | None = None  # where the stack's own tag points now, as far as is known
+    served_before: str | None = Field(None, exclude=True)
+    serving_list: str | None = None  # of both processors' images, if `serving` is one of those
     live: str | None = None  # the tag of that release
     earlier: dict[str, bool] | None = None  # the newest releases' tags: whether each was withdrawn
     withdrawn: str | None = None  # the digest of an image that was rolled back

@@ -32,9 +32,8 @@ def image_by_digest(stack: Stack, lock: Lock, named: str | None) -> str:
     """A tag could move between the Job's emission and its run, so the Job never names one."""
     if named:
         reference = parse_reference(named)
-        name = "/".join(filter(None, (reference.host, reference.repository)))
-        digest = reference.digest or Repository(reference).digest_of(reference.tag or "latest")
-        return f"{name}@{digest}"
+        digest = reference.digest or Repository(reference).digest_of(reference.version)
+        return f"{reference.name}@{digest}"
     for build in builds_of(stack):
         if build.repository and build.lock == lock.checksum:
             return f"{build.repository}@{build.digest}"
@@ -54,7 +53,7 @@ class JobWriter:
     up_to: Rung = "forward"
 
     def jobs(self, selection: Selection) -> list[dict[str, Any]]:
-        if self.nodes.selector and len({each for _, targets in selection for each in targets}) > 1:
+        if self.nodes.selector and len({(s.arch, t) for s, own in selection for t in own}) > 1:
             raise BadInput("--node-selector names one kind of node.", "select one target.")
         return [job for stack, targets in selection for job in self._jobs_of(stack, targets)]
 
@@ -67,7 +66,9 @@ class JobWriter:
         rungs = rungs_up_to(self.up_to)
         conditions = Conditions(report, True, self.deadline, models_hint=MODELS_HINT, rungs=rungs)
         if stack.template:  # which may have changed the entrypoint
-            config = Repository(reference).config_of(str(reference.digest))["config"]
+            registry = Repository(reference)
+            own = registry.image_at(reference.version, stack.arch)
+            config = registry.config_of(own.digest if own else reference.version)["config"]
             conditions = replace(conditions, entrypoint=config.get("Entrypoint") or [])
         for target in targets:
             asked = expectations_checksum(stack, lock, target)

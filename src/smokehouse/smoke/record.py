@@ -38,18 +38,18 @@ def image_under_test(stack: Stack, reference: str, image_id: str) -> ImageUnderT
     image = ImageUnderTest(reference=reference, id=image_id, digest=digest)
     known: Build | Identity | None
     known = next((build for build in builds_of(stack) if image_id in build.digests), None)
-    if known := known or _in_registry(image):
+    if known := known or _in_registry(image, stack.arch):
         digests = {"digest": known.digest, "config_digest": known.config_digest}
         return image.model_copy(update=digests)
     return image
 
 
-def _in_registry(image: ImageUnderTest) -> Identity | None:
+def _in_registry(image: ImageUnderTest, arch: str) -> Identity | None:
     reference = parse_reference(image.reference)
     if not reference.host:
         return None  # It may be a local name, which is not for Docker Hub to know.
     try:
-        found = Repository(reference).image_at(reference.digest or reference.tag or "latest")
+        found = Repository(reference).image_at(reference.version, arch)
     except Unavailable:
         return None  # The gate holds the stack if this image fails.
     return found if found and image.id in found else None  # A tag may have moved since the pull.
@@ -73,6 +73,7 @@ class Recorder:
     built: Wheel | None
     in_job: bool = False
     rungs: Sequence[Rung] = RUNGS  # those that were asked for
+    is_emulated: bool = False
 
     def save(self, targets: Sequence[Target], probed: Mapping[str, Probed]) -> list[Cell]:
         audits = self._audits()
@@ -107,6 +108,7 @@ class Recorder:
             target=target.name,
             runner=self.runner,
             in_job=self.in_job,
+            emulated=self.is_emulated or None,
             machine=None if self.in_job else machine,
             lock=self.lock.checksum,
             asked=audited.asked,

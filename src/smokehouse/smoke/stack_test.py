@@ -18,6 +18,7 @@ from smokehouse.image.source_records import last_built, wheel_in
 from smokehouse.lock.lockfile import Lock, current_lock
 from smokehouse.matrix.stack import Selection, Stack
 from smokehouse.oci.engine import Engine, NoEngine
+from smokehouse.oci.loading import image_for
 from smokehouse.oci.registry import Repository
 from smokehouse.progress import Progress
 from smokehouse.reference import parse_reference
@@ -122,7 +123,7 @@ class StackTest:
                     conditions = Conditions(report, in_image=False, compat_folder=compat_folder)
                 else:
                     if self.image:
-                        image_id = self._image_for(self.engine, self.image, stack)
+                        image_id = image_for(self.engine, self.image, stack.arch, self.progress)
                         image = image_under_test(stack, self.image, image_id)
                         built = wheel_in(stack, image.digest)
                         report = audit()
@@ -146,15 +147,11 @@ class StackTest:
         if not (report and report.verified):  # The wheels may be in the store by now.
             report = audit()
         kind: Runner = "container" if self.engine else "venv"
-        recorder = Recorder(stack, lock, report, kind, image, built, rungs=self.rungs)
+        is_emulated = bool(self.engine and image and self.engine.arch != stack.arch)
+        recorder = Recorder(
+            stack, lock, report, kind, image, built, rungs=self.rungs, is_emulated=is_emulated
+        )
         return recorder.save(targets, probed)
-
-    def _image_for(self, engine: Engine, reference: str, stack: Stack) -> str:
-        image_id = engine.image_id(reference)
-        if not image_id or engine.arch_of(image_id) != stack.arch:
-            with self.progress.step(f"Pulling {reference}"):
-                return engine.pull(reference, stack.arch)
-        return image_id
 
     def _build(self, job: BuildJob, report: Report) -> ImageUnderTest:
         if all(cell.verdict == "broken" for cell in report.cells):
@@ -162,9 +159,11 @@ class StackTest:
             raise Unavailable("no image is built when the audit fails.", fix)
         report = verified_audit(job, report, self.progress)
         build = build_image(job, report, bake_target, self.progress)
+        image_id = job.engine.id_of(build.digest, build.config_digest) or build.digest
+        job.engine.require_running(image_id)
         return ImageUnderTest(
             reference=local_name(job.stack),
-            id=job.engine.id_of(build.digest, build.config_digest) or build.digest,
+            id=image_id,
             digest=build.digest,
             config_digest=build.config_digest,
         )

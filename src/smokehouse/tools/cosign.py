@@ -1,15 +1,18 @@
 """Signing and verifying, all of it done by cosign 3."""
 
 import base64
+import functools
 import json
 import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from smokehouse import actions
-from smokehouse.errors import BadInput, Broken, Unavailable, tail
-from smokehouse.files import scratch_folder, write_text
+from smokehouse.errors import BadInput, Unavailable, tail
+from smokehouse.files import scratch_folder, write_bytes, write_text
 from smokehouse.matrix.schema import Sign
 from smokehouse.oci.trust import authority_folders
 from smokehouse.parallel import run_child
@@ -17,17 +20,16 @@ from smokehouse.reference import parse_reference
 from smokehouse.tools import program
 
 PRIVATE_KEY = "SMOKEHOUSE_SIGNING_KEY"
-_SIGNATURE = "https://sigstore.dev/cosign/sign/v1"
-# What cosign says when it could not look, as against when it looked and found no good signature.
-_COULD_NOT_LOOK = (
-    "dial tcp",
-    "tls:",
-    "UNAUTHORIZED",
-    "DENIED",
-    "TUF",
-    "unknown flag",
-    "public key",
-)
+_PEM = b"BEGIN PUBLIC KEY"
+
+
+@functools.cache
+def _checked(path: str) -> str:
+    """An earlier one would refuse our flags, and so seem to refuse every signature."""
+    found = re.search(r'"gitVersion":\s*"v?(\d+)', run_child(path, "version", "--json").stdout)
+    if not found or int(found[1]) < 3:
+        raise Unavailable(f"{path} is not cosign 3 or later.", "upgrade it, or take it off PATH.")
+    return path
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class Cosign:
     @property
     def signer(self) -> str:
         return self.identity or f"the key {self.settings.key.rpartition('/')[2]}"
+
+    @property
+    def uses_public_log(self) -> bool:
+        return not self.settings.key
 
     def _private_key(self) -> str | None:
         given = os.environ.get(PRIVATE_KEY, "")
@@ -67,29 +73,43 @@ class Cosign:
         if not (key := self.settings.key):
             issuer = f"--certificate-oidc-issuer={self.settings.issuer}"
             return [f"--certificate-identity={self.identity}", issuer]
-        if "://" not in key and not Path(key).is_file():
+        if "://" not in key and not (Path(key).is_file() and _PEM in Path(key).read_bytes()):
             fix = "name the cosign.pub that `cosign generate-key-pair` wrote."
             raise BadInput(f"there is no public key {key}.", fix)
         return [f"--key={key}", "--insecure-ignore-tlog"]
 
     def _run(self, *arguments: object, image: str | None = None) -> str:
-        """Raises Broken with cosign's own words."""
         environment = {"COSIGN_PASSWORD": "", **os.environ}  # Unset, it would ask for one.
         if image and (folders := authority_folders(parse_reference(image).host or "")):
             usual = environment.get("SSL_CERT_DIR", "/etc/ssl/certs")
             environment["SSL_CERT_DIR"] = os.pathsep.join([*map(str, folders), usual])
-        command = [program("cosign"), *map(str, arguments), *filter(None, [image])]
+        command = [_checked(program("cosign")), *map(str, arguments), *filter(None, [image])]
         done = run_child(*command, env=environment)
         if not done.returncode:
             return done.stdout
         said = done.stderr.rpartition("error during command execution:")[2]
         message = f"cosign {arguments[0]} says:\n{tail(said, 5)}"
-        if str(arguments[0]).startswith("verify") and not any(w in said for w in _COULD_NOT_LOOK):
-            raise Broken(message, "do not trust it, and find out who made it.")
-        fix = (
-            f"check {PRIVATE_KEY} and COSIGN_PASSWORD, the registry, and that cosign is 3 or later."
-        )
-        raise Unavailable(message, fix)
+        raise Unavailable(message, f"check {PRIVATE_KEY}, COSIGN_PASSWORD and the network.")
+
+    def _accepts(self, command: str, bundle: Path, *arguments: object) -> bool:
+        """cosign fails alike when a signature is bad, and when it cannot look.
+
+        So it is given files, and asks no registry. What else it needs is then tried by itself.
+        """
+        whole = (command, *self.for_verifying(), f"--bundle={bundle}", *arguments)
+        with suppress(Unavailable):
+            self._run(*whole)
+            return True
+        if "://" in self.settings.key:
+            self._run("public-key", f"--key={self.settings.key}")
+        elif self.uses_public_log:
+            self._run("trusted-root", "create", "--with-default-services")
+        else:
+            return False
+        with suppress(Unavailable):  # That service may only just have come back.
+            self._run(*whole)
+            return True
+        return False
 
     def sign_file(self, path: Path, bundle: Path) -> None:
         self._run("sign-blob", *self._for_signing(), f"--bundle={bundle}", path)
@@ -97,11 +117,7 @@ class Cosign:
     def has_signed_file(self, path: Path, bundle: Path) -> bool:
         if not (bundle.is_file() and (self.settings.key or self.identity)):
             return False
-        try:
-            self._run("verify-blob", *self.for_verifying(), f"--bundle={bundle}", path)
-        except Broken:
-            return False
-        return True
+        return self._accepts("verify-blob", bundle, path)
 
     def sign_image(self, image: str) -> None:
         self._run("sign", *self._for_signing(), image=image)
@@ -112,14 +128,21 @@ class Cosign:
             own = (f"--type={kind}", f"--predicate={work / 'predicate'}")
             self._run("attest", *self._for_signing(), *own, image=image)
 
-    def verify_image(self, image: str) -> None:
-        """cosign takes any attestation for a signature, and a release must have a real one."""
-        found = json.loads(self._run("verify", *self.for_verifying(), image=image))
-        if not any(each["critical"]["type"] == _SIGNATURE for each in found):
-            raise Broken("it has attestations, and no signature.", "release it again.")
-
-    def attested(self, image: str, kind: str) -> list[dict[str, Any]]:
-        """The predicates of that kind which the signer has made of this very digest."""
-        said = self._run("verify-attestation", *self.for_verifying(), f"--type={kind}", image=image)
-        payloads = (base64.b64decode(json.loads(line)["payload"]) for line in said.splitlines())
-        return [json.loads(payload)["predicate"] for payload in payloads]
+    def statement_in(self, bundle: bytes, digest: str) -> dict[str, Any] | None:
+        """None unless the signer has made it, and of this very digest."""
+        algorithm, _, digits = digest.partition(":")
+        try:
+            statement = dict(
+                json.loads(base64.b64decode(json.loads(bundle)["dsseEnvelope"]["payload"]))
+            )
+            kind, subjects = statement["predicateType"], statement["subject"]
+            is_of_it = any(each["digest"].get(algorithm) == digits for each in subjects)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return None
+        with scratch_folder() as work:
+            write_bytes(work / "bundle", bundle)
+            claims = (f"--type={kind}", f"--digest={digits}", f"--digestAlg={algorithm}")
+            is_signed = is_of_it and self._accepts(
+                "verify-blob-attestation", work / "bundle", *claims
+            )
+        return statement if is_signed else None

@@ -120,7 +120,7 @@ def _serve(side: Side, name: str, target: Target, catalog: Catalog, progress: Pr
 
 
 def serve_models(side: Side, catalog: Catalog, progress: Progress) -> None:
-    for target in side.stack.targets if side.stack.is_gpu and side.stack.can_be_built else ():
+    for target in side.stack.targets if side.stack.is_gpu else ():
         for name in side.stack.models_on(target) or [BUILT_IN]:
             progress.note(f"Serving {name} on {target} with vLLM {side.lock.vllm_version}.")
             side.served[name, target.name] = _serve(side, name, target, catalog, progress)

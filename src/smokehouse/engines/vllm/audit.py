@@ -112,7 +112,7 @@ def system_of(stack: Stack, lock: Lock | None) -> System:
         system = profile_of_base(lock.system, apt, is_customised)
     else:
         system = profile_of(stack.base, apt, is_customised)
-    if lock and stack.can_be_built:
+    if lock:
         return replace(system, compat=lock.compat, toolkit=lock.toolkit)
     return system
 

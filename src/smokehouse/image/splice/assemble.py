@@ -102,7 +102,9 @@ class Splice:
     def _load(self, system: Image) -> str:
         known = self.job.engine.id_of(system.digest, system.config_digest)
         name = f"smokehouse/system:{self.job.stack.name}"
-        return known or load(self.job.engine, system, name, lambda _: None)
+        image_id = known or load(self.job.engine, system, name, lambda _: None)
+        self.job.engine.require_running(image_id)
+        return image_id
 
     def _last_layer(self, path: Path, compiler: Compiler) -> Layer:
         """The patches and the lock, which change together."""

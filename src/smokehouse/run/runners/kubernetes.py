@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from smokehouse.hardware.targets import Target
+from smokehouse.hardware.targets import OCI_ARCHES, Target
 from smokehouse.image.contents import CACHE
 from smokehouse.matrix.stack import Stack
 from smokehouse.results.cells import Rung
@@ -26,6 +26,7 @@ MODELS_HINT = (
 )
 _ARGUMENT_BYTES = 60_000  # Linux takes 128 KiB in one argument.
 _PULL_SECONDS = 3600
+_KEPT_SECONDS = 7 * 24 * 3600  # Its log goes with it.
 _CORES = 2
 _UNPACK = f"""\
 import base64, lzma, os, pathlib, pickle, sys
@@ -77,9 +78,10 @@ def _longest_run(plan: Plan, hardware: Target | None) -> int:
     return math.ceil(sum(deadlines) + LONGEST * max(deadlines, default=0))
 
 
-def placement_of(target: Target | None, nodes: Nodes) -> dict[str, Any]:
+def placement_of(target: Target | None, arch: str, nodes: Nodes) -> dict[str, Any]:
     """By the labels of NVIDIA's GPU Feature Discovery, or of Node Feature Discovery."""
-    placement: dict[str, Any] = {"nodeSelector": {"kubernetes.io/arch": "amd64", **nodes.selector}}
+    selector = {"kubernetes.io/arch": OCI_ARCHES[arch], **nodes.selector}
+    placement: dict[str, Any] = {"nodeSelector": selector}
     taints = [*nodes.tolerated, *(["nvidia.com/gpu"] if target and target.is_gpu else [])]
     if taints:
         keys = dict.fromkeys(taints)
@@ -134,7 +136,7 @@ def job_for(
     if hardware and hardware.is_gpu:
         own = (probe.gpus for probe in plan.part("forward").probes)
         resources["limits"] = {"nvidia.com/gpu": str(max(own, default=1))}
-    container = {
+    container: dict[str, Any] = {
         "name": "probes",
         "image": header.image,
         "workingDir": FOLDER,
@@ -144,23 +146,27 @@ def job_for(
         "command": ["python3", "-c", _UNPACK],
         "args": _packed(replace(plan, header=header.model_dump_json(), compile_jobs=_CORES)),
     }
-    unique = hashlib.sha256(header.model_dump_json().encode()).hexdigest()[:8]
+    if "limits" not in resources:  # Where NVIDIA's runtime is the default, it would get every card.
+        container["env"] = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
     readable = re.sub("[^a-z0-9]+", "-", stack.name.lower())[:30].strip("-")
     labels = {"app.kubernetes.io/name": "smokehouse"}
     pod = {
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # A Service named vllm would set VLLM_PORT, which vLLM reads.
-        **placement_of(hardware, nodes),
+        **placement_of(hardware, stack.arch, nodes),
         "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
         "containers": [container],
     }
+    # A Job's pod cannot be changed, so another pod needs another name.
+    unique = hashlib.sha256(json.dumps(pod).encode()).hexdigest()[:8]
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
         "metadata": {"name": f"smoke-{readable}-{target}-{unique}", "labels": labels},
         "spec": {
             "backoffLimit": 0,
+            "ttlSecondsAfterFinished": _KEPT_SECONDS,
             "activeDeadlineSeconds": _longest_run(plan, hardware) + _PULL_SECONDS,
             "template": {"metadata": {"labels": dict(labels)}, "spec": pod},
         },
