@@ -187,6 +187,7 @@ class Publisher:
                 }
                 sign_one(manifest, said)
             if len(images) > 1:
+                self.registry.put_manifest(whole.digest, whole)  # cosign looks up what it signs.
                 sign_one(whole, {signing.EVIDENCE: of_the_list})
         writes: Writes = {}
         for candidate, build, manifest in images:
