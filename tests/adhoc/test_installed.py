@@ -70,6 +70,7 @@ def test_a_folder_that_is_no_environment_is_bad_input(project, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_an_image_is_audited_and_run_and_what_its_system_lacks_is_a_finding(
     engine, docker, installer, index, shared_layers, launchable, publish, tmp_path
 ):

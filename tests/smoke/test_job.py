@@ -118,6 +118,7 @@ def test_its_log_collects_into_the_result_of_a_container(
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_up_to_launch_it_needs_no_card(
     engine, docker, installer, index, shared_layers, launchable, tmp_path
 ):
