@@ -102,7 +102,11 @@ def lint(session: nox.Session) -> None:
     if not (tools / "bin/actionlint").exists():
         cache = session.cache_dir / "conda"
         session.run(
-            "python", "scripts/conda_install.py", *map(str, (tools, tools, cache)), "actionlint"
+            "python",
+            "scripts/conda_install.py",
+            "linux-64",
+            *map(str, (tools, tools, cache)),
+            "actionlint",
         )
     session.run(str(tools / "bin/actionlint"), external=True)
     session.run("zizmor", "--offline", ".github")

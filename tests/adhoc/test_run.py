@@ -48,6 +48,7 @@ def test_a_model_serves_with_no_weights_and_no_credentials(servable, tmp_path, m
     assert "read: another template" in log_of(check(servable, *arguments))
 
 
+@pytest.mark.slow
 def test_a_refused_kernel_is_a_finding_with_a_fix_that_was_run(servable):
     run = check(servable, "--serve-args=--dtype float32")
     (finding,) = findings_of(run)
@@ -83,6 +84,7 @@ def test_each_named_card_has_its_own_memory_and_a_narrow_fit_warns(servable, tmp
     assert [(f["rule"], f["severity"]) for f in findings_of(run)] == [("memory", "warning")]
 
 
+@pytest.mark.slow
 def test_a_card_that_is_not_described_gives_no_verdict_on_memory(servable, tmp_path):
     model = write_model(tmp_path / "model", 20)
     run = check(servable, f"--model={model}", "--no-fixes", target="titanrtx")

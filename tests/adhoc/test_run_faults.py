@@ -25,6 +25,7 @@ def with_faults(project, faults, *more):
         ("lacks-a-reference steers-by-a-number", 3, "cannot reshape"),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_is_shown_and_never_a_pass(servable, faults, code, named):
     run = with_faults(servable, faults)
     assert (run.code, named in findings_of(run)[0]["message"]) == (code, True)
@@ -37,6 +38,7 @@ def test_a_fault_of_the_machine_is_no_verdict_and_is_not_kept(servable, fault):
     assert [path.name for path in cache_folder().glob("runs/*/*")] == ["server.log"]
 
 
+@pytest.mark.slow
 def test_a_plugin_that_vllm_passes_over_fails_and_hides_no_other_cause(servable, tmp_path):
     plugin = plugin_wheel(tmp_path, "1 / 0")
     run = check(servable, plugin, "--run")

@@ -38,6 +38,7 @@ def test_files_that_the_model_and_its_arguments_name_arrive_and_are_not_stale(
         assert read() == sorted(path.read_text() for path in (pooling, adapter, template))
 
 
+@pytest.mark.slow
 def test_vllm_itself_reads_what_a_config_file_turns_off_and_no_secret(servable, tmp_path):
     (tmp_path / "serve.yml").write_text("enable-prefix-caching: no\napi-key: hunter2")
     run = check(servable, f"--serve-args=--config {tmp_path}/serve.yml")
@@ -79,11 +80,13 @@ def test_the_revision_that_is_asked_for_is_the_one_that_is_judged(servable, hub)
     assert (run.code, "out of memory" in findings_of(run)[0]["message"]) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_load_format_needs_its_package(servable):
     run = check(servable, "--serve-args=--load-format runai_streamer")
     assert (run.code, "runai_model_streamer" in findings_of(run)[0]["message"]) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_models_own_tokenizer_code_runs_whatever_its_vocabulary_is_called(servable, tmp_path):
     model = write_model(
         tmp_path / "model",

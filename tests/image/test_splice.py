@@ -89,6 +89,7 @@ def test_a_patch_is_the_same_under_both_builders_and_changes_one_layer(awkward, 
     assert "my-pkg has other patches" in awkward.run(*smoke).check("versions")["detail"]
 
 
+@pytest.mark.slow
 def test_the_digest_is_the_same_from_nothing_elsewhere(awkward, docker, tmp_path, monkeypatch):
     first = built(awkward, "--workers=1")
     check = "import p.cli, os; print(os.path.exists(p.cli.__cached__), os.popen('hello').read())"

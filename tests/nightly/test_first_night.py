@@ -79,9 +79,9 @@ def test_this_repository_plans_its_night_and_names_the_setting_that_it_lacks(
     (project.folder / "images").symlink_to(request.config.rootpath / "images")
     run = project.ok("nightly", "plan")
     assert "::notice::vllm0.30-cpu is skipped: the default index has no torch" in run.out
-    assert ("PIP_FIND_LINKS" in run.out, run.out.count("\nbuild ")) == (True, 3)
+    assert ("PIP_FIND_LINKS" in run.out, run.out.count("\nbuild ")) == (True, 4)
     monkeypatch.setenv("PIP_FIND_LINKS", str(project.folder))
-    assert project.ok("nightly", "plan").out.count("\nbuild ") == 4
+    assert project.ok("nightly", "plan").out.count("\nbuild ") == 5
 
 
 @pytest.mark.parametrize("release", sorted(path.name for path in RELEASED.iterdir()))

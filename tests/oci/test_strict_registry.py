@@ -61,6 +61,7 @@ def test_a_cut_push_goes_on_and_sends_nothing_twice(strict, tmp_path, monkeypatc
     assert client().push(image, "staging", lambda _: None) == 0  # which writes no tag again
 
 
+@pytest.mark.slow
 def test_immutable_tags_allow_a_release_and_say_which_must_move(strict, small):
     gate = Gate(small, os.environ["SMOKEHOUSE_REGISTRY"])
     gate.build()

@@ -32,7 +32,14 @@ def documented_service():
 
 def test_it_serves_from_the_mounted_cache(engine, tmp_path):
     tools, home = tmp_path / "tools", tmp_path / "home"
-    install = [sys.executable, ROOT / "scripts/conda_install.py", tools, tools, tmp_path / "conda"]
+    install = [
+        sys.executable,
+        ROOT / "scripts/conda_install.py",
+        "linux-64",
+        tools,
+        tools,
+        tmp_path / "conda",
+    ]
     subprocess.run([*install, "docker-compose"], check=True)
     patterns = ["*.json", "*.txt", "*.safetensors"]
     snapshot_download(MODEL, cache_dir=home / ".cache/huggingface/hub", allow_patterns=patterns)

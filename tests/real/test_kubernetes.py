@@ -30,7 +30,14 @@ def post(tmp_path):
         trustme.CA(),
         [free_port() for _ in range(3)],
     )
-    install = [sys.executable, ROOT / "scripts/conda_install.py", tools, tools, tmp_path / "conda"]
+    install = [
+        sys.executable,
+        ROOT / "scripts/conda_install.py",
+        "linux-64",
+        tools,
+        tools,
+        tmp_path / "conda",
+    ]
     subprocess.run([*install, "kubernetes-server", "etcd"], check=True)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     own = authority.issue_cert("127.0.0.1")

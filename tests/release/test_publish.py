@@ -139,6 +139,7 @@ def test_a_rollback_stays_until_it_is_undone(gate):
     assert (gate.tags()["small"], gate.release()[1]["status"]) == (gate.digest, "unchanged")
 
 
+@pytest.mark.slow
 def test_a_registry_that_dies_at_any_request_leaves_nothing_unreported(gate, guarded_registry):
     gate.build()
     gate.prove()

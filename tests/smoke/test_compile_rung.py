@@ -47,6 +47,7 @@ def smoke(buildable, index, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_each_target_gets_its_own_answer_and_shares_the_toolchain(smoke):
     run = smoke(backends={"flashinfer": ["sm80", "sm90", "sm100"]})
     cells = run.json["cells"]

@@ -53,6 +53,7 @@ def over_tcp(engine):
         yield f"tcp://127.0.0.1:{listener.getsockname()[1]}"
 
 
+@pytest.mark.slow
 def test_probes_run_unprivileged_with_no_network_over_a_remote_host(
     buildable, over_tcp, monkeypatch
 ):

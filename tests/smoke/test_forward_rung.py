@@ -60,6 +60,7 @@ def test_an_unpromised_refusal_is_a_limit_and_own_models_are_judged(smoke, on_cp
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_each_fault_fails_its_own_checks(smoke):
     run = smoke(fault="drops-cap ignores-page-table stops-badly")
     assert (run.code, run.failures(rung="forward")) == (1, ["kernel-cpu", *GEMMAS, "serving"])

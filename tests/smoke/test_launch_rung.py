@@ -66,6 +66,7 @@ def test_a_sound_stack_passes_and_says_what_ran(launchable):
     assert (len(importers), len(set(importers))) == (2, 1)
 
 
+@pytest.mark.slow
 def test_a_refusal_names_the_kernel_its_wheel_and_a_fix(launchable, only_probes):
     only_probes("selector", "launch-*")
     run = in_venv(launchable(architectures=(80,)))
@@ -138,6 +139,7 @@ def test_a_small_model_with_an_expectation_is_served_with_its_weights(launchable
     assert met["model"]["contents"] == checksum_of_launched(launched_files(project.folder / "own"))
 
 
+@pytest.mark.slow
 def test_a_kernel_may_refuse_gemma_as_late_as_its_first_call(launchable, only_probes):
     only_probes("launch-card", GEMMA)
     check = in_venv(launchable("refuses-soft-capping")).check(GEMMA)
