@@ -250,6 +250,13 @@ def test_production_is_visible_before_and_after_a_rollback(gate, monkeypatch):
     assert reported() == ("withdrawn", tags[1])
     (night,) = gate.project.run("report", "--json").json["stacks"][0]["nights"]
     assert night["ending"] == "refused"
+    matrix = gate.project.folder / "matrix.yaml"
+    matrix.write_text((withdrawn := matrix.read_text()).replace("NEW_2", "NEW_3"))
+    gate.project.ok("lock")
+    gate.refuses("smokehouse build")
+    matrix.write_text(withdrawn)
+    gate.project.ok("lock")
+    assert reported() == ("withdrawn", tags[1])
     gate.project.write(packages=["another"])  # which makes the lock stale
     assert reported() == ("unknown", tags[1])
 

@@ -112,6 +112,15 @@ def test_a_service_that_is_down_is_no_bad_signature(tools, tmp_path, monkeypatch
         Cosign(Sign(key="hashivault://ours")).has_signed_file(tmp_path / "file", tmp_path / "file")
 
 
+def test_a_cosign_that_is_too_old_is_no_bad_signature(tmp_path, monkeypatch):
+    (tmp_path / "cosign").write_text("""#!/bin/sh\necho '{"gitVersion": "v2.4.1"}'""")
+    (tmp_path / "cosign").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (key := tmp_path / "cosign.pub").write_text("-----BEGIN PUBLIC KEY-----")
+    with pytest.raises(Unavailable, match="not cosign 3"):
+        Cosign(Sign(key=str(key))).has_signed_file(key, key)
+
+
 def test_the_kernel_s_advisories_do_not_block_and_no_variable_hides_a_real_one(
     tools, small, tmp_path, monkeypatch
 ):

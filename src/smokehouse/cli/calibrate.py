@@ -7,6 +7,7 @@ from smokehouse.cli.terminal import EXIT_CODES, MARKS, Terminal, worst
 from smokehouse.errors import BadInput, Unavailable
 from smokehouse.image.build import local_name
 from smokehouse.oci.engine import Engine
+from smokehouse.oci.loading import image_for
 from smokehouse.smoke.calibrate import calibrate
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import read_sources
@@ -27,12 +28,11 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         raise BadInput("calibration is of one GPU cell.", fix)
     stack, target = cells[0]
     engine = Engine()
-    image_id = engine.image_id(options.image or local_name(stack))
-    if not (image_id or options.image):
+    if not (options.image or engine.image_id(local_name(stack))):
         message = f"the engine has no image of {stack.name}."
         fix = f"run `smokehouse build {stack.name}`, or name one with --image."
         raise Unavailable(message, fix)
-    image_id = image_id or engine.pull(options.image, stack.arch)
+    image_id = image_for(engine, options.image or local_name(stack), stack.arch, terminal)
     catalog = Catalog(stack, read_sources(matrix.file.parent))
     found = calibrate(engine, image_id, stack, target, options.gpu, catalog, terminal)
 

@@ -34,26 +34,27 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         except BadInput as error:
             exit_codes.append(terminal.error(error))
     sources = read_sources(matrix.file.parent)
-    for trial in trials(locked, options.only):
-        found = forecast(*trial, options.as_of, sources, build_options(options, matrix), terminal)
+    building = build_options(options, matrix)
+    for stack, lock, is_newest in trials(locked, options.only):
+        found = forecast(stack, lock, is_newest, options.as_of, sources, building, terminal)
         terminal.answer.setdefault("forecasts", []).append(asdict(found) | {"line": found.line})
-        _show(found, terminal)
+        _show(found, stack.tag, terminal)
         exit_codes.append(EXIT_CODES[found.verdict])
     return worst(exit_codes)
 
 
-def _advice(found: Forecast) -> list[str]:
+def _advice(found: Forecast, entry: str) -> list[str]:
     lines = []
     for culprit in found.culprits:
         bad = " together with ".join(f"{name} {first}" for name, first in culprit.packages.items())
         good = ", ".join(f"{name} {last}" for name, last in culprit.last_good.items())
         lines.append(f"It first breaks with {bad}. The last good is {good}.")
     if found.line:
-        lines.append(f"Add to {found.stack}: {found.line}")
+        lines.append(f"Add to {entry}: {found.line}")
     return lines + ([found.remark] if found.remark else [])
 
 
-def _show(found: Forecast, terminal: Terminal) -> None:
+def _show(found: Forecast, entry: str, terminal: Terminal) -> None:
     mark = MARKS[_OUTCOMES[found.verdict]]
     outlook = {
         "clear": "audits and imports",
@@ -66,7 +67,7 @@ def _show(found: Forecast, terminal: Terminal) -> None:
     terminal.say(mark, (f" {found.title}", "bold"), f" {headline}")
     for cause in found.causes:
         terminal.paragraph(cause, 4, first=(f"  {mark[0]}", mark[1]))
-    advice = _advice(found)
+    advice = _advice(found, entry)
     for line in advice:
         terminal.paragraph(line, 4, first=("  →", "bold"))
     for line in found.moved:

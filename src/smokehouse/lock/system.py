@@ -12,7 +12,6 @@ from smokehouse.hardware import compat, cuda, systems
 from smokehouse.hardware.targets import OCI_ARCHES
 from smokehouse.lock.lockfile import Lock
 from smokehouse.lock.resolve import KNOWN
-from smokehouse.matrix.expand import DEFAULT_BASE
 from smokehouse.matrix.stack import Stack
 from smokehouse.oci.file_tree import FileTree
 from smokehouse.oci.registry import Identity, Repository
@@ -41,8 +40,7 @@ def base_image(stack: Stack, name: str) -> Identity:
     if not repository.digest_at(reference.version):
         message = f"the registry has no image {name}."
         raise Unavailable(message, "correct the base's name.", stack.where("base"))
-    image = repository.image_at(reference.version, stack.arch)
-    if not image or repository.config_of(image.digest).get("architecture", wanted) != wanted:
+    if not (image := repository.images_at(reference.version).get(stack.arch)):
         fix = "name one that has. A list of images serves both processors, by the list's digest."
         raise BadInput(
             f"the base {name} has no image for linux/{wanted}.", fix, stack.where("base")
@@ -120,8 +118,7 @@ def _whole_pythons(files: FileTree, programs: Mapping[str, str]) -> Iterator[str
 
 
 def base_by_digest(stack: Stack, default: str | None) -> str:
-    is_named = stack.base != DEFAULT_BASE.format(python=stack.python)
-    name = stack.base if is_named else default or stack.base
+    name = stack.base if stack.names_base else default or stack.base
     reference = parse_reference(name)
     if reference.digest:
         return name

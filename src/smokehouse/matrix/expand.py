@@ -161,6 +161,7 @@ class Entry:
             shared_tag=name if self.is_split else None,
             python=choice["python"],
             base=base,
+            names_base=bool(settings.base),
             pins=pins,
             targets=targets,
             matrix_file=self.file,

@@ -27,6 +27,7 @@ class Stack:
     pins: tuple[Pin, ...]  # the four named pins, then `packages`
     targets: tuple[Target, ...]
     matrix_file: Path
+    names_base: bool = False  # If not, `base` is the default.
     cuda: str | None = None
     as_of: date | Literal["auto", "none"] = "auto"
     promises: Mapping[str, tuple[Target, ...]] = field(default_factory=dict)

@@ -175,6 +175,7 @@ class Publisher:
             return _with(release, reasons=(reason,))
         candidates = [each.candidate for each in images]
         of_the_list = evidence_of_list(candidates, whole.digest, tag, release.notes)
+        sboms = {build.digest: sbom_of(candidate.lock, build) for candidate, build, _ in images}
         if (sign := candidates[0].stack.sign) and not self.dry_run:
             if reason := Cosign(sign).why_it_cannot_sign():
                 return _with(release, reasons=(f"it cannot be signed, since {reason}.",))
@@ -182,7 +183,7 @@ class Publisher:
             for candidate, build, manifest in images:
                 said = {
                     signing.PROVENANCE: provenance_of(candidate, build),
-                    signing.SBOM: sbom_of(candidate.lock, build),
+                    signing.SBOM: sboms[build.digest],
                     signing.EVIDENCE: evidence_of(candidate, build, tag, release.notes, False),
                 }
                 sign_one(manifest, said)
@@ -192,7 +193,7 @@ class Publisher:
         writes: Writes = {}
         for candidate, build, manifest in images:
             documents: dict[str, Content] = {
-                artifact.SBOM_TYPE: sbom_of(candidate.lock, build),
+                artifact.SBOM_TYPE: sboms[build.digest],
                 artifact.EVIDENCE_TYPE: evidence_of(candidate, build, tag, release.notes, True),
             }
             name = part_of(tag, candidate.stack.arch) if len(images) > 1 else tag

@@ -1,6 +1,7 @@
 """A turn at the gate as one image's record has it. The report reads that, and asks no registry."""
 
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from smokehouse.errors import Unavailable
@@ -29,19 +30,24 @@ def record_of(
     if candidate and build and release.status == "released":
         own["contents"] = versions_in(sbom_of(candidate.lock, build))
 
-    def image_in(digest: str | None) -> str | None:
-        image = publisher.registry.images_at(digest).get(stack.arch) if digest else None
+    @cache
+    def image_in(name: str | None) -> str | None:
+        image = publisher.registry.images_at(name).get(stack.arch) if name else None
         return image.digest if image else None
 
     with suppress(Unavailable):  # The release has said what the registry did.
         history = publisher.history(stack.tag)
         own["earlier"] = {tag: history.is_withdrawn(tag) for tag in history.tags[-NIGHTS:]}
         serving, withdrawn = image_in(release.serving), image_in(release.withdrawn)
+        if build:  # An outdated one was not judged, and may become current again.
+            rolled_back = map(image_in, filter(history.is_withdrawn, history.tags))
+            withdrawn = build.digest if build.digest in rolled_back else None
         own["serving"], own["withdrawn"] = serving, None if withdrawn == serving else withdrawn
         own["serving_list"] = release.serving if serving not in (None, release.serving) else None
         if not candidate:
             own["digest"] = image_in(release.digest)
-        own["contents"] = _versions(history, release.serving, stack) if serving else None
+        if serving and "contents" not in own:
+            own["contents"] = _versions(history, release.serving, stack)
         if release.served_before != release.digest and image_in(release.served_before):
             own["previous"] = _versions(history, release.served_before, stack)
     return release.model_copy(update=own)

@@ -96,6 +96,7 @@ class Cosign:
 
         So it is given files, and asks no registry. What else it needs is then tried by itself.
         """
+        _checked(program("cosign"))
         whole = (command, *self.for_verifying(), f"--bundle={bundle}", *arguments)
         with suppress(Unavailable):
             self._run(*whole)
