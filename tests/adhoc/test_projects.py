@@ -279,7 +279,7 @@ def test_init_keeps_constraints_relative_wheels_and_the_server_but_no_secret(wit
         assert "secrets are left out" in project.ok("init", "--from", path, "--target=a100").err
     matrix = yaml.safe_load((project.folder / "matrix.yaml").read_text())
     ((name, entry),) = matrix["stacks"].items()
-    assert (entry["packages"], entry["constraints"]) == ([f"./wheels/{wheel.name}"], ["lib<3"])
+    assert (entry["packages"], entry["constraints"]) == ([f"wheels/{wheel.name}"], ["lib<3"])
     assert entry["env"] == {"A": "1"}
     assert entry["models"] == {"chat": {"path": "chat", "args": ["-tp", "2"], "gpus": 2}}
     entry["base"], project.images = BASE, project.folder / "images" / name

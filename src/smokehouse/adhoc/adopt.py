@@ -22,6 +22,7 @@ from smokehouse.matrix.starter import starter_text
 from smokehouse.progress import Progress
 
 _KEYS = {package: key for key, package in PIN_KEYS.items()}
+_NAME = "vllm"  # It becomes the tag, which stays through upgrades, so it has no version.
 
 
 def entry_of(stack: Stack, packages: Mapping[str, Package], own: dict[str, Any]) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def _as_installed(pin: Pin, installation: Installation) -> Pin:
 def _written(pin: Pin, folder: Path) -> str:
     """A path starts from the matrix's folder, so that it holds in every checkout."""
     if pin.path:
-        return os.path.join(".", os.path.relpath(pin.path, folder))  # noqa: PTH118 - keeps the dot
+        return os.path.relpath(pin.path, folder)
     return pin.url or pin.requirement()
 
 
@@ -133,7 +134,7 @@ def matrix_for(request: Request, folder: Path, progress: Progress) -> str:
     remarks += _remarks(request, installation)
     for remark in remarks:
         progress.note(remark)
-    entry = entry_of(installation.stack, installation.packages, settings)
+    (entry,) = entry_of(installation.stack, installation.packages, settings).values()
     head = starter_text("matrix.yaml").partition("defaults:")[0]
     comments = "".join(f"# {remark}\n" for remark in remarks)
-    return head + comments + yaml.safe_dump({"stacks": entry}, sort_keys=False)
+    return head + comments + yaml.safe_dump({"stacks": {_NAME: entry}}, sort_keys=False)
