@@ -17,7 +17,7 @@ from smokehouse.oci.file_tree import FileTree
 from smokehouse.oci.layout import write_image
 
 from fixtures.engines import bare_base
-from fixtures.images import differences
+from fixtures.images import differences, files_in
 
 UBI = {
     "lib64": "->usr/lib64",
@@ -110,7 +110,13 @@ def test_a_base_with_no_python_and_no_apt_gets_the_same_image_from_both_builders
     project.ok("build", "--oci", tmp_path / "spliced")
     project.ok("build", "--oci", tmp_path / "whole", "--builder=dockerfile", "--no-cache")
     assert differences(tmp_path / "spliced", tmp_path / "whole") == {}
+    assert not any("cuda-12.4/compat" in path for path in files_in(tmp_path / "spliced"))
     project.ok("smoke", "--require=launch")
+    variables = engine.variables_of(project.image)
+    assert (variables["NVIDIA_REQUIRE_CUDA"], variables["NVIDIA_DISABLE_REQUIRE"]) == (
+        "cuda>=12.4",
+        "1",
+    )
 
 
 def test_the_base_that_a_variable_names_is_locked_where_the_matrix_names_none(engine, small):

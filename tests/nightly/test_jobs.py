@@ -9,6 +9,7 @@ import yaml
 
 from smokehouse.hardware.targets import TARGETS
 from smokehouse.matrix.read import read_matrix
+from smokehouse.matrix.starter import starter_text
 from smokehouse.nightly.jobs import HOSTED, smoke_jobs
 from smokehouse.nightly.runner import _keep_other_logins
 
@@ -141,6 +142,12 @@ def test_init_writes_the_workflows_that_this_repository_runs(project, request):
             path.read_text()
             == (request.config.rootpath / path.relative_to(project.folder)).read_text()
         )
+
+
+def test_only_the_steps_that_read_a_model_are_given_the_hub_s_token():
+    jobs = yaml.safe_load(starter_text("nightly.yml"))["jobs"].values()
+    steps = (step for job in jobs for step in job["steps"] if "HF_TOKEN" in step.get("env", ()))
+    assert [step["run"].split()[2] for step in steps] == ["build", "smoke", "release", "canary"]
 
 
 def test_a_job_s_login_keeps_the_runner_s_others_and_stays_out_of_its_store(tmp_path):

@@ -83,6 +83,14 @@ def test_a_pull_that_fails_half_way_does_not_give_the_image_of_an_earlier_day(
     docker("rmi", name)
 
 
+def test_the_disk_is_that_of_the_containerd_which_holds_the_images(engine, monkeypatch, tmp_path):
+    monkeypatch.setattr("smokehouse.oci.engine.containerd_root", lambda _: tmp_path)
+    own = engine._info["DockerRootDir"]
+    for address, folder in (("/run/containerd/containerd.sock", tmp_path), ("/its/own.sock", own)):
+        monkeypatch.setitem(engine._info, "Containerd", {"Address": address})
+        assert str(engine.data_folder) == str(folder)
+
+
 def test_a_containerd_store_is_where_its_settings_say(tmp_path):
     assert str(containerd_root(tmp_path / "config.toml")) == "/var/lib/containerd"
     (tmp_path / "config.toml").write_text('version = 2\nroot = "/data/containerd"\n')

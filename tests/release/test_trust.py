@@ -1,5 +1,6 @@
 """Signatures and scans, with the real cosign, the real Grype and a real registry."""
 
+import json
 import socket
 import subprocess
 from datetime import timedelta
@@ -119,6 +120,18 @@ def test_a_cosign_that_is_too_old_is_no_bad_signature(tmp_path, monkeypatch):
     (key := tmp_path / "cosign.pub").write_text("-----BEGIN PUBLIC KEY-----")
     with pytest.raises(Unavailable, match="not cosign 3"):
         Cosign(Sign(key=str(key))).has_signed_file(key, key)
+
+
+@pytest.mark.parametrize("entry", [{"logIndex": "7"}, {"logIndex": "7", "integratedTime": "1"}])
+def test_an_entry_of_rekor_2_is_dated_by_its_timestamp(tools, tmp_path, monkeypatch, entry):
+    """cosign 3.0.4 refuses Sigstore's own sample of such a bundle without this flag."""
+    asked = []
+    monkeypatch.setattr(Cosign, "_run", lambda _, *arguments: asked.extend(arguments))
+    (bundle := tmp_path / "bundle").write_text(
+        json.dumps({"verificationMaterial": {"tlogEntries": [entry]}})
+    )
+    Cosign(Sign(identity="https://example.com/ci")).has_signed_file(bundle, bundle)
+    assert ("--use-signed-timestamps" in asked) == ("integratedTime" not in entry)
 
 
 def test_the_kernel_s_advisories_do_not_block_and_no_variable_hides_a_real_one(

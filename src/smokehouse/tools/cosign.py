@@ -32,6 +32,14 @@ def _checked(path: str) -> str:
     return path
 
 
+def _is_dated_apart(bundle: Path) -> bool:
+    """Rekor's second version dates no entry. cosign 3.0.4 must be told to take the timestamp."""
+    with suppress(ValueError, LookupError, TypeError):
+        entries = json.loads(bundle.read_bytes())["verificationMaterial"]["tlogEntries"]
+        return not any("integratedTime" in entry for entry in entries)
+    return False
+
+
 @dataclass(frozen=True)
 class Cosign:
     settings: Sign
@@ -98,6 +106,8 @@ class Cosign:
         """
         _checked(program("cosign"))
         whole = (command, *self.for_verifying(), f"--bundle={bundle}", *arguments)
+        if self.uses_public_log and _is_dated_apart(bundle):
+            whole = (*whole, "--use-signed-timestamps")
         with suppress(Unavailable):
             self._run(*whole)
             return True
