@@ -181,10 +181,10 @@ def test_a_typed_list_of_dependencies_is_not_condas():
 def adopted(project, source, *more):
     project.ok("init", "--from", source, *more)
     matrix = yaml.safe_load((project.folder / "matrix.yaml").read_text())
-    entry = matrix["stacks"]["vllm"]
+    entry = matrix["stacks"]["production"]
     entry["base"] = BASE
     (project.folder / "matrix.yaml").write_text(yaml.safe_dump(matrix))
-    project.images = project.folder / "images/vllm"
+    project.images = project.folder / "images/production"
     project.ok("lock")
     return entry
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from smokehouse.files import cache_folder
+from smokehouse.image.disk import SYSTEM_BYTES
 
 from fixtures import small_stack
 from fixtures.wheels import make_wheel
@@ -106,6 +107,13 @@ def test_too_little_disk_is_refused_at_once(buildable, monkeypatch):
     run = buildable.run("build")
     assert (run.code, "docker builder prune" in run.err) == (3, True)
     assert "Splicing" not in run.err
+
+
+def test_the_layers_that_the_engine_holds_need_no_room_again(buildable, monkeypatch):
+    buildable.ok("build")
+    buildable.locked(python="3.11", env={"ANOTHER": "image"})
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=SYSTEM_BYTES))
+    buildable.ok("build")
 
 
 def test_a_wrong_apt_package_is_broken_and_a_dead_mirror_is_not(buildable, index):

@@ -5,7 +5,7 @@ import pytest
 from smokehouse.hardware.targets import Target
 from smokehouse.models import launched_files
 from smokehouse.portable.model_files import checksum, checksum_of_launched
-from smokehouse.results.cells import Hardware, ImageUnderTest, rungs_needed
+from smokehouse.results.cells import Hardware, ImageUnderTest, Numbers, rungs_needed
 
 from fixtures.evidence import add_build, add_result, stack_of
 from fixtures.gate import OTHER, Gate
@@ -230,7 +230,12 @@ def test_where_launch_is_required_so_is_each_model_as_it_is_configured_today(gat
     with weights.open("r+b") as file:  # Of large weights, that rung reads only the header.
         file.seek(2**20)
         file.write(b"two")
-    assert "`models` were not compared" in gate.would_release()
+    assert "numbers of own" not in gate.would_release()
+    unchecked = {"model": files, "numbers": Numbers(outcome="unchecked", reason="it is large")}
+    gate.prove(
+        virtual=True, outcomes={"forward": "not-run"}, fields={"launch-model-own": unchecked}
+    )
+    assert "the numbers of own are unchecked, since it is large." in gate.would_release()
     write_checkpoint(weights, {"renamed": [2**30]})
     gate.refuses("launch-model-own: its pass was for other files")
     write_checkpoint(weights, {"w": [2**30]})

@@ -22,7 +22,7 @@ from smokehouse.matrix.starter import starter_text
 from smokehouse.progress import Progress
 
 _KEYS = {package: key for key, package in PIN_KEYS.items()}
-_NAME = "vllm"  # It becomes the tag, which stays through upgrades, so it has no version.
+_NAME = "production"  # It becomes the tag, which outlives upgrades, so it has no version.
 
 
 def entry_of(stack: Stack, packages: Mapping[str, Package], own: dict[str, Any]) -> dict[str, Any]:

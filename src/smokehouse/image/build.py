@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from smokehouse import __version__, actions
@@ -21,6 +22,7 @@ from smokehouse.image.inventory import base_python, system_packages, wheel_licen
 from smokehouse.image.request import Builder, BuildJob, Options, request_for
 from smokehouse.image.source import built_wheel
 from smokehouse.image.splice.assemble import Splice, obstacle
+from smokehouse.image.splice.cache import is_cached
 from smokehouse.image.splice.layers import missing_of
 from smokehouse.lock.lockfile import Lock
 from smokehouse.lock.system import base_image
@@ -29,7 +31,7 @@ from smokehouse.oci import buildkit
 from smokehouse.oci.engine import Engine
 from smokehouse.oci.layer import Step, with_layers
 from smokehouse.oci.layout import Image
-from smokehouse.oci.loading import load
+from smokehouse.oci.loading import held_prefix, load
 from smokehouse.oci.registry import Repository
 from smokehouse.progress import Progress
 from smokehouse.reference import parse_reference, short_digest
@@ -214,9 +216,22 @@ def _check_disk(job: BuildJob, builder: Builder) -> None:
     if builder == "dockerfile":
         check_disk_for_dockerfile(job.lock, job.engine.data_folder, loads)
         return
-    missing = missing_of(Splice(job).layers, options.no_cache)
+    splice = Splice(job)
+    missing = missing_of(splice.layers, options.no_cache)
     uncached = [wheel for layer in missing for wheel in layer.wheels]
-    check_disk_for_splice(job.lock, uncached, job.engine.data_folder, loads)
+    to_load = _not_in_engine(splice) if loads else []
+    check_disk_for_splice(job.lock, uncached, job.engine.data_folder, to_load)
+
+
+def _not_in_engine(splice: Splice) -> list[Wheel]:
+    """After an upgrade the engine has most layers from the image before."""
+    held = 0
+    if is_cached(splice.system_entry):
+        system = [each["digest"] for each in Image.only_in(splice.system_entry).manifest["layers"]]
+        cached = takewhile(lambda layer: is_cached(layer.entry), splice.layers)
+        digests = system + [layer.read().digest for layer in cached]
+        held = max(len(held_prefix(splice.job.engine, digests)) - len(system), 0)
+    return [wheel for layer in splice.layers[held:] for wheel in layer.wheels]
 
 
 def _by_dockerfile(job: BuildJob, work: Path, progress: Progress) -> Image:

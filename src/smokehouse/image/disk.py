@@ -24,17 +24,17 @@ def _bytes_of(wheels: Sequence[Wheel]) -> int:
 
 def check_disk_for_dockerfile(lock: Lock, engine_folder: Path | None, loading: bool) -> None:
     factor = BUILD_CACHE + (INSTALLED if loading else 0)
-    _check(lock, lock.wheels, LAYOUT, engine_folder, factor)
+    _check(lock, lock.wheels, engine_folder, factor * _bytes_of(lock.wheels))
 
 
 def check_disk_for_splice(
-    lock: Lock, uncached: Sequence[Wheel], engine_folder: Path | None, loading: bool
+    lock: Lock, uncached: Sequence[Wheel], engine_folder: Path | None, to_load: Sequence[Wheel]
 ) -> None:
-    _check(lock, uncached, LAYOUT, engine_folder, LAYOUT + INSTALLED if loading else 0)
+    _check(lock, uncached, engine_folder, (LAYOUT + INSTALLED) * _bytes_of(to_load))
 
 
 def check_disk_for_pull(lock: Lock, engine_folder: Path | None) -> None:
-    _check(lock, (), 0, engine_folder, LAYOUT + INSTALLED)
+    check_disk_for_splice(lock, (), engine_folder, lock.wheels)
 
 
 def check_disk_for_environment(wheels: Sequence[Wheel]) -> None:
@@ -43,15 +43,11 @@ def check_disk_for_environment(wheels: Sequence[Wheel]) -> None:
 
 
 def _check(
-    lock: Lock,
-    wheels: Sequence[Wheel],
-    in_cache: float,
-    engine_folder: Path | None,
-    in_engine: float,
+    lock: Lock, wheels: Sequence[Wheel], engine_folder: Path | None, in_engine: float
 ) -> None:
-    needs = [(cache_folder(), missing_bytes(wheels) + in_cache * _bytes_of(wheels))]
+    needs = [(cache_folder(), missing_bytes(wheels) + LAYOUT * _bytes_of(wheels))]
     if engine_folder:
-        needs.append((engine_folder, SYSTEM_BYTES + in_engine * _bytes_of(lock.wheels)))
+        needs.append((engine_folder, SYSTEM_BYTES + in_engine))
     _require(lock.stack, needs)
 
 

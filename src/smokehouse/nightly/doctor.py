@@ -98,7 +98,7 @@ class Doctor:
             raise Limit("with no lock, it is not known how much a build needs.", "lock first.")
         largest = max(locks, key=lambda lock: sum(wheel.size for wheel in lock.wheels))
         folder = self._engine.data_folder if self._engine else None
-        check_disk_for_splice(largest, largest.wheels, folder, loading=True)
+        check_disk_for_splice(largest, largest.wheels, folder, largest.wheels)
         return f"there is room for the largest stack, {largest.stack}."
 
     def _gpu_runtime(self) -> str:

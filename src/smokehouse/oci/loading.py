@@ -33,7 +33,7 @@ def _notes() -> list[Path]:
     return list((cache_folder() / "layers/loaded").glob("*.json"))
 
 
-def _held(engine: Engine, layers: list[str]) -> list[str]:
+def held_prefix(engine: Engine, layers: list[str]) -> list[str]:
     prefixes = []
     for path in _notes():
         with suppress(FileNotFoundError, ValidationError):
@@ -51,7 +51,7 @@ def load(engine: Engine, image: Image, name: str, advance: Callable[[int], None]
         engine.tag(image_id, name)
         return image_id
     layers = [layer["digest"] for layer in image.manifest["layers"]]
-    held = _held(engine, layers)
+    held = held_prefix(engine, layers)
     advance(sum(part["size"] for part in image.parts if part["digest"] in held))
     try:
         image_id = engine.load(image, name, advance, without=held)

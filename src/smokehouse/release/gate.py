@@ -11,6 +11,7 @@ from smokehouse.lock.lockfile import Lock
 from smokehouse.matrix.stack import Stack
 from smokehouse.reference import parse_reference
 from smokehouse.release.evidence import CheckRun, TargetEvidence, evidence_on
+from smokehouse.release.servings import serving_of
 from smokehouse.results.builds import IMAGE_REVISION, Build, builds_of
 from smokehouse.results.cells import Cell, cells_of
 
@@ -150,8 +151,11 @@ def _notes(stack: Stack, evidence: TargetEvidence) -> Iterator[str]:
     if evidence.required != "forward" and evidence.proven != "forward":
         yield f"the matrix requires only {evidence.required}, so it has not run on this hardware."
     if evidence.proven == "launch":
-        own = " The numbers of the stack's own `models` were not compared." if stack.models else ""
-        yield f"its numbers were right on a virtual card, which runs no machine code.{own}"
+        yield "its numbers were right on a virtual card, which runs no machine code."
+        for model in stack.models_on(evidence.target):
+            numbers = serving_of(model, evidence).numbers
+            if numbers and numbers.outcome == "unchecked":
+                yield f"the numbers of {model} are unchecked, since {numbers.reason}."
     passes = (run for run in evidence.checks if run.check.outcome == "pass")
     if any(run.cell and run.cell.emulated for run in passes if run.check.rung != "audit"):
         yield f"it was probed under an emulator of {stack.arch}."

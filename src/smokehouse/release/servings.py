@@ -1,4 +1,4 @@
-"""How each model has fared on one target, for the report."""
+"""How each model has fared on one target."""
 
 from dataclasses import dataclass
 

@@ -23,7 +23,7 @@ def _served(side: dict[str, Any] | None) -> str:
     parts = [
         side["verdict"],
         run["backend"],
-        run["weights_bytes"] and f"{run['weights_bytes'] / 2**30:.1f} GiB of weights",
+        run["weights_bytes"] and f"{run['weights_bytes'] / 2**30:.2f} GiB of weights",
         run["kv_cache_bytes"] and f"{run['kv_cache_bytes'] / 2**30:.1f} GiB of cache",
         run["max_model_len"] and f"up to {run['max_model_len']:,} tokens",
         f"numbers {numbers['outcome']}{error}",
