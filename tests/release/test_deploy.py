@@ -3,6 +3,10 @@
 import pytest
 import yaml
 
+from smokehouse.portable import machine
+
+from fixtures.compose import composed
+
 
 @pytest.fixture
 def released(guarded_gate):
@@ -48,3 +52,17 @@ def test_a_deployment_has_the_live_digest_and_the_arguments_that_were_proven(rel
         arguments,
         str(gate.project.folder / "chat"),
     )
+
+
+@pytest.mark.long
+@pytest.mark.slow
+def test_compose_serves_a_released_cpu_image(engine, shared_layers, on_cpu, tmp_path):
+    (on_cpu.folder / "chat").mkdir()
+    (on_cpu.folder / "chat/says.txt").write_text("Paris")
+    on_cpu.lock_cpu(targets=[machine.cpu_target()], models={"chat": {"path": "chat"}})
+    for command in (["build", "--push"], ["smoke"], ["release"]):
+        on_cpu.ok(*command)
+    run = on_cpu.ok("deploy", "small", "chat", machine.cpu_target(), "--format=compose")
+    with composed(tmp_path, yaml.safe_load(run.out)) as (compose, complete):
+        compose("up", "--wait", "--wait-timeout=120")  # until its own check says that it is healthy
+        assert "Paris" in complete(model="chat", prompt="The capital of France is")

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 import triton.language as tl
 
+from smokehouse.portable import elf
 from smokehouse.virtual_gpu import lazy, log
 from smokehouse.virtual_gpu.build import CORE, build_card, with_card
 from smokehouse.virtual_gpu.cards import describe
@@ -131,3 +132,12 @@ def test_a_program_gets_the_same_answers(cross_compiler, launches, tmp_path, mon
     ]
     assert lines[4:] == ["cleared 0 0.0000 0", "replaced"]
     assert (sorted(executed), gaps) == (["floats", "product", "round_trips"], ["cuTexRefCreate"])
+
+
+def test_a_section_is_no_export(cross_compiler, tmp_path):
+    """NVIDIA's libraries for aarch64 list sections among their symbols, as this one does."""
+    command = [cross_compiler, "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "lib.so"]
+    subprocess.run(command, input="int cudaFree(void) { return 0; }", text=True, check=True)
+    listing = subprocess.check_output(["readelf", "--dyn-syms", tmp_path / "lib.so"], text=True)
+    assert "SECTION" in listing
+    assert elf.symbols(tmp_path / "lib.so", defined=True) == {"cudaFree"}

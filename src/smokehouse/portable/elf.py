@@ -42,5 +42,6 @@ def needed_libraries(path: Path) -> set[str]:
 
 
 def symbols(path: Path, defined: bool) -> set[str]:
+    """Those with a name. A library for aarch64 also lists some of its sections."""
     entries = _entries(path, _SHT_DYNSYM, "<I2xH16x")
-    return {_string(names, at) for at, section, names in entries if bool(section) == defined}
+    return {_string(names, at) for at, section, names in entries if at and bool(section) == defined}

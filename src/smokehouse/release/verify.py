@@ -116,7 +116,8 @@ def _check_parts(
         if not registry.holds_intact(part["digest"], advance):
             raise Broken(f"the registry has other bytes for {part['digest']}.", _DO_NOT_RUN)
 
-    with progress.step("Reading its layers", sum(part["size"] for part in parts)) as advance:
+    title = "Reading its layers" if with_layers else "Reading its configuration"
+    with progress.step(title, sum(part["size"] for part in parts)) as advance:
         for_each(parts, check, _PARALLEL, advance)
 
 
