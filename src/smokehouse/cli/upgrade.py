@@ -60,8 +60,10 @@ def _sides(
         terminal.note(f"{stack.name} has the newest vLLM already.")
     with terminal.step(f"Locking {stack.name} with {vllm}"):
         moved, new_lock = propose.proposed(stack, lock, vllm, catalog, builder)
+    new_catalog = Catalog(moved, sources)
+    compare.read_together((lock, new_lock), new_catalog, terminal)
     before = compare.side_of(stack, lock, catalog, terminal)
-    after = compare.side_of(moved, new_lock, Catalog(moved, sources), terminal)
+    after = compare.side_of(moved, new_lock, new_catalog, terminal)
     return before, compare.with_the_cuda_of_its_torch(after)
 
 

@@ -1,7 +1,7 @@
 """One side of an upgrade, with its audit and its runs, and what differs between two."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,8 +14,10 @@ from smokehouse.audit.installation import Installation
 from smokehouse.audit.package import Package, Unread
 from smokehouse.engines.vllm.audit import judge, read_packages, system_of
 from smokehouse.engines.vllm.defaults import defaults_of
+from smokehouse.engines.vllm.rules.wheel import reading_of
 from smokehouse.engines.vllm.serve_arguments import ServeArguments
 from smokehouse.errors import BadInput
+from smokehouse.facts.gather import gather
 from smokehouse.files import scratch_folder
 from smokehouse.hardware.targets import Target
 from smokehouse.image import contents
@@ -73,6 +75,12 @@ class Side:
                 for cell in self.report.cells
             ],
         }
+
+
+def read_together(locks: Iterable[Lock], catalog: Catalog, progress: Progress) -> None:
+    """Into the cache. By itself, the new vLLM's wheel would keep only one core busy."""
+    wheels = (wheel for lock in locks for wheel in lock.wheels)
+    gather({wheel: reading_of(wheel.name, catalog.arch) for wheel in wheels}, catalog, progress)
 
 
 def side_of(stack: Stack, lock: Lock, catalog: Catalog, progress: Progress) -> Side:

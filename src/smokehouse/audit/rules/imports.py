@@ -26,25 +26,32 @@ class Unparsed(NamedTuple):
 
 
 @lru_cache(maxsize=2**13)  # Every target asks again.
-def syntax_error(module: Module, python: str) -> Unparsed | None:
-    text, wanted = module.package.text_of(module.path).removeprefix("\ufeff"), numbers(python)
+@lru_cache(maxsize=4096)  # The two sides of an upgrade have most files in common.
+def _refusal_of_our_parser(text: str, path: str, wanted: tuple[int, ...]) -> str | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             if wanted < sys.version_info[:2]:
                 ast.parse(text, feature_version=wanted[1])
             else:
-                symtable.symtable(text, module.path, "exec")  # which is several times faster
+                symtable.symtable(text, path, "exec")  # which is several times faster
     except (SyntaxError, ValueError) as error:
-        if wanted <= sys.version_info[:2]:
-            return Unparsed(str(error), True)
-        if not (program := find_python(python)):
-            return Unparsed(str(error), False)
-        command = [program, "-I", "-c", "import ast, sys; ast.parse(sys.stdin.buffer.read())"]
-        done = subprocess.run(command, input=text.encode(), capture_output=True)
-        return Unparsed(str(error), True) if done.returncode else None
+        return str(error)
     except (RecursionError, MemoryError):  # These are the parser's limits, and differ by version.
         pass
     return None
+
+
+def syntax_error(module: Module, python: str) -> Unparsed | None:
+    text, wanted = module.package.text_of(module.path).removeprefix("\ufeff"), numbers(python)
+    if not (refusal := _refusal_of_our_parser(text, module.path, wanted)):
+        return None
+    if wanted <= sys.version_info[:2]:
+        return Unparsed(refusal, True)
+    if not (program := find_python(python)):
+        return Unparsed(refusal, False)
+    command = [program, "-I", "-c", "import ast, sys; ast.parse(sys.stdin.buffer.read())"]
+    done = subprocess.run(command, input=text.encode(), capture_output=True)
+    return Unparsed(refusal, True) if done.returncode else None
 
 
 def by_provider(unmet: Iterable[Unmet]) -> dict[Package, list[Unmet]]:
