@@ -62,7 +62,7 @@ def test_compose_serves_a_released_cpu_image(engine, shared_layers, on_cpu, tmp_
     on_cpu.lock_cpu(targets=[machine.cpu_target()], models={"chat": {"path": "chat"}})
     for command in (["build", "--push"], ["smoke"], ["release"]):
         on_cpu.ok(*command)
-    run = on_cpu.ok("deploy", "small", "chat", machine.cpu_target(), "--format=compose")
+    run = on_cpu.ok("deploy", on_cpu.name, "chat", machine.cpu_target(), "--format=compose")
     with composed(tmp_path, yaml.safe_load(run.out)) as (compose, complete):
         compose("up", "--wait", "--wait-timeout=120")  # until its own check says that it is healthy
         assert "Paris" in complete(model="chat", prompt="The capital of France is")
