@@ -157,7 +157,7 @@ def _row(stack: Stack, targets: Sequence[Target]) -> Row:
     alarms = list(_alarms(candidate, release)) if release else []
     selected = [evidence for evidence in candidate.targets if evidence.target in targets]
     cells = {evidence.target.name: _grid_cell(candidate, evidence) for evidence in selected}
-    standing, reasons = _standing(candidate, release)
+    standing, reasons = _standing(candidate, releases)
     return replace(
         row,
         digest=digest,
@@ -171,14 +171,16 @@ def _row(stack: Stack, targets: Sequence[Target]) -> Row:
     )
 
 
-def _standing(candidate: gate.Candidate, release: Release | None) -> tuple[Standing, list[str]]:
+def _standing(candidate: gate.Candidate, releases: list[Release]) -> tuple[Standing, list[str]]:
     """The scan and the registry are known only from the last turn at the gate."""
-    reasons = list(candidate.reasons())
+    release, reasons = releases[-1] if releases else None, list(candidate.reasons())
     digest = candidate.build and candidate.build.digest
     judged = release if release and digest and release.digest == digest else None
     if judged and judged.status == "refused":
         reasons += judged.other_reasons
-    if digest and release and release.withdrawn == digest:
+    # A later turn may have judged another image, and says nothing of this one.
+    of_it = [each for each in releases if digest and digest in (each.withdrawn, each.serving)]
+    if of_it and of_it[-1].withdrawn == digest:
         return "withdrawn", reasons
     if candidate.is_broken or (judged and judged.other_reasons and judged.is_broken):
         return "blocked", reasons

@@ -39,9 +39,6 @@ def record_of(
         history = publisher.history(stack.tag)
         own["earlier"] = {tag: history.is_withdrawn(tag) for tag in history.tags[-NIGHTS:]}
         serving, withdrawn = image_in(release.serving), image_in(release.withdrawn)
-        if build:  # An outdated one was not judged, and may become current again.
-            rolled_back = map(image_in, filter(history.is_withdrawn, history.tags))
-            withdrawn = build.digest if build.digest in rolled_back else None
         own["serving"], own["withdrawn"] = serving, None if withdrawn == serving else withdrawn
         own["serving_list"] = release.serving if serving not in (None, release.serving) else None
         if not candidate:
