@@ -109,6 +109,7 @@ def test_too_little_disk_is_refused_at_once(buildable, monkeypatch):
     assert "Splicing" not in run.err
 
 
+@pytest.mark.slow
 def test_the_layers_that_the_engine_holds_need_no_room_again(buildable, monkeypatch):
     buildable.ok("build")
     buildable.locked(python="3.11", env={"ANOTHER": "image"})
