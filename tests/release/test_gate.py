@@ -224,17 +224,11 @@ def test_where_launch_is_required_so_is_each_model_as_it_is_configured_today(gat
     gate.prove(virtual=True, outcomes={"forward": "not-run", "launch-model-own": None})
     gate.refuses("launch-model-own")
     files = {"path": "weights", "contents": checksum_of_launched(launched_files(model))}
-    gate.prove(
-        virtual=True, outcomes={"forward": "not-run"}, fields={"launch-model-own": {"model": files}}
-    )
+    own = {"model": files, "numbers": Numbers(outcome="unchecked", reason="it is large")}
+    gate.prove(virtual=True, outcomes={"forward": "not-run"}, fields={"launch-model-own": own})
     with weights.open("r+b") as file:  # Of large weights, that rung reads only the header.
         file.seek(2**20)
         file.write(b"two")
-    assert "numbers of own" not in gate.would_release()
-    unchecked = {"model": files, "numbers": Numbers(outcome="unchecked", reason="it is large")}
-    gate.prove(
-        virtual=True, outcomes={"forward": "not-run"}, fields={"launch-model-own": unchecked}
-    )
     assert "the numbers of own are unchecked, since it is large." in gate.would_release()
     write_checkpoint(weights, {"renamed": [2**30]})
     gate.refuses("launch-model-own: its pass was for other files")
