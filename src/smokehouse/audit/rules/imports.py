@@ -25,7 +25,6 @@ class Unparsed(NamedTuple):
     is_certain: bool
 
 
-@lru_cache(maxsize=2**13)  # Every target asks again.
 @lru_cache(maxsize=4096)  # The two sides of an upgrade have most files in common.
 def _refusal_of_our_parser(text: str, path: str, wanted: tuple[int, ...]) -> str | None:
     try:
@@ -41,6 +40,7 @@ def _refusal_of_our_parser(text: str, path: str, wanted: tuple[int, ...]) -> str
     return None
 
 
+@lru_cache(maxsize=2**13)  # Every target asks again.
 def syntax_error(module: Module, python: str) -> Unparsed | None:
     text, wanted = module.package.text_of(module.path).removeprefix("\ufeff"), numbers(python)
     if not (refusal := _refusal_of_our_parser(text, module.path, wanted)):
