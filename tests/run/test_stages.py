@@ -108,3 +108,24 @@ def test_a_passed_check_is_taken_up_only_soon_and_for_the_same_question(tmp_path
         assert not journal.answered(plan)
     config.write_text('{"rope_theta": 1}')
     assert not journal.answered(plan)
+
+
+def test_a_log_leaves_a_new_count_for_its_next_sign_of_life(capsys, monkeypatch):
+    monkeypatch.setattr("smokehouse.cli.terminal._QUIET_SECONDS", 0.2)
+    terminal, log = Terminal(as_json=False), ""
+
+    def wait_for(words):
+        nonlocal log
+        for _ in range(500):
+            if words in (log := log + capsys.readouterr().err):
+                return
+            time.sleep(0.02)
+        pytest.fail(f"{words!r} is not in {log!r}")
+
+    with terminal.step("Launching"):
+        wait_for("  Launching, at ")
+        for left in (9, 8, 7):
+            terminal.stage("sm80", f"waiting for {left} of 9 requests")
+        wait_for("  sm80: waiting for 7 of 9 requests, at ")
+    changes = [line for line in log.splitlines() if ", at " not in line]
+    assert changes == ["Launching...", "  sm80: waiting for 9 of 9 requests"]

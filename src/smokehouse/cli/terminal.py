@@ -1,6 +1,7 @@
 """Results on standard output; progress and errors on standard error."""
 
 import json
+import re
 import sys
 import textwrap
 import threading
@@ -19,6 +20,7 @@ _COLOURS = {"pass": "green", "fail": "red", "not-run": "yellow"}
 MARKS = {outcome: (SYMBOLS[outcome], colour) for outcome, colour in _COLOURS.items()}
 EXIT_CODES = {"pass": 0, "fail": Broken.exit_code, "not-run": Unavailable.exit_code}
 _QUIET_SECONDS = 30  # the longest that a log goes without a sign of life
+_COUNT = re.compile(r"\d+ of \d+")
 
 
 def worst(exit_codes: Iterable[int]) -> int:
@@ -34,6 +36,7 @@ class Terminal(Progress):
         self._err = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
         self._display: Any = None  # of the innermost step
         self._stages: dict[str, Any] = {}  # each one's task in that display
+        self._logged: dict[str, str] = {}  # each running stage's line, where there is no display
         self._last_note = time.monotonic()
         self._out = Console(soft_wrap=True, markup=False, highlight=False, emoji=False)
 
@@ -71,11 +74,14 @@ class Terminal(Progress):
         self._print(self._err, Text(text))
 
     def stage(self, subject: str, words: str | None) -> None:
-        """A live line on a terminal, and in a log a line for each change."""
+        """A live line on a terminal. A log gets a line for each change but that of a count."""
         line = f"  {subject}: {words}"
         if not (self._err.is_terminal and (display := self._display)):
+            before = self._logged.pop(subject, "")
             if words:
-                self.note(line)
+                self._logged[subject] = line
+                if _COUNT.sub("", line) != _COUNT.sub("", before):
+                    self.note(line)
         elif not words:
             if subject in self._stages:
                 display.remove_task(self._stages.pop(subject))
@@ -125,7 +131,8 @@ class Terminal(Progress):
                 if time.monotonic() < self._last_note + _QUIET_SECONDS:
                     continue
                 done = f", {display.tasks[0].percentage:.0f}%" if total_bytes else ""
-                self.note(f"  {time.monotonic() - started:.0f} s{done}")
+                for line in list(self._logged.values()) or [f"  {title}{done}"]:
+                    self.note(f"{line}, at {time.monotonic() - started:.0f} s")
 
         if self._err.is_terminal:
             display.start()
@@ -138,6 +145,7 @@ class Terminal(Progress):
             yield lambda count: display.advance(task, count)
         finally:
             self._display, self._stages = outer
+            self._logged.clear()
             ended.set()
             if self._err.is_terminal:
                 display.stop()

@@ -17,6 +17,7 @@ from pathlib import Path
 from smokehouse.portable.machine import has_nvcc
 from smokehouse.portable.paths import in_wheel
 from smokehouse.probes.cards import as_started
+from smokehouse.probes.stages import announce
 from smokehouse.probes.supervise import (
     Running,
     Starter,
@@ -113,7 +114,7 @@ class VirtualMachine:
         variables = {card_log.VARIABLE: str(folder / "card")}
         environment = as_started(self._environment, probe, known)
         start: Starter
-        if warm := self._warm_parent(probe, environment):
+        if warm := self._warm_parent(probe, known, environment):
             # What the imports printed, and asked of the card, belongs to each probe.
             shutil.copytree(self._folder / "warm", folder, dirs_exist_ok=True)
             start = functools.partial(warm.fork, variables=variables)
@@ -131,11 +132,14 @@ class VirtualMachine:
                 wheels[library] = wheel
         return replace(seen, card=log, wheels=wheels)
 
-    def _warm_parent(self, probe: Probe, environment: dict[str, str]) -> WarmParent | None:
+    def _warm_parent(
+        self, probe: Probe, known: Known, environment: dict[str, str]
+    ) -> WarmParent | None:
         """None if an import fails or hangs: each probe then meets that fault by itself."""
         if not probe.preload:
             return None
         if not self._warm:
+            announce(probe, known, "importing the stack")
             folder = self._folder / "warm"
             folder.mkdir()
             card_log.start_log(folder / "card")
