@@ -25,6 +25,7 @@ SCRIPT = Path(__file__).with_name("launch_only.py").absolute()
 class Rung(NamedTuple):
     seconds: float  # with the fetching of caches
     by_target: dict[str, float]  # the sum of its checks
+    command_seconds: float  # with the audit, the pull and the selector too
     memory: int
 
 
@@ -51,7 +52,7 @@ def launch(version, project, image, *options):
         own = (check["seconds"] for check in cell["checks"] if check["rung"] == "launch")
         by_target[cell["target"]] = sum(own)
     steps = re.findall(r"(?m)^(?:Launching|Fetching compiler caches).*: (\d+) s$", log.read_text())
-    rung = Rung(sum(map(int, steps)), by_target, cost.memory)
+    rung = Rung(sum(map(int, steps)), by_target, cost.seconds, cost.memory)
     print(rung, file=sys.stderr)
     return rung
 
@@ -60,11 +61,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder, both_versions() as (earlier, current):
         project = Path(folder)
         image = pushed_image(project)
+        peer = launch(earlier, project, image)
         cold = launch(current, project, image, "--push-caches")
         warm = launch(current, project, image)
         current.forget("compiled")
         second_night = launch(current, project, image)
-        peer = launch(earlier, project, image)
     rows = {
         f"{earlier.name}, nothing cached": (peer, ""),
         "nothing cached": (cold, f"{peer.seconds / cold.seconds:.1f} times faster"),
@@ -75,7 +76,8 @@ def main():
         ),
     }
     for name, (rung, ratio) in rows.items():
-        print(f"{name:26}{rung.seconds:6.0f} s {rung.memory / 1e9:5.1f} GB  {ratio}")
+        times = f"{rung.seconds:6.0f} s of {rung.command_seconds:5.0f}"
+        print(f"{name:26}{times} {rung.memory / 1e9:5.1f} GB  {ratio}")
     for target, seconds in cold.by_target.items():
         before, when_warm = peer.by_target[target], warm.by_target[target]
         times = f"{before:6.0f} s, now {seconds:4.0f} s, warm {when_warm:4.0f} s"
