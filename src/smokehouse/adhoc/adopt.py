@@ -41,10 +41,7 @@ def entry_of(stack: Stack, packages: Mapping[str, Package], own: dict[str, Any])
         "backends": {name: list(map(str, targets)) for name, targets in stack.promises.items()},
         **own,
     }
-    name = "vllm" + packages["vllm"].version.partition("+")[0]
-    if built_for or not stack.is_gpu:
-        name += f"-cu{built_for.replace('.', '')}" if built_for else "-cpu"
-    return {name: {key: value for key, value in settings.items() if value}}
+    return {key: value for key, value in settings.items() if value}
 
 
 def _as_installed(pin: Pin, installation: Installation) -> Pin:
@@ -134,7 +131,7 @@ def matrix_for(request: Request, folder: Path, progress: Progress) -> str:
     remarks += _remarks(request, installation)
     for remark in remarks:
         progress.note(remark)
-    (entry,) = entry_of(installation.stack, installation.packages, settings).values()
+    entry = entry_of(installation.stack, installation.packages, settings)
     head = starter_text("matrix.yaml").partition("defaults:")[0]
     comments = "".join(f"# {remark}\n" for remark in remarks)
     return head + comments + yaml.safe_dump({"stacks": {_NAME: entry}}, sort_keys=False)

@@ -182,7 +182,16 @@ def _audited(version: str, stacks: list[Stack], catalog: Catalog, progress: Prog
     required = {declared.name for package in packages.values() for declared in package.requires}
     omit = {name: "it has no wheel" for name in resolution.omitted if name in required}
     entry = entry_of(stack, packages, {"as-of": str(resolution.as_of or "none"), "omit": omit})
-    return Candidate(version, "clear", "", entry, report)
+    return Candidate(version, "clear", "", _named(entry, stack), report)
+
+
+def _named(entry: dict[str, Any], stack: Stack) -> dict[str, Any]:
+    name = "vllm" + entry["vllm"].partition("+")[0]
+    if cuda := entry.get("cuda"):
+        name += f"-cu{cuda.replace('.', '')}"
+    elif not stack.is_gpu:
+        name += "-cpu"
+    return {name: entry}
 
 
 def _run(
@@ -217,7 +226,8 @@ def _from_source(version: str, request: Request, stack: Stack, catalog: Catalog)
     targets = tuple(map(str, stack.targets))
     findings = tuple(Finding(UNREAD, "warning", "vllm", *doubt, targets) for doubt in doubts)
     entry = entry_of(stack, packages, {"omit": omit})
-    return Candidate(version, "unknown", "", entry, Report(findings, (), verified=False))
+    report = Report(findings, (), verified=False)
+    return Candidate(version, "unknown", "", _named(entry, stack), report)
 
 
 class Screen:
