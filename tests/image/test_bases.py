@@ -124,6 +124,14 @@ def test_the_base_that_a_variable_names_is_locked_where_the_matrix_names_none(en
     assert small.lock["base"] == os.environ["SMOKEHOUSE_BASE"]
 
 
+def test_a_base_that_the_matrix_names_is_not_replaced_by_the_variable(small, monkeypatch):
+    small.locked()
+    named = small.lock["base"]
+    monkeypatch.setenv("SMOKEHOUSE_BASE", "example.com/other@sha256:" + "1" * 64)
+    small.ok("lock", "--upgrade")
+    assert small.lock["base"] == named
+
+
 def test_a_base_for_another_processor_is_refused(engine, project, publish):
     publish("vllm", "1.0")
     project.write(python="3.11", base=os.environ["SMOKEHOUSE_BASE"], targets=["gh200"])

@@ -237,6 +237,15 @@ def test_where_launch_is_required_so_is_each_model_as_it_is_configured_today(gat
     gate.refuses("launch-model-own: its pass was for other files")
 
 
+def test_right_numbers_of_a_model_get_no_note(gate, model):
+    write_model(model)
+    gate.project.write(python="3.11", require="launch", models={"own": {"path": "weights"}})
+    files = {"path": "weights", "contents": checksum_of_launched(launched_files(model))}
+    own = {"model": files, "numbers": Numbers(outcome="right")}
+    gate.prove(virtual=True, outcomes={"forward": "not-run"}, fields={"launch-model-own": own})
+    assert "numbers of own" not in gate.would_release()
+
+
 def test_a_model_that_the_gate_cannot_see_goes_by_its_path_and_says_so(gate, model):
     prove_with(gate, model)
     model.rename(model.with_name("elsewhere"))
