@@ -9,7 +9,6 @@ from smokehouse.cli.terminal import Terminal, worst
 from smokehouse.cli.upgrade import add_comparison, show_comparison, write_markdown
 from smokehouse.errors import BadInput
 from smokehouse.matrix.read import read_matrix
-from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.sources import read_sources
 
 
@@ -31,12 +30,9 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         return 0
     sources = read_sources(matrix.file.parent)
     for pair in changed_stacks(base, matrix, [stack for stack, _ in selection], terminal):
-        sides = []
-        for stack, lock in pair:
-            catalog = Catalog(stack, sources)
-            sides.append(compare.side_of(stack, lock, catalog, terminal))
-            if not options.no_run:
-                compare.serve_models(sides[-1], catalog, terminal)
+        sides = compare.sides_of(pair, sources, terminal)
+        for side in sides if not options.no_run else ():
+            compare.serve_models(side, sources, terminal)
         answers.append(compare.comparison(*sides))
         show_comparison(answers[-1], terminal)
     if not answers:

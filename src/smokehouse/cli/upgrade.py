@@ -60,10 +60,7 @@ def _sides(
         terminal.note(f"{stack.name} has the newest vLLM already.")
     with terminal.step(f"Locking {stack.name} with {vllm}"):
         moved, new_lock = propose.proposed(stack, lock, vllm, catalog, builder)
-    new_catalog = Catalog(moved, sources)
-    compare.read_together((lock, new_lock), new_catalog, terminal)
-    before = compare.side_of(stack, lock, catalog, terminal)
-    after = compare.side_of(moved, new_lock, new_catalog, terminal)
+    before, after = compare.sides_of([(stack, lock), (moved, new_lock)], sources, terminal)
     return before, compare.with_the_cuda_of_its_torch(after)
 
 
@@ -80,7 +77,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     answers = []
     for sides in pairs:
         for side in sides if not options.no_run else ():
-            compare.serve_models(side, Catalog(side.stack, sources), terminal)
+            compare.serve_models(side, sources, terminal)
         answers.append(compare.comparison(*sides))
         show_comparison(answers[-1], terminal)
     code = worst([EXIT_CODES[answer["verdict"]] for answer in answers])

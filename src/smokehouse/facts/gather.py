@@ -10,7 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, suppress
 from multiprocessing import active_children, get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import requests
 
@@ -33,6 +33,11 @@ _SMALL = 2**19  # fetched whole, which is one request and can be verified
 
 
 Outcome = Facts | SmokehouseError  # a wheel's facts, or why it could not be read
+
+
+class Wanted(NamedTuple):
+    wheel: Wheel
+    reading: Reading
 
 
 class NoRanges(Exception):
@@ -113,47 +118,41 @@ def _cached(wheel: Wheel, reading: Reading) -> Facts | None:
     return None
 
 
-def gather(
-    readings: Mapping[Wheel, Reading], catalog: Catalog, progress: Progress
-) -> dict[str, Outcome]:
-    """By package."""
-    found: dict[str, Outcome] = {}
+def gather(catalogs: Mapping[Wanted, Catalog], progress: Progress) -> dict[Wanted, Outcome]:
+    """Each wheel comes with the catalog that has it."""
+    found: dict[Wanted, Outcome] = {}
     unread = {}
-    for wheel in sorted(readings, key=lambda wheel: -wheel.size):
-        if facts := _cached(wheel, readings[wheel]):
-            found[wheel.name] = facts
+    for wanted in sorted(catalogs, key=lambda each: -each.wheel.size):
+        if facts := _cached(*wanted):
+            found[wanted] = facts
         else:
-            unread[wheel] = readings[wheel]
+            unread[wanted] = catalogs[wanted]
     if not unread:
         return found
-    total = sum(wheel.size for wheel in unread)
+    total = sum(wanted.wheel.size for wanted in unread)
     with (
         progress.step(f"Reading {len(unread)} wheels", total) as advance,
-        closing(_read_all(unread, catalog, total)) as outcomes,
+        closing(_read_all(unread, total)) as outcomes,
     ):
-        for wheel, outcome in zip(unread, outcomes, strict=True):
+        for wanted, outcome in zip(unread, outcomes, strict=True):
             if isinstance(outcome, SmokehouseError):
-                found[wheel.name] = outcome
+                found[wanted] = outcome
             else:
-                found[wheel.name] = Facts.from_bytes(outcome)
-            advance(wheel.size)
+                found[wanted] = Facts.from_bytes(outcome)
+            advance(wanted.wheel.size)
     return found
 
 
-def _read_all(
-    readings: Mapping[Wheel, Reading], catalog: Catalog, total: int
-) -> Generator[bytes | SmokehouseError]:
+def _read_all(catalogs: Mapping[Wanted, Catalog], total: int) -> Generator[bytes | SmokehouseError]:
     """Threads fight over the GIL between downloading and parsing, and take twice as long."""
     if total < _WORTH_PROCESSES or sys.platform != "linux":
-        yield from in_threads(
-            lambda wheel: _attempt(wheel, readings[wheel], catalog), readings, _WORKERS
-        )
+        yield from in_threads(lambda each: _attempt(*each, catalogs[each]), catalogs, _WORKERS)
         return
     others = set(active_children())
     # Forked, since a spawned worker would run the script of whoever calls us again.
-    with ProcessPoolExecutor(_WORKERS, get_context("fork"), _adopt, (catalog,)) as processes:
+    with ProcessPoolExecutor(_WORKERS, get_context("fork"), _adopt, (catalogs,)) as processes:
         try:
-            yield from processes.map(_attempt_in_worker, readings, readings.values())
+            yield from processes.map(_attempt_in_worker, catalogs)
         except BrokenProcessPool:
             fix = "free some memory."
             raise Unavailable("a process that read wheels was killed.", fix) from None
@@ -163,19 +162,20 @@ def _read_all(
             raise
 
 
-_workers_catalog: list[Catalog] = []
+_workers_catalogs: dict[Wanted, Catalog] = {}
 
 
-def _adopt(catalog: Catalog) -> None:
+def _adopt(catalogs: Mapping[Wanted, Catalog]) -> None:
     die_with_parent()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)  # The parent reports an interruption.
-    vars(catalog).pop("session", None)  # Its connections are the parent's.
-    _workers_catalog.append(catalog)
+    for catalog in catalogs.values():
+        vars(catalog).pop("session", None)  # Its connections are the parent's.
+    _workers_catalogs.update(catalogs)
 
 
-def _attempt_in_worker(wheel: Wheel, reading: Reading) -> bytes | SmokehouseError:
-    return _attempt(wheel, reading, _workers_catalog[0])
+def _attempt_in_worker(wanted: Wanted) -> bytes | SmokehouseError:
+    return _attempt(*wanted, _workers_catalogs[wanted])
 
 
 def _attempt(wheel: Wheel, reading: Reading, catalog: Catalog) -> bytes | SmokehouseError:

@@ -1,7 +1,7 @@
 """One side of an upgrade, with its audit and its runs, and what differs between two."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -12,12 +12,10 @@ from smokehouse.adhoc.run.question import Question, make_question
 from smokehouse.audit.findings import Report, Run
 from smokehouse.audit.installation import Installation
 from smokehouse.audit.package import Package, Unread
-from smokehouse.engines.vllm.audit import judge, read_packages, system_of
+from smokehouse.engines.vllm.audit import judge, read_stacks, system_of
 from smokehouse.engines.vllm.defaults import defaults_of
-from smokehouse.engines.vllm.rules.wheel import reading_of
 from smokehouse.engines.vllm.serve_arguments import ServeArguments
 from smokehouse.errors import BadInput
-from smokehouse.facts.gather import gather
 from smokehouse.files import scratch_folder
 from smokehouse.hardware.targets import Target
 from smokehouse.image import contents
@@ -28,6 +26,7 @@ from smokehouse.portable.flags import flag_of
 from smokehouse.progress import Progress
 from smokehouse.smoke.environment import installed_as_its_image
 from smokehouse.wheels.index import Catalog
+from smokehouse.wheels.sources import Sources
 
 BUILT_IN = "the built-in model"
 
@@ -77,14 +76,12 @@ class Side:
         }
 
 
-def read_together(locks: Iterable[Lock], catalog: Catalog, progress: Progress) -> None:
-    """Into the cache. By itself, the new vLLM's wheel would keep only one core busy."""
-    wheels = (wheel for lock in locks for wheel in lock.wheels)
-    gather({wheel: reading_of(wheel.name, catalog.arch) for wheel in wheels}, catalog, progress)
-
-
-def side_of(stack: Stack, lock: Lock, catalog: Catalog, progress: Progress) -> Side:
-    return Side(stack, lock, *read_packages(lock.wheels, catalog, progress))
+def sides_of(
+    locked: Sequence[tuple[Stack, Lock]], sources: Sources, progress: Progress
+) -> list[Side]:
+    stacks = [(lock.wheels, Catalog(stack, sources)) for stack, lock in locked]
+    read = zip(locked, read_stacks(stacks, progress), strict=True)
+    return [Side(stack, lock, *packages) for (stack, lock), packages in read]
 
 
 def with_the_cuda_of_its_torch(side: Side) -> Side:
@@ -127,7 +124,8 @@ def _serve(side: Side, name: str, target: Target, catalog: Catalog, progress: Pr
     return Served(report.verdict, worst.run, cause)
 
 
-def serve_models(side: Side, catalog: Catalog, progress: Progress) -> None:
+def serve_models(side: Side, sources: Sources, progress: Progress) -> None:
+    catalog = Catalog(side.stack, sources)
     for target in side.stack.targets if side.stack.is_gpu else ():
         for name in side.stack.models_on(target) or [BUILT_IN]:
             progress.note(f"Serving {name} on {target} with vLLM {side.lock.vllm_version}.")

@@ -15,7 +15,7 @@ from smokehouse.engines.vllm.rules.wheel import VllmWheel, reading_of
 from smokehouse.errors import SmokehouseError
 from smokehouse.facts.archive import InMemory
 from smokehouse.facts.extract import with_files
-from smokehouse.facts.gather import gather
+from smokehouse.facts.gather import Outcome, Wanted, gather
 from smokehouse.facts.model import Facts
 from smokehouse.hardware.systems import System, profile_of, profile_of_base
 from smokehouse.hardware.targets import Target
@@ -27,6 +27,8 @@ from smokehouse.progress import Progress
 from smokehouse.wheels.index import Catalog
 from smokehouse.wheels.store import stored_path
 from smokehouse.wheels.wheel import Source, Wheel
+
+Read = tuple[dict[str, Package], dict[str, Unread]]  # every package, and why any was not read
 
 # Within a severity, findings keep this order: a cause before what follows from it.
 RULES = (
@@ -73,21 +75,33 @@ def judge(installation: Installation, targets: Sequence[Target], day: date) -> R
     return apply_rules(RULES, deployments, day)
 
 
-def read_packages(
-    wheels: Sequence[Wheel], catalog: Catalog, progress: Progress
-) -> tuple[dict[str, Package], dict[str, Unread]]:
-    """Every package, and the reason for each that could not be read."""
-    readings = {wheel: reading_of(wheel.name, catalog.arch) for wheel in wheels}
-    found = gather(readings, catalog, progress)
+def read_packages(wheels: Sequence[Wheel], catalog: Catalog, progress: Progress) -> Read:
+    return read_stacks([(wheels, catalog)], progress)[0]
+
+
+def read_stacks(
+    stacks: Sequence[tuple[Sequence[Wheel], Catalog]], progress: Progress
+) -> list[Read]:
+    """Together they keep all cores busy, and a wheel that they share is read once."""
+    catalogs = {_wanted(wheel, own.arch): own for wheels, own in stacks for wheel in wheels}
+    found = gather(catalogs, progress)
+    return [_packages_of(wheels, found, catalog.arch) for wheels, catalog in stacks]
+
+
+def _wanted(wheel: Wheel, arch: str) -> Wanted:
+    return Wanted(wheel, reading_of(wheel.name, arch))
+
+
+def _packages_of(wheels: Sequence[Wheel], found: Mapping[Wanted, Outcome], arch: str) -> Read:
     packages, unread = {}, {}
     for wheel in wheels:
-        name, outcome = wheel.name, found[wheel.name]
+        name, outcome = wheel.name, found[_wanted(wheel, arch)]
         if isinstance(outcome, SmokehouseError):
             why = f"{name} {wheel.version} was not read: {outcome.message}"
             packages[name] = Package(name, wheel.version, None)
             unread[name] = Unread(why, outcome.fix)
         else:
-            packages[name] = _as_patched(wheel, outcome, catalog.arch)
+            packages[name] = _as_patched(wheel, outcome, arch)
     return packages, unread
 
 
