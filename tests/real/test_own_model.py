@@ -16,10 +16,10 @@ SMALL = "--max-num-seqs 4 --max-model-len 2048"
 TOOLS = "--enable-auto-tool-choice --reasoning-parser qwen3 --tool-call-parser"
 
 
-def check(model, arguments=SMALL, environment=None, *more):
+def check(model, arguments=SMALL, environment=None, *more, target="t4"):
     environment = environment or environment_of(NEWEST)
     given = (f"--env={environment}", f"--model={model}", f"--serve-args={arguments}", *more)
-    return smokehouse("check", "--target=t4", "--no-fixes", *given)
+    return smokehouse("check", f"--target={target}", "--no-fixes", *given)
 
 
 def assert_broken(run, words):
@@ -79,6 +79,17 @@ def test_the_block_at_which_numbers_part_is_named(tmp_path, factor, words):
     run = check(write_qwen(tmp_path / "model"), SMALL, environment)
     assert_broken(run, words)
     assert_broken(run, "differs is model.layers.0.mlp")
+
+
+def test_a_kernel_that_is_launched_and_does_not_compile_is_broken(tmp_path):
+    """The fault is in a template, so only the compiling of that kernel shows it."""
+    call = "  BatchPrefillWithPagedKVCacheDevice<KTraits, SAME_KV_STRIDES>(params, smem_storage);\n"
+    fault = '  static_assert(sizeof(Params) == 0, "this kernel cannot be compiled");\n'
+    header = "../flashinfer/data/include/flashinfer/attention/prefill.cuh"
+    environment = patched(tmp_path, header, call, fault + call)
+    arguments = f"{SMALL} --enforce-eager --attention-backend FLASHINFER"
+    run = check(write_qwen(tmp_path / "model"), arguments, environment, target="a100")
+    assert_broken(run, "this kernel cannot be compiled")
 
 
 def test_a_scheduler_that_stalls_once_its_queue_is_full_is_broken(tmp_path):
