@@ -80,4 +80,4 @@ def test_a_registry_that_refuses_costs_only_the_cache(machines, log_in, capfd):
     machines.registry._authorization = None
     machines.push("vllm/a")
     assert machines.fetched() is None
-    assert capfd.readouterr().err.count("401") == 2
+    assert capfd.readouterr().err.count("UNAUTHORIZED: authentication required") == 2
