@@ -64,6 +64,7 @@ def test_a_sound_stack_passes_and_says_what_ran(launchable):
     # One process imported the engine for both models.
     importers = re.findall(r"imported by \d+", logs[GEMMA] + logs["launch-llama-default-float16"])
     assert (len(importers), len(set(importers))) == (2, 1)
+    assert run.err.count(", importing the stack\n") == 1
 
 
 @pytest.mark.slow
