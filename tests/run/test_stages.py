@@ -15,7 +15,8 @@ from smokehouse.engines.vllm.symptoms import STAGES, TABLE
 from smokehouse.files import write_text
 from smokehouse.probes import stages, supervise
 from smokehouse.run.journal import Journal
-from smokehouse.run.protocol import STAGE, Known, Observation, Plan, Probe, Stage
+from smokehouse.run.plan import plan_for_serving
+from smokehouse.run.protocol import STAGE, Known, Observation, Plan, Probe, Serving, Stage
 from smokehouse.run.watch import Watch
 
 PROBE = Probe("launch", "serving", "", stages=STAGES)
@@ -103,6 +104,12 @@ def test_a_terminal_has_one_live_line_for_each_running_target(monkeypatch, capsy
         terminal.stage("sm90", None)
     last_frame = capsys.readouterr().err.rpartition("Launching")[2]
     assert re.findall(r"sm\d+: \w+", last_frame) == ["sm80: answering"]
+
+
+def test_a_second_start_is_named_for_its_check():
+    known, serving = Known(target="sm80"), Serving(("serve",))
+    model = plan_for_serving(known, serving, 1, {}, None, {}).probes[-1]
+    assert (model.name, model.sequel.name) == ("launch-model", "launch-model's numbers")
 
 
 def test_a_passed_check_is_taken_up_only_soon_and_for_the_same_question(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from smokehouse.adhoc.upgrade.pairs import changed_stacks
 from smokehouse.cli.findings import EXIT_CODES
 from smokehouse.cli.selection import add_selection, selected
 from smokehouse.cli.terminal import Terminal, worst
-from smokehouse.cli.upgrade import add_comparison, show_comparison, write_markdown
+from smokehouse.cli.upgrade import add_comparison, compared, write_markdown
 from smokehouse.errors import BadInput
 from smokehouse.matrix.read import read_matrix
 from smokehouse.wheels.sources import read_sources
@@ -31,10 +31,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     sources = read_sources(matrix.file.parent)
     for pair in changed_stacks(base, matrix, [stack for stack, _ in selection], terminal):
         sides = compare.sides_of(pair, sources, terminal)
-        for side in sides if not options.no_run else ():
-            compare.serve_models(side, sources, terminal)
-        answers.append(compare.comparison(*sides))
-        show_comparison(answers[-1], terminal)
+        answers.append(compared(sides, sources, options, terminal))
     if not answers:
         terminal.say("No stack that could be compared has changed.")
     write_markdown("\n".join(map(tables.as_markdown, answers)), options)

@@ -29,14 +29,23 @@ def worst(exit_codes: Iterable[int]) -> int:
     return next((code for code in (2, 1, 3) if code in seen), 0)
 
 
+def _show_stage(display: Any, subject: str, line: str) -> None:
+    task = next((each for each in display.tasks if each.fields.get("subject") == subject), None)
+    if task and line:
+        display.update(task.id, description=line)
+    elif task:
+        display.remove_task(task.id)
+    elif line:
+        display.add_task(line, total=None, subject=subject)
+
+
 class Terminal(Progress):
     def __init__(self, as_json: bool) -> None:
         self.answer: dict[str, Any] = {"format": 1}
         self._as_json = as_json
         self._err = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
         self._display: Any = None  # of the innermost step
-        self._stages: dict[str, Any] = {}  # each one's task in that display
-        self._logged: dict[str, str] = {}  # each running stage's line, where there is no display
+        self._stages: dict[str, str] = {}  # the line of each that runs in that step
         self._last_note = time.monotonic()
         self._out = Console(soft_wrap=True, markup=False, highlight=False, emoji=False)
 
@@ -75,20 +84,14 @@ class Terminal(Progress):
 
     def stage(self, subject: str, words: str | None) -> None:
         """A live line on a terminal. A log gets a line for each change but that of a count."""
-        line = f"  {subject}: {words}"
-        if not (self._err.is_terminal and (display := self._display)):
-            before = self._logged.pop(subject, "")
-            if words:
-                self._logged[subject] = line
-                if _COUNT.sub("", line) != _COUNT.sub("", before):
-                    self.note(line)
-        elif not words:
-            if subject in self._stages:
-                display.remove_task(self._stages.pop(subject))
-        elif subject in self._stages:
-            display.update(self._stages[subject], description=line)
-        else:
-            self._stages[subject] = display.add_task(line, total=None)
+        line = f"  {subject}: {words}" if words else ""
+        before = self._stages.pop(subject, "")
+        if line:
+            self._stages[subject] = line
+        if self._err.is_terminal and self._display:
+            _show_stage(self._display, subject, line)
+        elif line and _COUNT.sub("", line) != _COUNT.sub("", before):
+            self.note(line)
 
     def error(self, error: SmokehouseError) -> int:
         self.answer.setdefault("errors", []).append({"message": error.message, "fix": error.fix})
@@ -131,7 +134,7 @@ class Terminal(Progress):
                 if time.monotonic() < self._last_note + _QUIET_SECONDS:
                     continue
                 done = f", {display.tasks[0].percentage:.0f}%" if total_bytes else ""
-                for line in list(self._logged.values()) or [f"  {title}{done}"]:
+                for line in list(self._stages.values()) or [f"  {title}{done}"]:
                     self.note(f"{line}, at {time.monotonic() - started:.0f} s")
 
         if self._err.is_terminal:
@@ -145,7 +148,6 @@ class Terminal(Progress):
             yield lambda count: display.advance(task, count)
         finally:
             self._display, self._stages = outer
-            self._logged.clear()
             ended.set()
             if self._err.is_terminal:
                 display.stop()

@@ -1,4 +1,5 @@
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from smokehouse.matrix.edit import with_settings
 from smokehouse.matrix.stack import Stack
 from smokehouse.nightly.github import add_to_summary
 from smokehouse.wheels.index import Catalog
-from smokehouse.wheels.sources import read_sources
+from smokehouse.wheels.sources import Sources, read_sources
 
 
 def add_comparison(parser: argparse.ArgumentParser) -> None:
@@ -74,12 +75,7 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
         message = f"the two images of {stacks[0].tag} need other pins, so nothing was written."
         raise BadInput(message, "compare them without --write, and make two stacks.")
     edited = with_settings(stacks[0], settings) if options.write else None  # It may be refused.
-    answers = []
-    for sides in pairs:
-        for side in sides if not options.no_run else ():
-            compare.serve_models(side, sources, terminal)
-        answers.append(compare.comparison(*sides))
-        show_comparison(answers[-1], terminal)
+    answers = [compared(sides, sources, options, terminal) for sides in pairs]
     code = worst([EXIT_CODES[answer["verdict"]] for answer in answers])
     verdict = next(each["verdict"] for each in answers if EXIT_CODES[each["verdict"]] == code)
     terminal.answer |= answers[0] | {"verdict": verdict, "settings": settings}
@@ -100,7 +96,19 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     return code
 
 
-def show_comparison(answer: dict[str, Any], terminal: Terminal) -> None:
+def compared(
+    sides: Sequence[compare.Side], sources: Sources, options: argparse.Namespace, terminal: Terminal
+) -> dict[str, Any]:
+    """Serves each side's models, and shows how the two differ."""
+    if not options.no_run:
+        for side in sides:
+            compare.serve_models(side, sources, terminal)
+    answer = compare.comparison(*sides)
+    _show_comparison(answer, terminal)
+    return answer
+
+
+def _show_comparison(answer: dict[str, Any], terminal: Terminal) -> None:
     for title, (headings, *rows) in tables.tables_of(answer):
         table = Table(box=None, padding=(0, 1, 0, 2))
         for heading in headings:

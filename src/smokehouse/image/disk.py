@@ -34,7 +34,7 @@ def check_disk_for_splice(
 
 
 def check_disk_for_pull(lock: Lock, engine_folder: Path | None) -> None:
-    _check(lock, (), engine_folder, (LAYOUT + INSTALLED) * _bytes_of(lock.wheels))
+    check_disk_for_splice(lock, (), engine_folder, lock.wheels)
 
 
 def check_disk_for_environment(wheels: Sequence[Wheel]) -> None:

@@ -93,7 +93,7 @@ def _settled(probe: Probe, conditions: Conditions) -> Probe:
 
 def _with_numbers(probe: Probe) -> Probe:
     """A model that has served at its full size is served again, with weights."""
-    sequel = replace(probe, name="numbers", function=_NUMBERS, attached={})
+    sequel = replace(probe, name=f"{probe.name}'s numbers", function=_NUMBERS, attached={})
     return replace(probe, sequel=sequel, default_page=LAYOUT["default-page"])
 
 
