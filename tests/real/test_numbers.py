@@ -64,6 +64,15 @@ def test_torch_computes_and_faults(stack, program, words):
     assert (run.code, not words or words in run.err) == (int(bool(words)), True), run.err
 
 
+@pytest.mark.parametrize("stack", [NEWEST, WITH_XFORMERS])
+@pytest.mark.parametrize("skips", ["", "1"])
+def test_a_run_that_skips_tuning_takes_the_first_setting_that_fits(stack, skips):
+    variable = f"SMOKEHOUSE_SKIPS_REHEARSALS={skips}"
+    command = ["env", variable, "python", "tests/fixtures/tuned_kernel.py"]
+    run = smokehouse("exec", "--target=a100", f"--env={environment_of(stack)}", "--", *command)
+    assert (run.code, "power of 2" in run.err) == ((0, False) if skips else (1, True)), run.err
+
+
 def test_libraries_with_a_cuda_runtime_of_their_own_reach_the_card():
     command = ["python", "tests/fixtures/own_runtimes.py"]
     run = smokehouse("exec", "--target=h100", f"--env={environment_of(NEWEST)}", "--", *command)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Callable
@@ -44,7 +45,37 @@ def _forbid_tuning(module: Any) -> None:
         module.AutoTuner.is_tuning_mode = property(lambda _: False, lambda *_: None)
 
 
+def _take_the_first_setting(module: Any) -> None:
+    """Triton would do the same with a kernel's settings. The first that fits the card is taken."""
+    if not os.environ.get(_VARIABLE):
+        return
+    list_settings, measure = module.Autotuner.prune_configs, module.Autotuner._bench
+
+    def begin(tuner: Any, *positional: Any, **named: Any) -> Any:
+        tuner.smokehouse_times = None
+        return list_settings(tuner, *positional, **named)
+
+    def measure_until_one_fits(tuner: Any, /, *positional: Any, **named: Any) -> Any:
+        if (times := getattr(tuner, "smokehouse_times", None)) is not None:
+            return times  # Of equal times, Triton takes the first.
+        times = measure(tuner, *positional, **named)
+        if times not in (math.inf, [math.inf] * 3):
+            tuner.smokehouse_times = times
+        return times
+
+    module.Autotuner.prune_configs, module.Autotuner._bench = begin, measure_until_one_fits
+
+
+def _compile_one_variant_ahead(module: Any) -> None:
+    """Triton compiles any other when it is launched. One still shows that the source compiles."""
+    kernel = getattr(module, "VllmTritonJitKernel", None)
+    if (compile_all := getattr(kernel, "compile_many", None)) and os.environ.get(_VARIABLE):
+        module.VllmTritonJitKernel.compile_many = lambda own, keys: compile_all(own, [*keys][:1])
+
+
 AFTER_IMPORT = {
+    "triton.runtime.autotuner": _take_the_first_setting,
+    "vllm.model_executor.warmup.jit_warmup_triton_helper": _compile_one_variant_ahead,
     "vllm.config.vllm": _capture_fewer_graphs,
     "flashinfer.autotuner": _forbid_tuning,
 }

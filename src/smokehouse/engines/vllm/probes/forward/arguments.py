@@ -32,13 +32,19 @@ def _force_backend(backend: str | None) -> list[str]:
     return []
 
 
+def skips_rehearsals(known: Known, serving: Serving) -> bool:
+    """Not if the server is told to fail on a kernel that it has not compiled beforehand."""
+    is_strict = Flags(serving.arguments).get("--jit-monitor-mode") == "error"
+    return known.on_virtual_card and not (known.compiles_whole or is_strict)
+
+
 def prepare(known: Known, serving: Serving) -> Flags:
     """Sets the server's variables, and gives its arguments."""
     # A server may be told to refuse any variable that it does not know.
     settings = "".join(path.read_text("utf-8") for path in sources_of("settings").values())
     patient = layout()["variables"]["patient"]
     os.environ.update({name: value for name, value in patient.items() if name in settings})
-    if known.skips_rehearsals:
+    if skips_rehearsals(known, serving):
         os.environ.update(layout()["variables"]["without-rehearsals"] | os.environ)
     if known.on_virtual_card and known.card and known.card.count > 1:
         os.environ.update(layout()["variables"]["without-multicast"])

@@ -8,7 +8,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from smokehouse.engines.vllm.probes.forward.arguments import command_of, prepare
+from smokehouse.engines.vllm.probes.forward.arguments import command_of, prepare, skips_rehearsals
 from smokehouse.engines.vllm.probes.forward.conversation import converse_with_any_model
 from smokehouse.engines.vllm.probes.forward.parsers import flags_for_parsers
 from smokehouse.engines.vllm.probes.forward.server import Server
@@ -78,7 +78,7 @@ def run(known: Known, serving: Serving) -> Account:
         raise
     startup = replace(server.startup, page_size=int(page_size[1]) if page_size else None)
     remarks = list(model.remarks)
-    if known.skips_rehearsals:
+    if skips_rehearsals(known, serving):
         remarks.append(
             "Kernels that only tuning or other sizes of batch would take were not tried."
         )
