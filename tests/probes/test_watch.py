@@ -7,6 +7,7 @@ import time
 import pytest
 
 from smokehouse.probes import supervise
+from smokehouse.run.protocol import Known, Probe
 from smokehouse.virtual_gpu import log
 
 SPIN = "-c 'while :; do :; done'"
@@ -27,6 +28,17 @@ def wait_for(tmp_path):
 
 def test_a_compiler_at_work_is_progress_even_in_a_group_of_its_own(wait_for):
     assert wait_for(f"timeout 4 ./cicc {SPIN}; exit 7") == 7
+
+
+def test_waiting_for_the_compiler_of_another_probe_is_no_hang(wait_for, tmp_path):
+    def start(_folder):
+        return subprocess.Popen(f"./cicc {SPIN}", shell=True, cwd=tmp_path, start_new_session=True)
+
+    other = supervise.start_probe(Probe("launch", "", ""), Known(), start, tmp_path)
+    try:
+        assert wait_for("sleep 3; exit 7") == 7
+    finally:
+        supervise.end_if_running(other)
 
 
 def test_launches_are_progress_only_until_a_server_has_warmed_up(wait_for, tmp_path):

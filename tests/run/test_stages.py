@@ -94,16 +94,23 @@ def test_a_log_has_each_change_of_stage_and_an_interruption_names_the_last(capsy
     assert re.fullmatch(r"one\nhttps://((?!secret).)*host/two\n", Path(path).read_text())
 
 
-def test_a_terminal_has_one_live_line_for_each_running_target(monkeypatch, capsys):
+def test_a_terminal_has_one_live_line_for_each_running_check(monkeypatch, capsys):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     terminal = Terminal(as_json=False)
-    with terminal.step("Launching"):
-        for target, words in [("sm80", "loading"), ("sm90", "loading"), ("sm80", "answering")]:
-            terminal.stage(target, words)
-        terminal.stage("sm90", None)
+    with terminal.step("Launching"), Watch(terminal) as watch:
+        for target in ("sm80", "sm90"):
+            watch.goes_on(Stage(target, "llama", "loading"))
+            watch.goes_on(Stage(target, "model", "loading"))
+            watch.goes_on(Stage(target, "model's numbers", "loading"))
+        watch.goes_on(Stage("sm80", "llama", "answering"))
+        watch.has_ended(Observation("model", "finished", targets=("sm90",)), "pass")
     last_frame = capsys.readouterr().err.rpartition("Launching")[2]
-    assert re.findall(r"sm\d+: \w+", last_frame) == ["sm80: answering"]
+    assert re.findall(r"sm\d+: [\w' ]+, [a-z]+", last_frame) == [
+        "sm80: llama, answering",
+        "sm80: model's numbers, loading",
+        "sm90: llama, loading",
+    ]
 
 
 def test_a_second_start_is_named_for_its_check():
@@ -145,6 +152,6 @@ def test_a_log_leaves_a_new_count_for_its_next_sign_of_life(capsys, monkeypatch)
         wait_for("  Launching, at ")
         for left in (9, 8, 7):
             terminal.stage("sm80", f"waiting for {left} of 9 requests")
-        wait_for("  sm80: waiting for 7 of 9 requests, at ")
+        wait_for("  sm80, waiting for 7 of 9 requests, at ")
     changes = [line for line in log.splitlines() if ", at " not in line]
-    assert changes == ["Launching...", "  sm80: waiting for 9 of 9 requests"]
+    assert changes == ["Launching...", "  sm80, waiting for 9 of 9 requests"]

@@ -175,7 +175,9 @@ def test_the_stacks_own_models_are_served_without_weights(launchable, hub):
     assert checks[1]["model"]["path"] == f"org/big@{'a' * 40}"
 
 
-def test_a_killed_smoke_goes_on_and_gives_the_result_of_a_whole_one(launchable, only_probes):
+def test_a_killed_smoke_goes_on_and_gives_the_result_of_a_whole_one(
+    launchable, only_probes, monkeypatch
+):
     only_probes("versions", "selector", "launch-card", "launch-kernel-*", GEMMA)
     project, has_ended = launchable(), Watch.has_ended
 
@@ -186,6 +188,7 @@ def test_a_killed_smoke_goes_on_and_gives_the_result_of_a_whole_one(launchable, 
 
     def smoke_until_killed():
         Watch.has_ended = kill
+        monkeypatch.setattr(os, "cpu_count", lambda: 1)  # so that the checks end in their order
         in_venv(project)
 
     child = multiprocessing.get_context("fork").Process(target=smoke_until_killed)

@@ -84,7 +84,7 @@ class Terminal(Progress):
 
     def stage(self, subject: str, words: str | None) -> None:
         """A live line on a terminal. A log gets a line for each change but that of a count."""
-        line = f"  {subject}: {words}" if words else ""
+        line = f"  {subject}, {words}" if words else ""
         before = self._stages.pop(subject, "")
         if line:
             self._stages[subject] = line

@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
 import pickle
 import resource
 import signal
 import sys
 import tempfile
+import threading
 import time
+from collections import deque
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from itertools import groupby
 from pathlib import Path
 
 from smokehouse.portable.model_files import (
@@ -42,11 +45,12 @@ from smokehouse.run.protocol import (
 from smokehouse.virtual_gpu.build import CannotBuild, build_driver_without_card
 
 from .isolation import isolate
-from .stages import announce
-from .supervise import fresh_process, observation_of, start_probe
+from .stages import announce, tell_host
+from .supervise import fresh_process, observation_of, start_probe, stopping
 from .virtual_machine import VirtualMachine
 
 _ALWAYS = dict.fromkeys(("DO_NOT_TRACK", "HF_HUB_OFFLINE", "PYTHONFAULTHANDLER"), "1")
+_SECONDS_TO_STOP = 3
 
 
 def _cannot_tell(probe: Probe, text: str) -> Observation:
@@ -119,21 +123,59 @@ class Harness:
             self._machines.popitem()[1].close()
 
 
-def _run_all(plan: Plan, harness: Harness, why_not_isolated: str | None) -> None:
-    targets = dict(plan.targets)
-    for probe in plan.probes:
+class Run:
+    def __init__(self, plan: Plan, scratch: Path, why_not_isolated: str | None) -> None:
+        self._plan, self._scratch, self._why_not_isolated = plan, scratch, why_not_isolated
+        self._targets = dict(plan.targets)
+
+    def _answer(self, probe: Probe, harness: Harness) -> None:
+        targets = self._targets
         waiting = [name for name, known in targets.items() if probe.is_wanted(known)]
         while waiting:
-            seen = plan.answered.get((waiting[0], probe.name))
+            seen = self._plan.answered.get((waiting[0], probe.name))
             seen = seen or harness.observe(probe, targets[waiting[0]])
+            if stopping.is_set():  # It may have died of that, which says nothing of the stack.
+                sys.exit()
             is_for_all = not seen.targets and probe.rung in ("import", "compile")
             answered = tuple(waiting if is_for_all else waiting[:1])
             waiting = waiting[len(answered) :]
             for name in answered:
                 targets[name] = targets[name].after(seen.account.learned)
-            machine = replace(seen.machine, why_not_isolated=why_not_isolated)
+            machine = replace(seen.machine, why_not_isolated=self._why_not_isolated)
             seen = replace(seen, targets=answered, revision=probe.revision, machine=machine)
-            print(MARKER + json.dumps(asdict(seen)), flush=True)
+            tell_host(MARKER, asdict(seen))
+
+    def _answer_each(self, take: Callable[[], Probe], harness: Harness) -> None:
+        while True:
+            try:
+                probe = take()
+            except IndexError:
+                return
+            self._answer(probe, harness)
+
+    def _answer_from_both_ends(self, probes: deque[Probe], harness: Harness) -> None:
+        """Neighbours need the same modules compiled, so one would only wait for the other."""
+        with contextlib.closing(Harness(self._scratch)) as second:
+            work = functools.partial(self._answer_each, probes.pop, second)
+            thread = threading.Thread(target=work, daemon=True)
+            thread.start()
+            try:
+                self._answer_each(probes.popleft, harness)
+                thread.join()
+            except BaseException:
+                stopping.set()
+                thread.join(_SECONDS_TO_STOP)
+                raise
+
+    def answer_all(self) -> None:
+        has_a_spare_core = all(known.has_a_spare_core for known in self._targets.values())
+        with contextlib.closing(Harness(self._scratch)) as harness:
+            for may_overlap, probes in groupby(self._plan.probes, lambda each: each.may_overlap):
+                if may_overlap and has_a_spare_core:
+                    self._answer_from_both_ends(deque(probes), harness)
+                else:
+                    for probe in probes:
+                        self._answer(probe, harness)
 
 
 def main(scratch: str) -> None:
@@ -151,8 +193,7 @@ def main(scratch: str) -> None:
     # Left alone, ninja starts more compilers than memory may hold.
     os.environ.setdefault("MAX_JOBS", str(plan.compile_jobs))
     os.environ.update(plan.variables)
-    with contextlib.closing(Harness(Path(scratch))) as harness:
-        _run_all(plan, harness, why_not_isolated)
+    Run(plan, Path(scratch), why_not_isolated).answer_all()
 
 
 if __name__ == "__main__":

@@ -14,11 +14,18 @@ from smokehouse.virtual_gpu.lazy.commands import folder_of
 from smokehouse.virtual_gpu.log import short_module
 
 _LOOK_EVERY = 2  # seconds, so that a shorter stage is seldom named
+_printing = threading.Lock()
+
+
+def tell_host(marker: str, record: object) -> None:
+    """As one whole line, whichever thread has it."""
+    with _printing:
+        print(marker + json.dumps(record), flush=True)
 
 
 def announce(probe: Probe, known: Known, words: str, log: str = "") -> None:
     if probe.stages is not None:
-        print(STAGE + json.dumps(Stage(known.target, probe.name, words, log)), flush=True)
+        tell_host(STAGE, Stage(known.target, probe.name, words, log))
 
 
 class _Follower:

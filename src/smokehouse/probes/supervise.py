@@ -1,7 +1,8 @@
 """One probe's process: started, watched, and turned into an observation however it ends.
 
 A deadline is the time that may pass with no new step, no compiler at work, and no launch in a
-warm-up. Time on the CPU is no sign of progress in itself, since a hang may spin.
+warm-up. Time on the CPU is no sign of progress in itself, since a hang may spin. The compiler may
+be that of another probe, since one waits for a module that the other is building.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -44,6 +46,8 @@ _FULL_DISK = 2**24  # free bytes. A writer that fails removes its file, and so l
 _MOST_ERRORS = 5
 _LONGEST_STATEMENT = 12  # lines
 _BRIEF = 1 / 6  # of a deadline
+_leaders: set[int] = set()  # of the sessions of all running probes
+stopping = threading.Event()  # A signal reaches the main thread alone, which tells the others so.
 
 
 class Hung(Exception):
@@ -69,13 +73,13 @@ class Member(NamedTuple):
     ticks: int  # its time on the CPU
 
 
-def _session_of(leader: int) -> Iterator[Member]:
+def _session_of(*leaders: int) -> Iterator[Member]:
     """ninja gives each compiler a process group of its own, so only the session has them all."""
     for path in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             before, _, after = (path / "stat").read_text(errors="replace").rpartition(")")
             fields = after.split()
-            if fields and int(fields[3]) == leader:
+            if fields and int(fields[3]) in leaders:
                 ticks = int(fields[11]) + int(fields[12])
                 yield Member(int(path.name), before.partition("(")[2], ticks)
 
@@ -100,7 +104,10 @@ def _wait_while_it_progresses(
     while True:
         with contextlib.suppress(subprocess.TimeoutExpired):
             return process.wait(_LOOK_EVERY)
-        compilers = {m for m in _session_of(process.pid) if m.program.startswith(_COMPILERS)}
+        if stopping.is_set():
+            sys.exit()
+        members = _session_of(process.pid, *_leaders)
+        compilers = {each for each in members if each.program.startswith(_COMPILERS)}
         step = activity.read_bytes() + launches_in_warm_up(activity.with_name("card"))
         now = time.monotonic()
         if step != before[0] or compilers - before[1]:
@@ -128,6 +135,7 @@ def wait_for(process: Process, deadline: float, activity: Path, longest: float) 
 
 
 def end_session(process: Process) -> None:
+    _leaders.discard(process.pid)
     for member in _session_of(process.pid):
         with contextlib.suppress(ProcessLookupError):
             os.kill(member.pid, signal.SIGKILL)
@@ -202,7 +210,16 @@ def start_probe(probe: Probe, known: Known, start: Starter, folder: Path) -> Run
     for name in ("stack", "answer", "log"):
         (folder / name).touch()
     started, kills = time.monotonic(), _oom_kills()
-    return Running(probe, known, folder, start(folder), started, kills)
+    if stopping.is_set():
+        sys.exit()
+    process = start(folder)
+    _leaders.add(process.pid)
+    return Running(probe, known, folder, process, started, kills)
+
+
+def end_if_running(running: Running) -> None:
+    if running.process.pid in _leaders:
+        end_session(running.process)
 
 
 def observation_of(running: Running) -> Observation:

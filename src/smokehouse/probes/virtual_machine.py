@@ -17,11 +17,12 @@ from pathlib import Path
 from smokehouse.portable.machine import has_nvcc
 from smokehouse.portable.paths import in_wheel
 from smokehouse.probes.cards import as_started
+from smokehouse.probes.early_sequel import EarlySequel
 from smokehouse.probes.stages import announce
 from smokehouse.probes.supervise import (
     Running,
     Starter,
-    end_session,
+    end_if_running,
     fresh_process,
     observation_of,
     start_probe,
@@ -54,14 +55,6 @@ def _may_be_of_a_cut_warm_up(seen: Observation) -> bool:
     return any(refusal.rule == card_log.FAULT for refusal in seen.card.refusals)
 
 
-def _likely_page(probe: Probe, packages: Path) -> int:
-    for file, pattern in (probe.default_page or {}).items():
-        with contextlib.suppress(OSError):
-            if found := re.search(pattern, (packages / file).read_text(encoding="utf-8")):
-                return int(found[1])
-    return USUAL_PAGE
-
-
 class VirtualMachine:
     def __init__(self, known: Known, gpus: int, environment: dict[str, str], scratch: Path) -> None:
         """Raises CannotBuild."""
@@ -84,30 +77,35 @@ class VirtualMachine:
         self._warm: WarmParent | None = None
 
     def run(self, probe: Probe, known: Known) -> Observation:
-        started, early = time.monotonic(), None
-        if probe.sequel and known.has_a_spare_core and probe.gpus == 1:
-            # Its page size is the first server's to tell, and is mostly the default.
-            known = replace(known, page_size=_likely_page(probe, self._packages))
-            early = self._start(probe.sequel, known)
-        try:
-            seen = self._await(self._start(probe, known))
-            if _may_be_of_a_cut_warm_up(seen):
-                seen = self._await(self._start(probe, replace(known, cuts_warm_up=False)))
-            if not (probe.sequel and seen.ending == "finished"):
+        if not (sequel := probe.sequel):
+            return self._await_a_sure_answer(self._start(probe, known))
+
+        def start_sequel(page_size: int) -> Running:
+            return self._start(sequel, replace(known, page_size=page_size))
+
+        started, first = time.monotonic(), self._start(probe, known)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(end_if_running, first)
+            early = None
+            if probe.page_hints and known.has_a_spare_core and probe.gpus == 1:
+                log = first.folder / "log"
+                early = EarlySequel(start_sequel, probe.page_hints, self._packages, log)
+                cleanup.callback(early.close)
+            seen = self._await_a_sure_answer(first)
+            if seen.ending != "finished":
                 return seen
             page_size = (seen.account.startup or Startup()).page_size or USUAL_PAGE
-            running, early = early, None
-            if running and page_size != known.page_size:
-                end_session(running.process)
-                running = None
-            known = replace(known, page_size=page_size)
-            sequel = self._await(running or self._start(probe.sequel, known))
-        finally:
-            if early:
-                end_session(early.process)
+            second = self._await(early.with_page(page_size) if early else start_sequel(page_size))
         seconds = round(time.monotonic() - started, 2)
-        log = f"{seen.log}\n--- {probe.sequel.name} ---\n{sequel.log}"
-        return replace(seen, seconds=seconds, log=log, sequel=replace(sequel, log=None))
+        both = f"{seen.log}\n--- {sequel.name} ---\n{second.log}"
+        return replace(seen, seconds=seconds, log=both, sequel=replace(second, log=None))
+
+    def _await_a_sure_answer(self, running: Running) -> Observation:
+        seen = self._await(running)
+        if _may_be_of_a_cut_warm_up(seen):
+            uncut = replace(running.known, cuts_warm_up=False)
+            return self._await(self._start(running.probe, uncut))
+        return seen
 
     def _start(self, probe: Probe, known: Known) -> Running:
         folder = Path(tempfile.mkdtemp(dir=self._folder))

@@ -8,6 +8,7 @@ from smokehouse.engines.vllm.audit import system_of
 from smokehouse.engines.vllm.layout import LAYOUT, name_in_version
 from smokehouse.engines.vllm.serve_arguments import ServeArguments
 from smokehouse.engines.vllm.start import fallback_of
+from smokehouse.engines.vllm.symptoms import FIGURES
 from smokehouse.hardware import compat, cuda
 from smokehouse.hardware.systems import numbers
 from smokehouse.hardware.targets import Target, usual_product
@@ -17,9 +18,11 @@ from smokehouse.matrix.stack import Stack
 from smokehouse.models import Files
 from smokehouse.results.cells import ON_VIRTUAL_CARD, RUNGS, Rung, revision_of
 from smokehouse.run.protocol import (
+    SEQUEL,
     AssumedSystem,
     Known,
     Locked,
+    PageHints,
     Plan,
     Probe,
     Serving,
@@ -93,8 +96,9 @@ def _settled(probe: Probe, conditions: Conditions) -> Probe:
 
 def _with_numbers(probe: Probe) -> Probe:
     """A model that has served at its full size is served again, with weights."""
-    sequel = replace(probe, name=f"{probe.name}'s numbers", function=_NUMBERS, attached={})
-    return replace(probe, sequel=sequel, default_page=LAYOUT["default-page"])
+    sequel = replace(probe, name=probe.name + SEQUEL, function=_NUMBERS, attached={})
+    hints = PageHints(LAYOUT["default-page"], FIGURES["page"])
+    return replace(probe, sequel=sequel, page_hints=hints)
 
 
 def plan_for_serving(
@@ -286,7 +290,8 @@ def _launch_probes(
     yield CARD
     version, roles = lock.vllm_version or "0", LAYOUT["roles"]["preloaded"]
     preload = tuple(name_in_version(version, "modules", role) for role in roles)
-    own = _own_model_probes(stack, lock, targets, conditions, "launch")
-    for probe in (*_built_in_probes(stack, targets, conditions), *own):
+    for probe in _built_in_probes(stack, targets, conditions):
         is_a_server = isinstance(probe.expect, Serving)  # which is always started afresh
-        yield _on_virtual_card(probe if is_a_server else replace(probe, preload=preload))
+        shared = () if is_a_server else preload
+        yield _on_virtual_card(replace(probe, preload=shared, may_overlap=True))
+    yield from map(_on_virtual_card, _own_model_probes(stack, lock, targets, conditions, "launch"))

@@ -18,6 +18,7 @@ HEADER = "smokehouse-job: "  # before a Job's first line
 PLAN_FILE = "plan.pickle"
 SHIPPED_FILES = "@PROBES@"  # in a server's argument, the folder that the probes were copied to
 JUDGE_WHEELS = ".judge"  # after a model's folder, the one with a later Transformers for it
+SEQUEL = "'s numbers"  # after a probe's name, that of its sequel
 USUAL_PAGE = 16  # tokens, in the smallest page that a server's cache takes by itself
 LONGEST = 8  # deadlines, after which even a probe that makes progress is given up
 Rung = Literal["audit", "import", "compile", "launch", "forward"]
@@ -74,10 +75,6 @@ class Known(Learned):
     has_a_spare_core: bool = False  # and the memory for another server
     cuts_warm_up: bool = True  # See virtual_gpu/log.py.
     page_size: int = USUAL_PAGE  # For a sequel: the tokens in a page of the model's cache.
-
-    @property
-    def skips_rehearsals(self) -> bool:
-        return self.on_virtual_card and not self.compiles_whole
 
     def after(self, learned: Learned) -> Known:
         return replace(self, **{name: value for name, value in vars(learned).items() if value})
@@ -143,6 +140,13 @@ class Serving:
     requests: tuple[Request, ...] = ()
 
 
+class PageHints(NamedTuple):
+    """Patterns for the tokens in a page of a server's cache."""
+
+    default: Mapping[str, str]  # by the installed file that has it
+    logged: str
+
+
 @dataclass(frozen=True)
 class Probe:
     rung: Rung
@@ -163,7 +167,8 @@ class Probe:
     log_bytes: int = 2**20  # Of a longer log, the end is kept.
     stages: Mapping[str, str] | None = None  # by patterns in its log; None if nobody watches
     sequel: Probe | None = None  # It follows if this one finishes, and belongs to the same check.
-    default_page: Mapping[str, str] | None = None  # by file, a pattern for the server's page size
+    page_hints: PageHints | None = None  # with which the sequel can start early
+    may_overlap: bool = False  # with such a neighbour in the plan. Neither learns anything.
 
     def is_wanted(self, known: Known) -> bool:
         """Which backend is the default is known only once the server's selector has been asked."""
