@@ -1,6 +1,8 @@
 """A new repository's first night, an old one's update, and the doctor."""
 
+import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -8,7 +10,10 @@ import pytest
 import requests
 import yaml
 
+from smokehouse.files import write_text
+from smokehouse.matrix.enterprise import for_enterprise_server
 from smokehouse.matrix.read import read_matrix
+from smokehouse.matrix.starter import outdated_workflows, starter_text
 from smokehouse.nightly import github, runner
 
 from fixtures.actions import Rehearsal
@@ -18,12 +23,13 @@ RELEASED = Path(__file__).with_name("released")
 
 @pytest.mark.long
 @pytest.mark.slow
+@pytest.mark.parametrize("options", [(), ("--enterprise-server",)], ids=["github.com", "server"])
 def test_a_fresh_init_ends_its_first_night_with_a_candidate(
-    engine, installer, servable, index, shared_layers, tmp_path, monkeypatch
+    engine, installer, servable, index, shared_layers, tmp_path, monkeypatch, options
 ):
     """Nothing is locked, and there is no secret and no runner. The pins are the small stack's."""
     index.add(installer)
-    servable.ok("init")
+    servable.ok("init", *options)
     matrix = yaml.safe_load((servable.folder / "matrix.yaml").read_text())
     (stack,) = matrix["stacks"].values()
     own = {"vllm": "1.0", "targets": ["t4"], "backends": {}, "env": {"SMOKEHOUSE_FALLBACK": "off"}}
@@ -34,6 +40,7 @@ def test_a_fresh_init_ends_its_first_night_with_a_candidate(
 
     night = Rehearsal(servable.folder, tmp_path / "github", {}, layers=shared_layers)
     night.variables = {"SMOKEHOUSE_REGISTRY": f"{host}/{name}"}
+    night.is_enterprise_server = bool(options)
     night.run("plan", "build", "smoke", "gate")
     assert night.failed == set(), night.logs
     tags = requests.get(f"http://{host}/v2/{name}/tags/list").json()["tags"]
@@ -99,6 +106,46 @@ def test_one_command_updates_a_release_s_workflows_and_loses_no_edit(project, re
     assert {path: path.read_text("latin-1") for path in fresh} == fresh
     assert len(list(project.folder.rglob("*.old"))) == 1
     assert project.ok("init", "--update", "--json").json["files"] == []
+
+
+def test_workflows_for_an_enterprise_server_stay_so_through_an_update(project):
+    project.ok("init")
+    folder = project.folder / ".github/workflows"
+    (folder / "overdue.yml").write_text("# ours\n")
+    assert "overdue.yml is removed" in project.ok("init", "--update", "--enterprise-server").err
+    names = sorted(path.name for path in folder.iterdir())
+    assert names == ["nightly.yml", "overdue.yml.old", "smokehouse.yml"]
+    nightly = (folder / "nightly.yml").read_text()
+    (folder / "nightly.yml").write_text(nightly, encoding="utf-8-sig", newline="\r\n")
+    assert project.ok("init", "--update", "--json").json["files"] == []
+    assert not outdated_workflows(project.folder)
+    assert not re.search("judge|overdue|pattern:|merge-multiple|run-id", nightly)
+    assert set(re.findall(r"-artifact@\w+ # (v\d+)", nightly)) == {"v3"}
+
+
+@pytest.mark.parametrize("is_enterprise", [False, True])
+def test_the_gate_gets_the_results_of_every_job(tmp_path, is_enterprise):
+    """Each job writes a file, in place of its own work."""
+    text = starter_text("nightly.yml")
+    text = for_enterprise_server(text) if is_enterprise else text
+    jobs = json.dumps([{"number": n, "title": n, "runner": ["ubuntu-latest"]} for n in (0, 1)])
+    steps = {
+        "plan": f"printf '%s=%s\\n' build '{jobs}' smoke '{jobs}' >$GITHUB_OUTPUT",
+        "build": "mkdir -p results/a; touch results/a/build-$JOB",
+        "smoke": "ls results/a/build-0 results/a/build-1; touch results/a/smoke-$JOB",
+        "carry": "echo results/*/*",
+    }
+
+    def stand_in(found):
+        return f"run: {json.dumps(steps.get(found[1], 'true'))}"
+
+    text = re.sub(r"run: smokehouse \w+ (\S+).*", stand_in, text)
+    write_text(tmp_path / "checkout/.github/workflows/nightly.yml", text)
+    night = Rehearsal(tmp_path / "checkout", tmp_path / "github", {})
+    night.is_enterprise_server = is_enterprise
+    night.run("plan", "build", "smoke", "gate")
+    files = [f"results/a/{job}-{number}" for job in ("build", "smoke") for number in (0, 1)]
+    assert (night.failed, night.logs["gate"].split()) == (set(), files)
 
 
 def test_the_doctor_names_each_lack_with_its_fix(

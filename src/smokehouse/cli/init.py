@@ -17,6 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--from", dest="source", metavar="FILE", help=text)
     text = "bring the workflows, the schema and the wheel up to date, and nothing else"
     parser.add_argument("--update", action="store_true", help=text)
+    text = "write the workflows for GitHub Enterprise Server"
+    parser.add_argument("--enterprise-server", action="store_true", help=text)
     add_fleet(parser)
 
 
@@ -41,15 +43,19 @@ def run(options: argparse.Namespace, terminal: Terminal) -> int:
     folder = options.folder or options.matrix.parent
     make_matrix = partial(_adopted, options, folder, terminal) if options.source else None
     if not options.update:
-        written = write_starter(folder, options.matrix.name, terminal, make_matrix)
+        written = write_starter(
+            folder, options.matrix.name, terminal, options.enterprise_server, make_matrix
+        )
         then = "Next: edit the matrix, then run `smokehouse lock` and `smokehouse smoke`."
     elif options.source or not (folder / options.matrix.name).is_file():
         raise BadInput("--update is for a folder that has a matrix.", "leave it or --from out.")
     else:
-        written = update_starter(folder, terminal)
+        written = update_starter(folder, terminal, options.enterprise_server)
         then = "Next: run `smokehouse render`, and commit." if written else "All is up to date."
     for path in written:
         terminal.say(f"wrote {path}")
     terminal.answer["files"] = list(map(str, written))
+    if options.enterprise_server:
+        terminal.say("The jobs wait for runners of your own that have the label ubuntu-latest.")
     terminal.say(then)
     return 0

@@ -14,11 +14,13 @@ from pathlib import Path
 from smokehouse import __version__
 from smokehouse.errors import BadInput
 from smokehouse.files import PACKAGE, write_bytes, write_text
+from smokehouse.matrix.enterprise import MARK, for_enterprise_server
 from smokehouse.matrix.schema import json_schema
 from smokehouse.portable.edits import record_digest
 from smokehouse.progress import Progress
 
 ACTION = ".github/actions/smokehouse"
+_NIGHTLY, _OVERDUE = ".github/workflows/nightly.yml", ".github/workflows/overdue.yml"
 # The start of the sha256 of each workflow file of an earlier release, which is safe to replace.
 _RELEASED = {
     *("503b36cd75c06c83", "87f4f5107ceae944"),  # nightly.yml
@@ -34,13 +36,17 @@ def starter_text(name: str) -> str:
     return (PACKAGE / "templates/starter" / name).read_text(encoding="utf-8")
 
 
-def _workflows(folder: Path) -> dict[Path, str]:
-    return {
-        folder / ".github/workflows/smokehouse.yml": starter_text("smokehouse.yml"),
-        folder / ".github/workflows/nightly.yml": starter_text("nightly.yml"),
-        folder / ".github/workflows/overdue.yml": starter_text("overdue.yml"),
-        folder / ACTION / "action.yml": starter_text("action.yml"),
-    }
+def _workflows(folder: Path, is_enterprise: bool) -> dict[Path, str]:
+    names = (".github/workflows/smokehouse.yml", _NIGHTLY, _OVERDUE, f"{ACTION}/action.yml")
+    texts = {folder / name: starter_text(Path(name).name) for name in names}
+    if is_enterprise:
+        texts[folder / _NIGHTLY] = for_enterprise_server(texts[folder / _NIGHTLY])
+        del texts[folder / _OVERDUE]
+    return texts
+
+
+def _has_enterprise_workflows(folder: Path) -> bool:
+    return MARK in (_text_of(folder / _NIGHTLY) or "")
 
 
 def _schema() -> str:
@@ -54,7 +60,7 @@ def _text_of(path: Path) -> str | None:
 def outdated_workflows(folder: Path) -> list[Path]:
     """Those that are missing, or are as an earlier release wrote them."""
     outdated = []
-    for path, current in _workflows(folder).items():
+    for path, current in _workflows(folder, _has_enterprise_workflows(folder)).items():
         text = _text_of(path)
         if text is None or (text != current and _is_released(text)):
             outdated.append(path)
@@ -65,20 +71,31 @@ def _is_released(text: str) -> bool:
     return hashlib.sha256(text.encode()).hexdigest()[:16] in _RELEASED
 
 
-def update_starter(folder: Path, progress: Progress) -> list[Path]:
+def _keep_if_edited(path: Path, progress: Progress) -> None:
+    old = _text_of(path)
+    if old is None or old == starter_text(path.name) or _is_released(old):
+        return
+    names = (path.with_name(f"{path.name}.old{n or ''}") for n in itertools.count())
+    kept = next(name for name in names if not name.exists())
+    write_bytes(kept, path.read_bytes())
+    progress.note(f"{path} had changes of your own. Carry them over from {kept.name}.")
+
+
+def update_starter(folder: Path, progress: Progress, is_enterprise: bool) -> list[Path]:
     """The workflows, the schema and the wheel. An edited workflow is kept beside its new one."""
     written = []
-    workflows = _workflows(folder)
+    workflows = _workflows(folder, is_enterprise or _has_enterprise_workflows(folder))
     for path, text in (workflows | {folder / "matrix.schema.json": _schema()}).items():
-        if (old := _text_of(path)) == text:
+        if _text_of(path) == text:
             continue
-        if old is not None and path in workflows and not _is_released(old):
-            names = (path.with_name(f"{path.name}.old{n or ''}") for n in itertools.count())
-            kept = next(name for name in names if not name.exists())
-            write_bytes(kept, path.read_bytes())
-            progress.note(f"{path} had changes of your own. Carry them over from {kept.name}.")
+        if path in workflows:
+            _keep_if_edited(path, progress)
         write_text(path, text)
         written.append(path)
+    if (overdue := folder / _OVERDUE) not in workflows and overdue.is_file():
+        _keep_if_edited(overdue, progress)
+        overdue.unlink()
+        progress.note(f"{overdue} is removed, since it cannot work on GitHub Enterprise Server.")
     return written + _write_wheel(folder)
 
 
@@ -93,14 +110,18 @@ def _write_wheel(folder: Path) -> list[Path]:
 
 
 def write_starter(
-    folder: Path, matrix_name: str, progress: Progress, make_matrix: Callable[[], str] | None = None
+    folder: Path,
+    matrix_name: str,
+    progress: Progress,
+    is_enterprise: bool,
+    make_matrix: Callable[[], str] | None,
 ) -> list[Path]:
     """Writes nothing if any of the files is there already."""
     texts = {
         folder / matrix_name: starter_text("matrix.yaml"),
         folder / "matrix.schema.json": _schema(),
         folder / "noxfile.py": starter_text("noxfile.py"),
-        **_workflows(folder),
+        **_workflows(folder, is_enterprise),
     }
     if taken := [str(path) for path in texts if path.exists()]:
         fix = "run `smokehouse init` in an empty folder, or add --update for newer workflows."
