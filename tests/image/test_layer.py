@@ -10,6 +10,7 @@ import venv
 import warnings
 import zipfile
 import zlib
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -20,8 +21,10 @@ from smokehouse.errors import Broken
 from smokehouse.facts import archive
 from smokehouse.files import link_or_copy, sha256_of
 from smokehouse.image.context import SCRIPTS
+from smokehouse.image.splice import layers
 from smokehouse.image.splice.layers import write_layer
 from smokehouse.oci.layer import LayerWriter
+from smokehouse.progress import Progress
 from smokehouse.wheels.store import stored_path
 from smokehouse.wheels.wheel import Wheel
 
@@ -48,7 +51,7 @@ def splice(project):
             )
             link_or_copy(path, stored_path(wheels[-1]))
         output = io.BytesIO()
-        layer = write_layer(output, wheels, HOST_PYTHON, None, lambda _: None)
+        layer = write_layer(output, wheels, HOST_PYTHON, None, lambda _: None, Progress())
         data = output.getvalue()
         hashes = [
             f"sha256:{hashlib.sha256(each).hexdigest()}" for each in (data, gzip.decompress(data))
@@ -179,3 +182,19 @@ def test_any_names_and_sizes_come_back(sizes):
     writer.finish()
     with tarfile.open(fileobj=io.BytesIO(output.getvalue()), encoding="utf-8") as layer:
         assert {m.name[4:]: len(layer.extractfile(m).read()) for m in layer if m.isfile()} == sizes
+
+
+def test_a_wheel_whose_bytecode_takes_long_says_how_far_it_is(monkeypatch):
+    class Listener(Progress):
+        def stage(self, subject, words):
+            said.append((subject, words))
+
+    said, clock = [], iter([0, 4, 11, 20])
+    monkeypatch.setattr(layers, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    batches = [(["a.py", "b.py"], None), (["c.py", "d.py"], None), (["e.py"], None)]
+    assert list(layers._counted(iter(batches), 5, "torch", Listener())) == batches
+    assert said == [
+        ("torch", "compiling bytecode (4 of 5 files)"),
+        ("torch", "compiling bytecode (5 of 5 files)"),
+        ("torch", None),
+    ]

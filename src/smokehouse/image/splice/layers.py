@@ -1,6 +1,7 @@
 """A stack's wheel layers: each written from its wheels, in parallel, or taken from the cache."""
 
 import posixpath
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ from smokehouse.wheels.store import fetch, fetch_all, stored_path
 from smokehouse.wheels.wheel import Wheel
 
 Batch = tuple[list[str], Future[Compiled]]
+_QUIET_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,11 @@ class WheelLayer:
     def read(self) -> Layer:
         return Layer.model_validate_json((self.entry / "layer.json").read_bytes())
 
-    def make(self, folder: Path, compiler: Compiler | None, advance: Advance) -> None:
+    def make(
+        self, folder: Path, compiler: Compiler | None, advance: Advance, progress: Progress
+    ) -> None:
         with (folder / self.blob.name).open("wb", buffering=CHUNK) as output:
-            layer = write_layer(output, self.wheels, self.python, compiler, advance)
+            layer = write_layer(output, self.wheels, self.python, compiler, advance, progress)
         (folder / "layer.json").write_text(layer.model_dump_json(), encoding="utf-8")
 
 
@@ -75,11 +79,9 @@ def make_layers(
 
     def ensure(layer: WheelLayer, advance: Advance) -> None:
         def make(folder: Path) -> None:
-            for (
-                wheel
-            ) in layer.wheels:  # One from an earlier run is verified just before it is read.
-                fetch(wheel, catalog)
-            layer.make(folder, compiler, advance)
+            for wheel in layer.wheels:
+                fetch(wheel, catalog)  # One from an earlier run is verified just before it is read.
+            layer.make(folder, compiler, advance, progress)
 
         cache.ensure(layer.entry, make, anew)
 
@@ -105,6 +107,7 @@ def write_layer(
     python: str,
     compiler: Compiler | None,
     advance: Callable[[int], None],
+    progress: Progress,
 ) -> Layer:
     """The wheels must be in the store, and verified."""
     installs = []
@@ -125,7 +128,9 @@ def write_layer(
         wins = {path for path in install.files if owners.get(path) is install}
         with _opened(wheel) as stream:
             if compiler:
-                batches += _write_modules(writer, stream, install, wins, compiler, advance)
+                own = _write_modules(writer, stream, install, wins, compiler, advance)
+                total = sum(map(install.is_module, install.files))
+                batches += _counted(own, total, wheel.name, progress)
             for path in sorted(wins):
                 mode, content, _ = install.files[path]
                 if isinstance(content, bytes):
@@ -171,6 +176,19 @@ def _write_modules(
                 writer.add_file(path, mode, member.file_size, member.CRC, pieces)
             advance(member.compress_size)
         yield paths, compiler.submit(items)
+
+
+def _counted(
+    batches: Iterator[Batch], total: int, subject: str, progress: Progress
+) -> Iterator[Batch]:
+    """Modules are few of the bytes that the bar counts, and under an emulator most of the time."""
+    started, done = time.monotonic(), 0
+    for paths, future in batches:
+        done += len(paths)
+        if time.monotonic() - started >= _QUIET_SECONDS:
+            progress.stage(subject, f"compiling bytecode ({done} of {total} files)")
+        yield paths, future
+    progress.stage(subject, None)
 
 
 def _write_bytecode(writer: LayerWriter, batches: Sequence[Batch], python: str) -> None:
