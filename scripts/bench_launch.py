@@ -78,6 +78,7 @@ def main():
     for name, (rung, ratio) in rows.items():
         times = f"{rung.seconds:6.0f} s of {rung.command_seconds:5.0f}"
         print(f"{name:26}{times} {rung.memory / 1e9:5.1f} GB  {ratio}")
+    print("The sum of each target's checks, of which two run at once where a core is spare:")
     for target, seconds in cold.by_target.items():
         before, when_warm = peer.by_target[target], warm.by_target[target]
         times = f"{before:6.0f} s, now {seconds:4.0f} s, warm {when_warm:4.0f} s"
