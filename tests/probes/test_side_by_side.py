@@ -3,15 +3,14 @@
 import pickle
 import subprocess
 import sys
-import time
 from pathlib import Path
-
-import pytest
 
 from smokehouse.engines.vllm.symptoms import FIGURES, TABLE
 from smokehouse.probes import early_sequel, supervise
 from smokehouse.run.protocol import PLAN_FILE, Known, PageHints, Plan, Probe
 from smokehouse.run.runners import observations_in
+
+from fixtures.project import eventually
 
 PROBES = """
 import os, pathlib, time
@@ -43,14 +42,6 @@ def endings(plan, supervisor):
     return sorted((seen.name, seen.ending) for seen in observations_in(lines, plan))
 
 
-def wait_until(condition):
-    for _ in range(3000):
-        if condition():
-            return
-        time.sleep(0.02)
-    pytest.fail("it never came to that")
-
-
 def test_the_first_and_the_last_run_at_once_and_each_runs_once(tmp_path):
     waits_for = {"a": "d", "b": "d", "c": "a", "d": "a"}
     assert endings(*start(tmp_path, waits_for)) == [(name, "finished") for name in waits_for]
@@ -64,7 +55,7 @@ def test_without_a_spare_core_they_take_turns(tmp_path):
 def test_a_stopped_run_ends_both_and_blames_neither(tmp_path):
     plan, supervisor = start(tmp_path, dict.fromkeys("abc", "never"))
     files = [tmp_path / "a", tmp_path / "c"]
-    wait_until(lambda: all(file.exists() and file.read_text() for file in files))
+    eventually(lambda: all(file.exists() and file.read_text() for file in files))
     supervisor.terminate()
     assert endings(plan, supervisor) == [(name, "lost") for name in "abc"]
     assert not any(Path("/proc", file.read_text()).exists() for file in files)
@@ -92,7 +83,7 @@ def test_an_early_sequel_starts_again_with_each_better_guess(tmp_path, monkeypat
     early = early_sequel.EarlySequel(start_sequel, hints, tmp_path, log)
     try:
         log.write_text(TABLE.figures["page"].line)
-        wait_until(lambda: len(starts) == 2)
+        eventually(lambda: len(starts) == 2)
         assert early.with_page(1600) is starts[1]
         assert state() == [(32, -9), (1600, None)]
         assert early.with_page(64) is starts[2]  # The server's own word overrules its log.
