@@ -1,5 +1,7 @@
 """Signatures and scans, with the real cosign, the real Grype and a real registry."""
 
+import base64
+import hashlib
 import json
 import socket
 import subprocess
@@ -101,6 +103,44 @@ def test_the_public_log_is_given_a_digest_and_nothing_of_the_release(
     assert [list(each) for each in attested] == [["artifact"]]
     answer = gate.project.ok("verify", image, f"--key={key}", "--json").json
     assert (answer["tag"], answer["targets"]["sm80"]["proven"]) == (gate.tag, "forward")
+
+
+def encoded(text):
+    return base64.b64encode(text.encode()).decode()
+
+
+def test_a_signature_cannot_bring_its_own_key(new_key, tmp_path):
+    """cosign prefers the key in a bundle of its older format to the one that it is given."""
+    ours, theirs = new_key(), new_key("theirs")
+    (file := tmp_path / "result.json").write_text("{}")
+    Cosign(Sign(key=str(theirs))).sign_file(file, bundle := tmp_path / "bundle")
+    assert Cosign(Sign(key=str(theirs))).has_signed_file(file, bundle)
+    signature = json.loads(bundle.read_text())["messageSignature"]["signature"]
+    older = {"base64Signature": signature, "cert": encoded(theirs.read_text())}
+    for content in (older, json.loads(bundle.read_text()) | older):
+        bundle.write_text(json.dumps(content))
+        assert not Cosign(Sign(key=str(ours))).has_signed_file(file, bundle)
+
+
+def test_a_statement_counts_only_as_the_signer_made_it(new_key, tmp_path):
+    ours, theirs = new_key(), new_key("theirs")
+    (file := tmp_path / "image").write_text("{}")
+    digest = f"sha256:{hashlib.sha256(b'{}').hexdigest()}"
+    attest = ["cosign", "attest-blob", f"--key={theirs.with_suffix('.key')}", "--type=urn:a"]
+    attest += ["--use-signing-config=false", "--tlog-upload=false", f"--predicate={file}"]
+    subprocess.run([*attest, f"--bundle={tmp_path}/bundle", file], check=True, capture_output=True)
+    bundle = json.loads((tmp_path / "bundle").read_text())
+
+    def read(key, content):
+        return Cosign(Sign(key=str(key))).statement_in(json.dumps(content).encode(), digest)
+
+    statement = read(theirs, bundle)
+    assert statement["predicateType"] == "urn:a"
+    older = {"base64Signature": encoded(json.dumps(bundle["dsseEnvelope"]))}
+    assert read(ours, bundle | older | {"cert": encoded(theirs.read_text())}) is None
+    # With both formats in one file, cosign would check one statement and we would read the other.
+    changed = {"payload": encoded(json.dumps(statement | {"predicate": {"proven": "all"}}))}
+    assert read(theirs, older | {"dsseEnvelope": changed}) is None
 
 
 def test_a_service_that_is_down_is_no_bad_signature(tools, tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ from smokehouse.tools import program
 
 PRIVATE_KEY = "SMOKEHOUSE_SIGNING_KEY"
 _PEM = b"BEGIN PUBLIC KEY"
+_BUNDLE_FIELDS = {"mediaType", "verificationMaterial", "messageSignature", "dsseEnvelope"}
 
 
 @functools.cache
@@ -30,6 +31,15 @@ def _checked(path: str) -> str:
     if not found or int(found[1]) < 3:
         raise Unavailable(f"{path} is not cosign 3 or later.", "upgrade it, or take it off PATH.")
     return path
+
+
+def _is_in_sigstore_s_format(bundle: Path) -> bool:
+    """cosign reads any other in its older format, where a key in the file overrules `--key`."""
+    try:
+        fields = json.loads(bundle.read_bytes())
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(fields, dict) and fields.keys() <= _BUNDLE_FIELDS
 
 
 def _is_dated_apart(bundle: Path) -> bool:
@@ -106,6 +116,8 @@ class Cosign:
         """
         _checked(program("cosign"))
         whole = (command, *self.for_verifying(), f"--bundle={bundle}", *arguments)
+        if not _is_in_sigstore_s_format(bundle):
+            return False
         if self.uses_public_log and _is_dated_apart(bundle):
             whole = (*whole, "--use-signed-timestamps")
         with suppress(Unavailable):
@@ -148,7 +160,7 @@ class Cosign:
             )
             kind, subjects = statement["predicateType"], statement["subject"]
             is_of_it = any(each["digest"].get(algorithm) == digits for each in subjects)
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return None
         with scratch_folder() as work:
             write_bytes(work / "bundle", bundle)
