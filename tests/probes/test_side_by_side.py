@@ -82,7 +82,7 @@ def test_an_early_sequel_starts_again_with_each_better_guess(tmp_path, monkeypat
     hints = PageHints({"cache.py": r"PAGE = (\d+)"}, FIGURES["page"])
     early = early_sequel.EarlySequel(start_sequel, hints, tmp_path, log)
     try:
-        log.write_text(TABLE.figures["page"].line)
+        log.write_text(TABLE.figures["page"].line + "\n")
         eventually(lambda: len(starts) == 2)
         assert early.with_page(1600) is starts[1]
         assert state() == [(32, -9), (1600, None)]

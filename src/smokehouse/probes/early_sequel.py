@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from smokehouse.probes.growing_log import GrowingLog
 from smokehouse.probes.supervise import Running, end_if_running
 from smokehouse.run.protocol import USUAL_PAGE, PageHints
 
@@ -34,9 +35,10 @@ class EarlySequel:
         self._follower = threading.Thread(target=self._follow, args=(log, hints.logged))
         self._follower.start()
 
-    def _follow(self, log: Path, pattern: str) -> None:
+    def _follow(self, path: Path, pattern: str) -> None:
+        log = GrowingLog(path)
         while not self._guessing_is_over.wait(_LOOK_EVERY):
-            if named := re.findall(pattern, log.read_text(encoding="utf-8", errors="replace")):
+            if named := re.findall(pattern, log.new_lines()):
                 self._run_with(int(named[-1]))
 
     def _run_with(self, page_size: int) -> None:

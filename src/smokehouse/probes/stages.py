@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from smokehouse.probes.growing_log import GrowingLog
 from smokehouse.run.protocol import STAGE, Known, Probe, Stage
 from smokehouse.virtual_gpu.lazy.commands import folder_of
 from smokehouse.virtual_gpu.log import short_module
@@ -31,21 +32,12 @@ def announce(probe: Probe, known: Known, words: str, log: str = "") -> None:
 class _Follower:
     def __init__(self, probe: Probe, folder: Path) -> None:
         self._probe, self._folder = probe, folder
-        self._read, self._step = 0, ""
+        self._log, self._step = GrowingLog(folder / "log"), ""
         self.words = ""
-
-    def _new_lines(self) -> str:
-        with (self._folder / "log").open("rb") as log:
-            log.seek(self._read)
-            text = log.read(self._probe.log_bytes)
-        # A progress bar ends its lines with a carriage return.
-        whole = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
-        self._read += whole or len(text) * (len(text) == self._probe.log_bytes)
-        return text[:whole].decode(errors="replace")
 
     def look(self) -> str:
         """Gives the new lines. The probe's own word of a step is later than they are."""
-        lines, latest = self._new_lines(), -1
+        lines, latest = self._log.new_lines(), -1
         for pattern, words in (self._probe.stages or {}).items():
             for found in re.finditer(pattern, lines):
                 if found.start() > latest:

@@ -136,6 +136,9 @@ class Install:
     def is_module(self, path: str) -> bool:
         return path.endswith(".py") and path.startswith(f"{self.packages}/")
 
+    def modules(self) -> list[str]:
+        return sorted(filter(self.is_module, self.files))
+
 
 def _made(mode: int, data: bytes) -> File:
     return File(mode, data, record_digest(data))

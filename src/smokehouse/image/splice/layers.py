@@ -117,7 +117,7 @@ def write_layer(
     # A layer may hold a path once. The later wheel wins, and our bytecode wins over a wheel's.
     owners = {path: install for install in installs for path in install.files}
     for install in installs if compiler else ():
-        for path in filter(install.is_module, install.files):
+        for path in install.modules():
             owners.pop(cache_path(path, python), None)
     _check_no_file_is_a_folder(owners, installs, wheels)
     writer = LayerWriter(output)
@@ -129,8 +129,7 @@ def write_layer(
         with _opened(wheel) as stream:
             if compiler:
                 own = _write_modules(writer, stream, install, wins, compiler, advance)
-                total = sum(map(install.is_module, install.files))
-                batches += _counted(own, total, wheel.name, progress)
+                batches += _counted(own, len(install.modules()), wheel.name, progress)
             for path in sorted(wins):
                 mode, content, _ = install.files[path]
                 if isinstance(content, bytes):
@@ -164,7 +163,7 @@ def _write_modules(
     advance: Callable[[int], None],
 ) -> Iterator[Batch]:
     """Each is inflated once, for the layer and for the compiler."""
-    modules = sorted(filter(install.is_module, install.files))
+    modules = install.modules()
     for at in range(0, len(modules), BATCH):
         paths, items = modules[at : at + BATCH], []
         for path in paths:

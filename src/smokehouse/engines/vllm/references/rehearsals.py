@@ -8,7 +8,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-_VARIABLE = "SMOKEHOUSE_SKIPS_REHEARSALS"
+
+def _if_a_probe_asks(change: Callable[[Any], None]) -> Callable[[Any], None]:
+    def after_import(module: Any) -> None:
+        if os.environ.get("SMOKEHOUSE_SKIPS_REHEARSALS"):
+            change(module)
+
+    return after_import
 
 
 def thinned(sizes: list[int]) -> list[int]:
@@ -33,22 +39,21 @@ def _with_fewer_graphs(choose_sizes: Callable[[Any], None], config: Any) -> None
     choose_sizes(config)
 
 
+@_if_a_probe_asks
 def _capture_fewer_graphs(module: Any) -> None:
-    choose = getattr(module.VllmConfig, "_set_cudagraph_sizes", None)
-    if choose and os.environ.get(_VARIABLE):
+    if choose := getattr(module.VllmConfig, "_set_cudagraph_sizes", None):
         module.VllmConfig._set_cudagraph_sizes = lambda config: _with_fewer_graphs(choose, config)
 
 
+@_if_a_probe_asks
 def _forbid_tuning(module: Any) -> None:
     """It would compile each of an operator's kernels, to choose by times that mean nothing here."""
-    if os.environ.get(_VARIABLE):
-        module.AutoTuner.is_tuning_mode = property(lambda _: False, lambda *_: None)
+    module.AutoTuner.is_tuning_mode = property(lambda _: False, lambda *_: None)
 
 
+@_if_a_probe_asks
 def _take_the_first_setting(module: Any) -> None:
     """Triton would do the same with a kernel's settings. The first that fits the card is taken."""
-    if not os.environ.get(_VARIABLE):
-        return
     list_settings, measure = module.Autotuner.prune_configs, module.Autotuner._bench
 
     def begin(tuner: Any, *positional: Any, **named: Any) -> Any:
@@ -66,10 +71,11 @@ def _take_the_first_setting(module: Any) -> None:
     module.Autotuner.prune_configs, module.Autotuner._bench = begin, measure_until_one_fits
 
 
+@_if_a_probe_asks
 def _compile_one_variant_ahead(module: Any) -> None:
     """Triton compiles any other when it is launched. One still shows that the source compiles."""
     kernel = getattr(module, "VllmTritonJitKernel", None)
-    if (compile_all := getattr(kernel, "compile_many", None)) and os.environ.get(_VARIABLE):
+    if compile_all := getattr(kernel, "compile_many", None):
         module.VllmTritonJitKernel.compile_many = lambda own, keys: compile_all(own, [*keys][:1])
 
 
